@@ -1,0 +1,219 @@
+"""What tensors, images and regions have in common: a shape, and ways to the host."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ._access import Mapping, is_writing
+from ._command import PATCH, READ, REPLACE, WRITES, Command, Use
+from ._errors import InvalidArgumentError
+from ._layout import Layout
+from ._loop import atomic
+from ._pinned import INLINE
+from ._resource import Lifetime, Resource
+from ._runtime import Runtime
+from ._storage import Storage
+from ._transfer import Transfer
+from ._types import DType, NDArray, Shape
+from ._values import as_array, cast_may_overflow, check_fit
+
+
+class Array(Resource):
+    """Elements in a context's memory: the base of `Tensor`, `Image` and `Region`."""
+
+    __slots__ = ("_layout", "_lives", "_readonly", "_storage")
+
+    def __init__(
+        self, lives: tuple[Lifetime, ...], storage: Storage, layout: Layout, readonly: bool = False
+    ) -> None:
+        self._life = lives[0]
+        self._lives = lives  # its own, and that of the tensor under it if it is such an image
+        self._storage = storage
+        self._layout = layout
+        self._readonly = readonly
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def size(self) -> int:
+        return self._layout.nbytes // self._layout.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def region(self) -> _Regions:
+        """Index this, as in ``t.region[10:20, 30:40]``, for a rectangular `Region`."""
+        return _Regions(self)
+
+    @atomic
+    async def read(self, out: NDArray | None = None) -> NDArray:
+        """Return the contents as a new array, which is yours to keep, or put them in ``out``.
+
+        ``out`` may have any layout or byte order, and any dtype that the values fit.
+
+        Cancellation: a read that has not begun is withdrawn; one that has is finished first.
+        Either way ``out`` is not touched after the call has raised.
+        """
+        use = self._use(None, READ)
+        runtime = self._life.runtime
+        checked = False
+        if out is None:
+            array = runtime.host.empty(self._layout)
+        elif not isinstance(out, np.ndarray) or not out.flags.writeable:
+            what = "a read-only one" if isinstance(out, np.ndarray) else type(out).__name__
+            raise InvalidArgumentError(f"out must be a writable NumPy array, not {what}")
+        else:
+            array = self._same_shape(out, "out")
+            checked = cast_may_overflow(self.dtype, array.dtype)
+        await runtime.loop.check_cancelled()
+        await runtime.waiter.see_through(self._transfer("read", use, array, checked))
+        return array if out is None else out
+
+    @atomic
+    async def write(self, array: Any) -> None:
+        """Replace the contents with ``array``, which may have any layout or byte order.
+
+        Another shape is refused, and so is a cast that is not ``same_kind`` or does not fit.
+
+        Cancellation: all or nothing. A write that has not begun is withdrawn; one that has is
+        finished first. ``array`` is not touched after the call has returned or raised.
+        """
+        use = self._use(None, REPLACE)
+        runtime = self._life.runtime
+        source = self._same_shape(array, "the array")
+        # Python's ints have no signedness of their own, so a list of them goes by value.
+        by_value = isinstance(array, (int, list, tuple)) and source.dtype.kind == "i"
+        checked = (by_value and self.dtype.kind == "u") or cast_may_overflow(
+            source.dtype, self.dtype
+        )
+        if checked and source.nbytes <= INLINE:
+            check_fit(source, self.dtype)
+            checked = False
+        await runtime.loop.check_cancelled()
+        command = self._transfer("write", use, source, checked)
+        await runtime.waiter.see_through(command, must_report=True)
+
+    def map(self, mode: str = "rw") -> Mapping:
+        """Show the contents as a NumPy array: ``async with t.map("r") as array``.
+
+        ``mode`` is ``"r"``, ``"w"`` or ``"rw"``; each starts with the current contents. Nothing is
+        copied where host and device share memory. Commands that conflict with the map are held
+        until it ends. Afterwards the array is read-only and its contents are unspecified.
+        ``array = await t.map(mode)`` with `unmap` is the unscoped form.
+
+        Cancellation: a map that has not returned its array leaves no trace. A writable one is
+        written back however its block ends.
+        """
+        self._use(None, REPLACE if is_writing(mode) else READ)
+        return Mapping(self._lives, self._storage, self._layout, mode)
+
+    @atomic
+    async def unmap(self, array: NDArray) -> None:
+        """End a map that ``await map()`` began.
+
+        Cancellation: it always writes back, and waits for that.
+        """
+        life = self._life
+        life.runtime.check_thread()
+        if not isinstance(access := life.maps.get(id(array)), Mapping):
+            life.check()
+            raise InvalidArgumentError(
+                f"that is not an open map of {life.label}: pass the very array that map() gave"
+            )
+        await access.close()
+
+    def _use(self, runtime: Runtime | None, mode: int) -> Use:
+        """Check that a command of ``runtime`` may use the elements so, and return that use."""
+        storage, layout = self._storage, self._layout
+        self._life.check(runtime)
+        if storage.memory is None:
+            storage.check_memory()
+        if mode & WRITES:
+            if self._readonly or storage.frozen:
+                why = "this is a readonly() view" if self._readonly else "its memory is read-only"
+                raise InvalidArgumentError(f"{self._life.label} cannot be written: {why}")
+            if mode == REPLACE and not layout.dense:
+                mode = PATCH
+        return storage, layout.offset, layout.end, mode
+
+    def _same_shape(self, value: Any, what: str) -> NDArray:
+        array = as_array(value)
+        if array.shape != self.shape:
+            raise InvalidArgumentError(
+                f"{what} has shape {array.shape}, but {self._life.label} has shape {self.shape}"
+            )
+        return array
+
+    def _mover(self, array: NDArray, *, up: bool, checked: bool = False) -> Any:
+        """Return the ``run`` of a command that moves these elements."""
+        storage = self._storage
+        transfer = Transfer(storage.memory, self._layout, storage.device, array, up, checked)
+        return partial(storage.runtime.mover.start, transfer)
+
+    def _transfer(self, verb: str, use: Use, array: NDArray, checked: bool = False) -> Command:
+        life = self._life
+        run = self._mover(array, up=use[3] != READ, checked=checked)
+        command = Command(f"{verb} of {life.label}", run, None, (use,), self._lives, life.owner)
+        life.runtime.place(command)
+        return command
+
+    def _details(self) -> tuple[str, ...]:
+        return (f"shape={self.shape}", f"dtype={self.dtype}")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray:
+        raise InvalidArgumentError(
+            f"{self._life.label} is not a host array: await read() or map() gives one, "
+            "and copyto() copies on the device"
+        )
+
+
+class Region(Array):
+    """A rectangular part of a tensor or an image, which shares its refcount and lifetime.
+
+    It can be read, written, mapped, filled, copied and given to host tasks, but not to kernels.
+    For ordering it counts as every byte from its first element to its last.
+    """
+
+    __slots__ = ()
+
+
+class _Regions:
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Region:
+        array = self._array
+        array._life.check()
+        layout = array._layout.select(key)
+        memory = array._storage.memory
+        if memory is not None and memory.row is not None and layout.nbytes:
+            box = next(layout.boxes(memory.row))
+            if box.width % memory.pixel or any(step < memory.row for _, step in box.repeats):
+                raise InvalidArgumentError("a region of an image must take all of its channels")
+        return Region(array._lives, array._storage, layout, array._readonly)
+
+
+def check_array(value: Any, what: str) -> Array:
+    if not isinstance(value, Array):
+        hint = "; upload() makes one of it" if isinstance(value, np.ndarray) else ""
+        raise InvalidArgumentError(
+            f"{what} must be a tensor, an image or a region, not {type(value).__name__}{hint}"
+        )
+    return value

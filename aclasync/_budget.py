@@ -1,0 +1,75 @@
+"""Who may use how much of the memory limit. Pure logic.
+
+Accounts form a tree, as scopes do. An account costs its parent the larger of what it reserved
+and what it uses, so a scope draws on its own reservation first, then on those around it, and
+then on what nobody has reserved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+
+class Account:
+    """The memory of one scope and all below it. The root's reservation is the limit."""
+
+    __slots__ = ("line", "parent", "peak", "reserved", "senior", "used")
+
+    def __init__(self, parent: Account | None, reserved: int = 0) -> None:
+        self.parent = parent
+        self.reserved = reserved
+        self.used = 0
+        self.peak = 0
+        # Accounts that wait for a reservation out of this one, first come first served.
+        self.line: dict[Account, tuple[int, Callable[[], None]]] = {}
+        # For an item of a stream: whether an earlier item is running, and so will free memory.
+        self.senior: Callable[[], bool] | None = None
+
+    def lineage(self) -> Iterator[Account]:
+        account: Account | None = self
+        while account is not None:
+            yield account
+            account = account.parent
+
+    def room(self) -> int:
+        """Return how many more bytes this account could use now."""
+        return sum([max(account.reserved - account.used, 0) for account in self.lineage()])
+
+    def charge(self, nbytes: int) -> None:
+        """Count ``nbytes`` more as used, or fewer if it is negative."""
+        account: Account | None = self
+        while account is not None and nbytes:
+            before = max(account.reserved, account.used)
+            account.used += nbytes
+            account.peak = max(account.peak, account.used)
+            nbytes = max(account.reserved, account.used) - before
+            account = account.parent
+
+    def reserve(self, nbytes: int) -> None:
+        """Change the reservation."""
+        assert self.parent is not None
+        before = max(self.reserved, self.used)
+        self.reserved = nbytes
+        self.parent.charge(max(self.reserved, self.used) - before)
+
+    def hand_up(self, nbytes: int, heir: Account) -> None:
+        """Move used bytes to an ancestor, with the part of each reservation that covered them."""
+        for account in self.lineage():
+            if account is heir:
+                return
+            account.used -= nbytes
+            account.reserved = max(account.reserved - nbytes, 0)
+
+    def sponsor(self) -> Account:
+        """Return the nearest account, from this one up, that has a reservation."""
+        return next(a for a in self.lineage() if a.reserved or a.parent is None)
+
+    def admit(self) -> None:
+        """Grant the reservations at the head of the line, as far as they fit."""
+        while self.line:
+            account, (nbytes, wake) = next(iter(self.line.items()))
+            if account.room() < nbytes:
+                return
+            del self.line[account]
+            account.reserve(nbytes)
+            wake()

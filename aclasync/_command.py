@@ -1,0 +1,158 @@
+"""A command: the record of one call on its way through the dispatcher. Pure data.
+
+=========  ===========================================  ====================================
+state      meaning                                      next
+=========  ===========================================  ====================================
+HELD       neither the driver nor a thread has it       any other
+SUBMITTED  the driver has it                            DONE, FAILED
+RUNNING    a thread has it, or it is an open map        DONE, FAILED, WITHDRAWN (untouched)
+DONE       it took effect
+FAILED     what it would have written is invalid
+WITHDRAWN  it is as if it had never been called
+=========  ===========================================  ====================================
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Final, TypeAlias
+
+HELD: Final = 0
+SUBMITTED: Final = 1
+RUNNING: Final = 2
+DONE: Final = 3  # this and all later states are final
+FAILED: Final = 4
+WITHDRAWN: Final = 5
+STATE_NAMES: Final = ("held", "submitted", "running", "done", "failed", "withdrawn")
+
+# How a command uses a range of bytes: bits, then their four combinations.
+READS: Final = 1
+WRITES: Final = 2
+REPLACES: Final = 4
+READ: Final = READS
+UPDATE: Final = READS | WRITES
+PATCH: Final = WRITES  # overwrites some of the range
+REPLACE: Final = WRITES | REPLACES  # overwrites all of it
+
+Use: TypeAlias = tuple[Any, int, int, int]  # storage, first byte, end, mode
+
+
+class Failure:
+    """An error, shared by the command that met it and by those that failed because of it."""
+
+    __slots__ = ("error", "label", "origin")
+
+    def __init__(self, error: BaseException, label: str, origin: Any) -> None:
+        self.error = error
+        self.label = label
+        self.origin = origin  # the owner of the command that failed first
+
+    def see(self, owner: Any) -> None:
+        """Record that the error was raised to the user, through a command of ``owner``."""
+        for ledger in (owner, self.origin):
+            if ledger is not None:
+                ledger.forget(self)
+
+
+class Command:
+    """One unit of work, with the bytes it uses and the resources it keeps open.
+
+    What ``run`` is depends on ``lane``:
+
+    - a driver lane: ``run(queue, events)`` enqueues the work and returns its event;
+    - a crew: ``run()`` does the work on a thread;
+    - ``None``: ``run(command)`` is called on the loop, and finishes, grants or reroutes it.
+
+    A command whose ``run`` is ``None`` only keeps its place in the order.
+    """
+
+    __slots__ = (
+        "after",
+        "dependants",
+        "deps",
+        "duration",
+        "error",
+        "event",
+        "failure",
+        "holds",
+        "label",
+        "lane",
+        "opening",
+        "owner",
+        "prepare",
+        "run",
+        "signal",
+        "state",
+        "strict",
+        "then",
+        "tries",
+        "unsubmitted",
+        "uses",
+        "vital",
+        "weight",
+    )
+
+    def __init__(
+        self,
+        label: str,
+        run: Callable[..., Any] | None,
+        lane: Any = None,
+        uses: Sequence[Use] = (),
+        holds: Collection[Any] = (),
+        owner: Any = None,
+        strict: bool = True,
+    ) -> None:
+        self.label = label
+        self.run = run
+        self.lane = lane
+        self.uses = uses
+        self.holds = holds  # lifetimes, each once; none for aclasync's own errands
+        self.owner = owner  # who reports a failure that nobody saw
+        self.strict = strict  # starts after its dependencies end, not once the driver has them
+        self.state = HELD
+        self.after: Sequence[Command] = ()  # from wait_for
+        self.deps: dict[Command, None] | None = None  # those that have not ended
+        self.unsubmitted = 0  # how many of them the driver does not have
+        self.dependants: list[Command] | None = None
+        self.then: Callable[[Command], None] | None = None  # called once, however it ends
+        self.vital = False  # never withdrawn
+        # Called just before the enqueue. True if that may block, so that a thread must make it.
+        self.prepare: Callable[[], bool] | None = None
+        self.weight = 0  # the driver calls that it takes, beyond one
+        self.tries = 0  # how often it was put off for lack of memory
+        self.event: Any = None
+        self.opening: Any = None  # the first event, if it takes several driver calls
+        self.signal: Any = None  # wakes the tasks that wait for it
+        self.error: BaseException | None = None
+        self.failure: Failure | None = None
+        self.duration: float | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.label} ({STATE_NAMES[self.state]})"
+
+    def is_needed(self) -> bool:
+        """Whether a command that has not ended would give another result without this one."""
+        for other in self.dependants or ():
+            if other.state >= DONE:
+                continue
+            if self in other.after:
+                return True
+            for storage, lo, hi, mode in self.uses:
+                if mode & WRITES and any(
+                    s is storage and a < hi and lo < b and not m & REPLACES
+                    for s, a, b, m in other.uses
+                ):
+                    return True
+        return False
+
+
+def behind(commands: Collection[Command]) -> set[Command]:
+    """Return ``commands`` and all that cannot start until one of them has ended."""
+    found = set(commands)
+    stack = list(commands)
+    while stack:
+        for dependant in stack.pop().dependants or ():
+            if dependant.state < DONE and dependant not in found:
+                found.add(dependant)
+                stack.append(dependant)
+    return found

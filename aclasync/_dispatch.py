@@ -1,0 +1,554 @@
+"""The dispatcher: orders commands, hands them over when they may start, and retires them.
+
+A device command goes to the driver once the driver has everything that it depends on; events
+keep the order from there. Any other command starts once its dependencies have ended. Until then
+a command is held, and can be withdrawn. Commands retire in dependency order, which is when
+failures spread. Everything here runs on the loop's thread and never waits; other threads get in
+through `Dispatcher.post` and `Dispatcher.exclusive`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from . import _failures
+from ._backend import Driver
+from ._command import DONE, FAILED, HELD, RUNNING, SUBMITTED, WITHDRAWN, WRITES, Command, Failure
+from ._errors import AclError, DeviceLostError, OutOfMemoryError
+from ._lanes import Crew, Lane
+from ._loop import Loop, atomic
+from ._threads import Watcher, Workers
+from ._trace import Trace
+
+_KEPT_EVENTS = 256  # of finished commands, for `Event.cl_event`
+
+
+class Dispatcher:
+    """The commands of one context."""
+
+    def __init__(self, loop: Loop, driver: Driver | None = None, owner: Any = None) -> None:
+        self.loop = loop
+        self.driver = driver
+        self.owner = owner
+        self.trace: Trace | None = None
+        self.workers = Workers()
+        self.watcher = Watcher(self._look)
+        self.gate = threading.Lock()  # see `_backend`
+        self.pending: dict[Command, None] = {}  # users' commands, in call order
+        self.errands: dict[Command, None] = {}  # aclasync's own
+        self.active: dict[Lane, None] = {}  # lanes with commands in flight
+        self.parked = 0  # tasks that rely on the watcher
+        self.tainted = False  # whether any command has ever failed
+        self.loss: Failure | None = None
+        self.abandoned = False  # whether busy work was given up on, and may still be running
+        self.wreckage: list[object] = []  # what such work may still touch
+        # Set by the runtime. Asked when a command found no memory: will trying again help?
+        self.make_room: Callable[[Command, bool], bool] = lambda command, unprepared: False
+        self.on_failure: Callable[[Command], None] = lambda command: None
+        self.on_loss: Callable[[], None] = lambda: None
+        self._ready: deque[Command] = deque()
+        self._later: deque[Callable[[], None]] = deque()
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._gated: dict[Lane, None] = {}
+        self._starved: list[Command] = []
+        self._ghosts: list[tuple[Command, Any]] = []
+        self._finished: deque[Command] = deque()
+        self._busy = False
+        self._nudged = False
+
+    # Taking commands in
+
+    def place(self, command: Command) -> None:
+        """Give ``command`` its place in the order, and start it if nothing holds it."""
+        if self._ghosts:
+            self._relink()
+        found: list[Command] = []
+        for storage, lo, hi, mode in command.uses:
+            storage.hazards.add(command, lo, hi, mode & WRITES, found)
+        if command.after:
+            found += [other for other in command.after if other.state < DONE]
+        (self.pending if command.holds else self.errands)[command] = None
+        for lifetime in command.holds:
+            lifetime.commands[command] = None
+        if self.tainted and _failures.cause(command):
+            command.strict = True  # only its dependencies' outcome can tell whether it may run
+        if self.trace is not None:
+            self.trace.placed(command, found)
+        lane = command.lane
+        if not (command.strict or command.prepare or lane.backlog or lane.out_of_order):
+            # The usual launch follows only work that is ahead of it in the same driver queue,
+            # which retires first anyway. It needs no edges.
+            for other in found:
+                if other.state != SUBMITTED or other.lane is not lane:
+                    break
+            else:
+                if len(lane.inflight) + lane.load < lane.share and self.gate.acquire(False):
+                    try:
+                        error = self._submit(command, lane, None)
+                    finally:
+                        self.gate.release()
+                    if error is not None:
+                        self._link(command, found)
+                        self._refused(command, error)
+                        self._settle()
+                    elif not len(lane.inflight) & 15:
+                        self.poll()
+                    return
+        self._link(command, found)
+        self._ready.append(command)
+        if len(self.pending) & 15:
+            self._settle()
+        else:
+            self.poll()  # so that a loop that never awaits still makes progress
+
+    def _link(self, command: Command, found: Iterable[Command]) -> None:
+        for other in found:
+            if command.deps is None:
+                command.deps = {}
+            elif other in command.deps:
+                continue
+            command.deps[other] = None
+            command.unsubmitted += other.state != SUBMITTED
+            if other.dependants is None:
+                other.dependants = []
+            other.dependants.append(command)
+
+    # Starting them
+
+    def _settle(self) -> None:
+        """Start what has become ready, then make the calls that were put off."""
+        if self._busy:
+            return
+        self._busy = True
+        try:
+            while self._ready or self._later:
+                if self._ready:
+                    self._start(self._ready.popleft())
+                else:
+                    self._later.popleft()()
+        finally:
+            self._busy = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Start nothing, and make no put-off call, until the block ends."""
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+            self._settle()
+
+    def later(self, fn: Callable[[], None]) -> None:
+        """Call ``fn`` as soon as the books are in order, which may be now."""
+        self._later.append(fn)
+        self._settle()
+
+    def _start(self, command: Command) -> None:
+        if command.state != HELD or command.unsubmitted or (command.strict and command.deps):
+            return
+        if command.error is not None or (self.tainted and _failures.cause(command)):
+            command.strict = True
+            if not command.deps:
+                self._retire(command)
+        elif command.run is None:
+            self._retire(command)
+        elif command.lane is not None:
+            self.route(command, command.lane, command.run)
+        else:
+            try:
+                command.run(command)
+            except Exception as error:
+                self.finish(command, error)
+
+    def route(self, command: Command, lane: Lane | Crew, run: Callable[..., Any]) -> None:
+        """Send a command that may start to a lane or a crew. It stays held until there is room."""
+        command.lane = lane
+        command.run = run
+        lane.backlog.append(command)
+        if isinstance(lane, Crew):
+            self._feed_crew(lane)
+        else:
+            self._feed(lane)
+
+    def grant(self, command: Command) -> None:
+        """Leave a command running until somebody calls `finish`."""
+        command.state = RUNNING
+        if self.trace is not None:
+            self.trace.started(command)
+        if command.signal is not None:
+            command.signal.wake()
+
+    def resume(self, command: Command, run: Any, lane: Lane | None = None) -> None:
+        """Give a granted command the work that ends it."""
+        command.state, command.run, command.lane, command.vital = HELD, run, lane, True
+        self._ready.append(command)
+        self._settle()
+
+    def _feed(self, lane: Lane) -> None:
+        backlog = lane.backlog
+        while backlog and len(lane.inflight) + lane.load < lane.share:
+            if backlog[0].state != HELD:
+                backlog.popleft()
+                continue
+            if not self.gate.acquire(False):
+                self._gated[lane] = None
+                return
+            command = backlog.popleft()
+            after = _events_before(command, lane) if command.deps else None
+            try:
+                if command.prepare is not None and command.prepare():
+                    self.workers.run(partial(self._submit_slowly, command, lane, after))
+                    command.state = RUNNING
+                    continue
+            except Exception as unprepared:
+                self.gate.release()
+                self._refused(command, unprepared, unprepared=True)
+                continue
+            try:
+                error = self._submit(command, lane, after)
+            finally:
+                self.gate.release()
+            if error is not None:
+                self._refused(command, error)
+
+    def _submit(self, command: Command, lane: Lane, after: Any) -> Exception | None:
+        """Enqueue a command, with the gate held. Returns the error if the driver took nothing."""
+        try:
+            if lane.queue is None:
+                assert self.driver is not None
+                lane.queue = self.driver.create_queue(*lane.kind)
+            event = command.run(lane.queue, after)  # type: ignore[misc]
+        except Exception as error:
+            return error
+        self._submitted(command, lane, event)
+        return None
+
+    def _submit_slowly(self, command: Command, lane: Lane, after: Any) -> None:
+        """On a worker, make an enqueue that may block. The loop passed it the gate."""
+        assert self.driver is not None
+        event, error, run = None, None, command.run
+        try:
+            if lane.queue is None:
+                lane.queue = self.driver.create_queue(*lane.kind)
+            event = run(lane.queue, after)  # type: ignore[misc]
+        except Exception as caught:
+            error = caught
+
+        def take_over() -> None:
+            if command.state != RUNNING:
+                self.wreckage.append(event)
+            elif error is None:
+                self._submitted(command, lane, event)
+            else:
+                command.state = HELD
+                self._refused(command, error)
+            self.gate.release()
+            self._reopen()
+
+        self.post(take_over)
+
+    def _submitted(self, command: Command, lane: Lane, event: Any) -> None:
+        command.event = event
+        command.state = SUBMITTED
+        if not lane.inflight:
+            self.active[lane] = None
+        lane.inflight.append(command)
+        lane.load += command.weight
+        try:
+            lane.flush(lane.queue)
+        except AclError as error:
+            command.error = error
+            self.workers.run(partial(self._flush_by_waiting, lane))
+        if not self.watcher.alert:
+            self.watcher.rouse()
+        if self.trace is not None:
+            self.trace.started(command)
+        for dependant in command.dependants or ():
+            dependant.unsubmitted -= 1
+            if not dependant.unsubmitted and not dependant.strict:
+                self._ready.append(dependant)
+        while len(self._finished) > _KEPT_EVENTS:
+            old = self._finished.popleft()
+            old.event = old.opening = None
+
+    def _flush_by_waiting(self, lane: Lane) -> None:
+        assert self.driver is not None
+        try:
+            self.driver.finish(lane.queue)
+        except AclError as error:
+            self.post(partial(self.lose, DeviceLostError(f"a queue is stuck: {error}", None)))
+
+    def _refused(self, command: Command, error: Exception, *, unprepared: bool = False) -> None:
+        error.__traceback__ = error.__context__ = None  # they would keep driver objects alive
+        if isinstance(error, OutOfMemoryError) and self.make_room(command, unprepared):
+            self._starved.append(command)
+        else:
+            command.error = error
+            self._ready.append(command)
+
+    def retry_starved(self) -> None:
+        """Memory has come back."""
+        if self._starved:
+            self._ready += self._starved
+            self._starved.clear()
+            self._settle()
+
+    def _feed_crew(self, crew: Crew) -> None:
+        while crew.backlog and crew.running < crew.share:
+            command = crew.backlog.popleft()
+            if command.state == HELD:
+                try:
+                    self.workers.run(partial(self._work, command, command.run, crew))
+                except RuntimeError as error:  # the system has no more threads
+                    self.finish(command, error)
+                else:
+                    crew.running += 1
+                    self.grant(command)
+
+    def _work(self, command: Command, run: Any, crew: Crew) -> None:
+        error, began = None, perf_counter()
+        try:
+            run()
+        except BaseException as caught:
+            error = caught
+        self.post(partial(self._worked, command, crew, error, perf_counter() - began))
+
+    def _worked(self, command: Command, crew: Crew, error: Any, seconds: float) -> None:
+        crew.running -= 1
+        command.duration = seconds
+        self.finish(command, error)
+        self._feed_crew(crew)
+
+    # Other threads' way in
+
+    def post(self, fn: Callable[[], None] | None = None) -> None:
+        """Have the loop call ``fn``, and poll. Safe in any thread."""
+        if fn is not None:
+            self._inbox.append(fn)
+        if not self._nudged:
+            self._nudged = True
+            self.loop.call_soon(self._nudge)
+
+    @atomic
+    def _nudge(self) -> None:
+        self._nudged = False
+        self.poll()
+        if self.parked and self.active:
+            self.watcher.hurry(perf_counter())
+
+    def _look(self) -> bool:
+        lanes = tuple(self.active)
+        if not self._nudged and any(lane.has_news() for lane in lanes):
+            self.post()
+        return bool(lanes)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """On a worker, keep the loop out of the driver during a slow call."""
+        try:
+            with self.gate:
+                yield
+        finally:
+            self.post(self._reopen)
+
+    def _reopen(self) -> None:
+        gated, self._gated = self._gated, {}
+        for lane in gated:
+            self._feed(lane)
+
+    # Ending them
+
+    def poll(self, only: Lane | None = None) -> None:
+        """Retire what has finished, and start what that sets free."""
+        if self._busy:
+            return
+        self._busy = True
+        try:
+            while self._inbox:
+                self._inbox.popleft()()
+            if only is not None:
+                self._collect(only)
+            else:
+                # Retiring in one lane can clear the way in another.
+                while sum(map(self._collect, tuple(self.active))):
+                    if not any(lane.inflight[0].deps == {} for lane in self.active):
+                        break
+        finally:
+            self._busy = False
+        if self._ready or self._later:
+            self._settle()
+
+    def _collect(self, lane: Lane) -> int:
+        inflight = lane.inflight
+        count = 0
+        if lane.out_of_order:
+            for command in tuple(inflight):
+                if self._has_ended(command, lane):
+                    inflight.remove(command)
+                    self._retire(command)
+                    count += 1
+        else:
+            while inflight and self._has_ended(inflight[0], lane):
+                self._retire(inflight.popleft())
+                count += 1
+        if count:
+            if not inflight:
+                self.active.pop(lane, None)
+            if lane.backlog:
+                self._feed(lane)
+        return count
+
+    def _has_ended(self, command: Command, lane: Lane) -> bool:
+        if command.deps or command.state != SUBMITTED:
+            return False
+        try:
+            if not lane.is_done(command.event):
+                return False
+            if lane.profiling:
+                assert self.driver is not None
+                queued, began, ended = self.driver.times(command.event)
+                if command.opening is not None:
+                    queued, began, _ = self.driver.times(command.opening)
+                command.duration = (ended - began) * 1e-9
+                if self.trace is not None:
+                    self.trace.timed(command, (began - queued) * 1e-9)
+        except AclError as error:
+            error.__traceback__ = error.__context__ = None
+            command.error = command.error or error
+        lane.load -= command.weight
+        return True
+
+    def finish(self, command: Command, error: BaseException | None = None) -> None:
+        """End a command that the driver does not have, unless it has ended already."""
+        if command.state < DONE:
+            command.error = error
+            self._later.append(partial(self._retire, command))
+            self._settle()
+
+    def _retire(self, command: Command) -> None:
+        if command.state >= DONE:
+            return
+        error = command.error
+        if error is None and not self.tainted:
+            self._end(command, DONE)
+        elif isinstance(error, _failures.Refusal) and self.loss is None:
+            command.error = error.error
+            self._end(command, WITHDRAWN)
+        else:
+            if isinstance(error, DeviceLostError) and self.loss is None:
+                self.loss = Failure(error, command.label, self.owner)
+                self.owner.record(self.loss, error, None)
+                self._later.appendleft(self._fail_all)
+            failed = _failures.judge(command, self.loss)
+            if failed:
+                self.tainted = True
+                self.on_failure(command)
+            self._end(command, FAILED if failed else DONE)
+
+    def _end(self, command: Command, state: int) -> None:
+        was_submitted = command.state == SUBMITTED
+        command.state = state
+        if command.then is not None:
+            command.then(command)
+        if self.trace is not None:
+            self.trace.ended(command)
+        if command.event is not None:
+            self._finished.append(command)
+        del (self.pending if command.holds else self.errands)[command]
+        for lifetime in command.holds:
+            del lifetime.commands[command]
+            if lifetime.state and not lifetime.commands:
+                self._later.append(lifetime.settle)
+        if command.signal is not None:
+            command.signal.wake()
+        if command.dependants:
+            self._let_go(command, was_submitted)
+        command.run = command.then = command.prepare = command.deps = None
+        command.uses = command.holds = command.after = ()
+
+    def _let_go(self, command: Command, was_submitted: bool) -> None:
+        for dependant in command.dependants or ():
+            if dependant.deps:
+                del dependant.deps[command]
+                dependant.unsubmitted -= not was_submitted
+                if (
+                    not dependant.deps
+                    if dependant.strict
+                    else not (was_submitted or dependant.unsubmitted)
+                ):
+                    self._ready.append(dependant)
+        command.dependants = None
+
+    def withdraw(self, command: Command) -> None:
+        """Make it as if a held command, or a map that nobody has seen, had never been called."""
+        if command.deps and any(use[3] & WRITES for use in command.uses):
+            # Its dependants may have relied on it to follow earlier commands. They stay held
+            # by its ghost until `_relink`, which serves a whole batch of withdrawals at once.
+            if not self._ghosts:
+                self.post(self._relink)
+            ghost = Command(command.label, None, uses=command.uses)
+            ghost.dependants, command.dependants = command.dependants, None
+            self._ghosts.append((ghost, command))
+        self._end(command, WITHDRAWN)
+        self._settle()
+
+    def _relink(self) -> None:
+        """Work out the order afresh in each allocation from which a writer was withdrawn."""
+        ghosts, self._ghosts = self._ghosts, []
+        orphans = {other for ghost, _ in ghosts for other in ghost.dependants or ()}
+        for storage in {use[0]: None for ghost, _ in ghosts for use in ghost.uses}:
+            storage.hazards.clear()
+            for command in storage.commands:
+                found: list[Command] = []
+                for used, lo, hi, mode in command.uses:
+                    if used is storage and command.state < DONE:
+                        storage.hazards.add(command, lo, hi, mode & WRITES, found)
+                if command in orphans:
+                    self._link(command, found)
+        for ghost, command in ghosts:
+            command.dependants = ghost.dependants
+            self._let_go(command, False)
+
+    def lose(self, error: DeviceLostError, *, abandon: bool = False) -> None:
+        """Fail everything. With ``abandon``, do not even wait for threads."""
+        if self.loss is None:
+            self.loss = Failure(error, "the context", self.owner)
+            self.owner.record(self.loss, error, None)
+        self.abandoned |= abandon
+        self.later(self._fail_all)
+
+    def _fail_all(self) -> None:
+        self.tainted = True
+        self.on_loss()
+        for lane in self.active:
+            lane.inflight.clear()
+        self.active.clear()
+        for command in (*self.pending, *self.errands):
+            on_thread = command.state == RUNNING and command.lane is not None
+            if self.abandoned or not on_thread:
+                self.wreckage.append((command.event, command.run))
+                self._retire(command)
+
+    def take_events(self) -> list[object]:
+        """Take the events from finished commands, for the caller to drop behind the gate."""
+        events, self.wreckage = self.wreckage, []
+        while self._finished:
+            old = self._finished.popleft()
+            events += (old.event, old.opening)
+            old.event = old.opening = None
+        return events
+
+
+def _events_before(command: Command, lane: Lane) -> list[Any] | None:
+    """Return the events that the driver must wait for, all of which it has."""
+    assert command.deps is not None
+    return [
+        other.event for other in command.deps if other.lane is not lane or lane.out_of_order
+    ] or None

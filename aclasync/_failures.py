@@ -1,0 +1,68 @@
+"""How failures spread from command to command, through the bytes they use. Pure logic."""
+
+from __future__ import annotations
+
+from ._command import FAILED, READS, REPLACES, WRITES, Command, Failure
+from ._errors import AclError, DeviceError, InvalidObjectStateError
+
+
+class Refusal(Exception):
+    """Raised by a running command that has changed nothing. It ends as withdrawn."""
+
+    def __init__(self, error: AclError) -> None:
+        self.error = error
+
+
+def cause(command: Command) -> tuple[Failure, str] | None:
+    """Return the failure that spoils something the command needs, and what that is."""
+    for storage, lo, hi, mode in command.uses:
+        if mode & READS and storage.spoilage and (failure := storage.spoilage.cause(lo, hi)):
+            return failure, f"the contents of {storage.label} are invalid"
+    for other in command.after:
+        if other.state == FAILED and other.failure is not None:
+            return other.failure, "it waits for an event that failed"
+    return None
+
+
+def refuse_if_doomed(command: Command) -> None:
+    """Raise at the call if the command reads invalid bytes that nothing pending replaces."""
+    for storage, lo, hi, mode in command.uses:
+        if mode & READS and (failure := storage.spoilage.cause(lo, hi)):
+            if not any(
+                used is storage and how & REPLACES and a < hi and lo < b
+                for other in storage.commands
+                for used, a, b, how in other.uses
+            ):
+                failure.see(command.owner)
+                raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
+
+
+def judge(command: Command, loss: Failure | None) -> bool:
+    """Decide whether a command that has ended failed, and mark the bytes that it wrote."""
+    if loss is not None:
+        command.failure, command.error = loss, loss_error(loss)
+    elif inherited := cause(command):
+        command.failure, command.error = inherited[0], _consequence(command, *inherited)
+    elif command.error is not None:
+        command.failure = Failure(command.error, command.label, command.owner)
+        if isinstance(command.error, AclError):
+            command.error.add_note(f"in {command.label}")
+    for storage, lo, hi, mode in command.uses:
+        if mode & (REPLACES if command.failure is None else WRITES):
+            storage.spoilage.mark(lo, hi, command.failure)
+    return command.failure is not None
+
+
+def loss_error(loss: Failure) -> DeviceError:
+    """Return a fresh error for one more caller of a lost context."""
+    code = getattr(loss.error, "code", None)
+    return DeviceError(f"the context is lost, and can only be closed: {loss.error}", code)
+
+
+def _consequence(command: Command, failure: Failure, what: str) -> InvalidObjectStateError:
+    error = InvalidObjectStateError(
+        f"{command.label} cannot run: {what}, because {failure.label} failed with "
+        f"{failure.error!r}. write, fill or copyto make a tensor valid again"
+    )
+    error.__cause__ = failure.error
+    return error

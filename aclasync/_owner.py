@@ -1,0 +1,69 @@
+"""The books of one scope: what it owns, and which failures it must still report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ._budget import Account
+from ._command import Failure
+from ._errors import ClosedError
+
+
+class Owner:
+    """What the runtime knows of a scope."""
+
+    __slots__ = (
+        "account",
+        "admits",
+        "applicants",
+        "channel",
+        "children",
+        "closed",
+        "closing",
+        "device",
+        "label",
+        "lives",
+        "parent",
+        "unseen",
+    )
+
+    def __init__(self, label: str, parent: Owner | None, account: Account, device: int) -> None:
+        self.label = label
+        self.parent = parent
+        self.account = account
+        self.device = device
+        self.admits = True  # it takes new child scopes
+        self.closing = False  # it takes no new resources
+        self.closed = False
+        self.channel: Any = None  # the lifetime of its own queue
+        self.lives: dict[Any, None] = {}
+        self.children: dict[Owner, Any] = {}  # and the scope of each
+        self.applicants: dict[Any, None] = {}  # the signals of children that wait for memory
+        # For each failure that nobody has seen: the error to raise, and the command's queue.
+        self.unseen: dict[Failure, tuple[BaseException, Any]] = {}
+
+    def lineage(self) -> Iterator[Owner]:
+        owner: Owner | None = self
+        while owner is not None:
+            yield owner
+            owner = owner.parent
+
+    def check(self) -> None:
+        if self.closing:
+            raise ClosedError(f"{self.label} has ended")
+
+    def check_admits(self) -> None:
+        if not self.admits:
+            raise ClosedError(f"{self.label} has ended")
+
+    def record(self, failure: Failure, error: BaseException, channel: Any) -> None:
+        if self.closed and self.parent is not None:
+            self.parent.record(failure, error, channel)
+        else:
+            self.unseen.setdefault(failure, (error, channel))
+
+    def forget(self, failure: Failure) -> None:
+        self.unseen.pop(failure, None)
+        if self.closed and self.parent is not None:
+            self.parent.forget(failure)

@@ -1,0 +1,273 @@
+"""Device memory: the limit, the pool of unused blocks, and their way back to the driver.
+
+Giving anything back to a GPU driver waits for the running kernels, and stops all launches
+meanwhile. So blocks are kept for reuse, and go back when the device is idle, when they have
+been unused for long, or when an allocation needs the room.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
+from typing import Any
+
+from ._backend import Backend, Memory
+from ._budget import Account
+from ._command import Command
+from ._dispatch import Dispatcher
+from ._errors import AclError, OutOfMemoryError
+from ._lanes import Crew
+from ._loop import Signal
+from ._types import MIB, format_bytes
+
+_log = logging.getLogger("aclasync")
+
+IDLE_AGE = 1.0  # seconds for which unused memory is kept if the device is idle
+BUSY_AGE = 5.0  # and if it is not
+_MAX_BLOCKS = 4096  # in the pool, and also among the handles that wait to be released
+_MAX_TRASH = 256 * MIB  # that may wait for a good moment
+
+
+class Block:
+    """One allocation. Blocks with the same ``key`` can stand in for each other."""
+
+    __slots__ = ("account", "key", "leases", "memory", "nbytes", "since")
+
+    def __init__(self, key: Hashable, nbytes: int, memory: Memory | None = None) -> None:
+        self.key = key
+        self.nbytes = nbytes
+        self.memory: Any = memory
+        self.account: Account | None = None
+        self.leases: set[object] = set()  # the users' arrays that show its bytes
+        self.since = 0.0
+
+
+class Pool:
+    """The device memory of one context."""
+
+    def __init__(self, dispatcher: Dispatcher, backend: Backend, root: Account, chores: Crew):
+        self.root = root
+        self.in_use = 0
+        self.pooled = 0
+        self.releasing = 0
+        self.peak = 0
+        self.changed = Signal(dispatcher.loop)
+        self.lines: dict[Account, None] = {}  # the accounts for which scopes are queueing
+        # Trims another cache to what was used since a given time; says whether any is left.
+        self.also_trim: Callable[[float], bool] = lambda cutoff: False
+        self._dispatcher = dispatcher
+        self._backend = backend
+        self._chores = chores
+        self._cap = min(device.memory for device in backend.devices) // 4
+        self._free: dict[Hashable, dict[Block, None]] = {}
+        self._by_age: dict[Block, None] = {}
+        self._trash: list[Any] = []
+        self._trash_bytes = 0
+        self._trash_since = 0.0
+        self._scratch = 0
+        self._timer_set = False
+        self._closed = False
+
+    def take(self, key: Hashable, nbytes: int, account: Account) -> Block | None:
+        """Return a block, or ``None`` if there is no room now. A new block has no memory yet."""
+        if account.room() < nbytes:
+            return None
+        if alike := self._free.get(key):
+            block = next(reversed(alike))
+            self._unpool(block)
+        elif (excess := self.total + nbytes - self.root.reserved) > 0:
+            self._evict(excess - self.releasing - self._trash_bytes)
+            self._empty_trash()
+            return None
+        else:
+            block = Block(key, nbytes)
+        block.account = account
+        account.charge(nbytes)
+        self.in_use += nbytes
+        self.peak = max(self.peak, self.total)
+        self._sample()
+        return block
+
+    def take_buffer(self, nbytes: int, account: Account) -> Block | None:
+        block = self.take(nbytes, nbytes, account)
+        if block is not None and block.memory is None:
+            try:
+                block.memory = self._backend.create_buffer(nbytes)
+            except BaseException:
+                self.give(block, quietly=True)
+                raise
+        return block
+
+    def give(self, block: Block, *, quietly: bool = False) -> None:
+        """Take a block back. No command may be using it."""
+        assert block.account is not None
+        block.account.charge(-block.nbytes)
+        block.account = None
+        self.in_use -= block.nbytes
+        if block.memory is None or self._closed:
+            pass
+        elif block.leases:  # users can still see its bytes, so no other tensor may have them
+            self.discard(block.memory, block.nbytes)
+        else:
+            block.since = perf_counter()
+            self._free.setdefault(block.key, {})[block] = self._by_age[block] = None
+            self.pooled += block.nbytes
+            if len(self._by_age) > _MAX_BLOCKS or self.pooled > self._cap:
+                self._evict(max(self.pooled - self._cap, 1))
+            self.trim_later()
+        self._sample()
+        if not quietly:  # or those who were just refused would wake each other for ever
+            self.announce()
+
+    def take_scratch(self, sizes: Sequence[int], account: Account) -> list[Block]:
+        """Return buffers for the length of one command: all of them, or an error."""
+        blocks: list[Block] = []
+        self._scratch += 1
+        try:
+            for nbytes in sizes:
+                if (block := self.take_buffer(nbytes, account)) is None:
+                    raise self.no_room(sum(sizes), "a temporary copy", account)
+                blocks.append(block)
+        except BaseException:
+            self._scratch -= 1
+            for block in blocks:
+                self.give(block, quietly=True)
+            raise
+        return blocks
+
+    def give_scratch(self, blocks: list[Block]) -> None:
+        self._scratch -= 1
+        while blocks:
+            self.give(blocks.pop())
+
+    def make_room(self, command: Command, wants_scratch: bool) -> bool:
+        """Free what can be freed for a command that found no memory; say whether to retry."""
+        if wants_scratch and self._scratch:
+            return True
+        command.tries += 1
+        return command.tries <= 2 and self.give_way()
+
+    def give_way(self) -> bool:
+        """Give all unused memory back to the driver; say whether any is on its way."""
+        self._evict(self.pooled)
+        self._empty_trash()
+        return self.releasing > 0
+
+    @property
+    def total(self) -> int:
+        return self.in_use + self.pooled + self._trash_bytes + self.releasing
+
+    @property
+    def lends_scratch(self) -> bool:
+        return self._scratch > 0
+
+    def no_room(self, nbytes: int, what: str, account: Account) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"no room for {what} of {format_bytes(nbytes)}: of the memory limit of "
+            f"{format_bytes(self.root.reserved)}, {format_bytes(self.in_use)} are in use and "
+            f"{format_bytes(account.room())} are free for this scope. Close tensors, or queue "
+            "for memory with open_scope(reserve=...)"
+        )
+
+    def announce(self) -> None:
+        """Tell all who wait for memory to look again."""
+        if self.lines:
+            for account in tuple(self.lines):
+                account.admit()
+                if not account.line:
+                    del self.lines[account]
+        self.changed.wake()
+        self._dispatcher.retry_starved()
+
+    def discard(self, handle: Any, nbytes: int = 0) -> None:
+        """Have any driver object released at a good moment."""
+        if self._closed:
+            return
+        if not self._trash:
+            self._trash_since = perf_counter()
+        self._trash.append(handle)
+        self._trash_bytes += nbytes
+        if len(self._trash) > _MAX_BLOCKS or self._trash_bytes > _MAX_TRASH:
+            self._empty_trash()
+        else:
+            self.trim_later()
+
+    def _unpool(self, block: Block) -> None:
+        alike = self._free[block.key]
+        del alike[block], self._by_age[block]
+        if not alike:
+            del self._free[block.key]
+        self.pooled -= block.nbytes
+
+    def _evict(self, nbytes: int, cutoff: float = 0.0) -> None:
+        """Discard the oldest blocks: ``nbytes`` of them, and all that are older than ``cutoff``."""
+        victims = []
+        for block in self._by_age:
+            if nbytes <= 0 and block.since > cutoff:
+                break
+            victims.append(block)
+            nbytes -= block.nbytes
+        for block in victims:
+            self._unpool(block)
+            self.discard(block.memory, block.nbytes)
+
+    def _empty_trash(self) -> None:
+        if not self._trash or self._dispatcher.loss is not None:
+            return
+        handles, nbytes = self._trash, self._trash_bytes
+        self._trash, self._trash_bytes = [], 0
+        self.releasing += nbytes
+
+        def release() -> None:
+            with self._dispatcher.exclusive():
+                for handle in handles:
+                    try:
+                        self._backend.release(handle)
+                    except AclError as error:
+                        _log.warning("the driver did not take an object back: %s", error)
+
+        def released(command: Command) -> None:
+            self.releasing -= nbytes
+            self._sample()
+            self.announce()
+
+        errand = Command("release memory", release, self._chores)
+        errand.then = released
+        self._dispatcher.place(errand)
+
+    def trim_later(self) -> None:
+        if not self._timer_set and not self._closed:
+            self._timer_set = True
+            self._dispatcher.watcher.call_later(IDLE_AGE, self._ring)
+
+    def _ring(self) -> None:
+        self._dispatcher.post(self._trim)
+
+    def _trim(self) -> None:
+        self._timer_set = False
+        if self._closed or self._dispatcher.loss is not None:
+            return
+        idle = not self._dispatcher.active
+        cutoff = perf_counter() - (IDLE_AGE if idle else BUSY_AGE)
+        before = len(self._trash)
+        self._evict(0, cutoff)
+        more = self.also_trim(cutoff)
+        if idle or len(self._trash) > before or self._trash_since <= cutoff:
+            self._empty_trash()
+        if more or self._by_age or self._trash:
+            self.trim_later()
+
+    def close(self) -> None:
+        """Forget everything: the back end releases it as it closes."""
+        self._closed = True
+        self._dispatcher.watcher.cancel(self._ring)
+        self._free.clear()
+        self._by_age.clear()
+        self._trash.clear()
+        self.pooled = self._trash_bytes = 0
+        self._sample()
+
+    def _sample(self) -> None:
+        if self._dispatcher.trace is not None:
+            self._dispatcher.trace.memory(self.in_use, self.total - self.in_use)

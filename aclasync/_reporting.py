@@ -1,0 +1,36 @@
+"""How errors from a teardown meet the exception that is already in flight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ._loop import gravest, is_cancellation
+
+_MAX_NOTES = 20
+
+
+def combine(
+    in_flight: BaseException | None, errors: Sequence[BaseException], *, group: bool = False
+) -> BaseException | None:
+    """Return what to raise.
+
+    Errors become notes on the exception in flight. A cancellation cannot carry them, since it is
+    caught in silence, so they take its place, as an error in a ``finally`` block does.
+    """
+    failures = []
+    for error in errors:
+        if isinstance(error, KeyboardInterrupt) or is_cancellation(error):
+            in_flight = gravest(in_flight, error)
+        elif error is not in_flight:
+            failures.append(error)
+    if not failures:
+        return in_flight
+    if in_flight is None or is_cancellation(in_flight):
+        if group:
+            return BaseExceptionGroup("errors at the end of a scope", failures)
+        in_flight = failures.pop(0)
+    for error in failures[:_MAX_NOTES]:
+        in_flight.add_note(f"The teardown also met {type(error).__name__}: {error}")
+    if len(failures) > _MAX_NOTES:
+        in_flight.add_note(f"The teardown met {len(failures) - _MAX_NOTES} more errors.")
+    return in_flight

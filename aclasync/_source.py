@@ -1,0 +1,183 @@
+"""Turns users' sources, headers, defines and options into one self-contained `Source`.
+
+Nothing of the user's goes into the compiler's command line but plain flags. Defines become
+``#define`` lines. Headers are read here, cleaned like any source, and handed over as copies
+under plain names, because drivers mishandle ``-I`` paths with spaces, byte-order marks in
+headers, and their own caches when a header changes. Every file starts with a ``#line``
+directive under a stand-in name, which `Source.restore_names` swaps back in the log.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._errors import InvalidArgumentError
+
+_STAND_IN = "aclasync_file_{}_"
+_HEADER_FOLDER = "@aclasync_headers@"
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include)[ \t]*("[^"\n]+"|<[^>\n]+>|\w+)', re.MULTILINE)
+_PATH_MACRO = re.compile(r'^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+("[^"\n]+"|<[^>\n]+>)', re.M)
+_MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
+_QUOTED_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|/\*.*?\*/|//.*""")
+
+
+class Source(NamedTuple):
+    """All that decides what a build gives, apart from the device."""
+
+    text: str
+    headers: Sequence[str]
+    options: str
+    names: Sequence[str]
+
+    def write_headers(self, folder: Path) -> str:
+        """Put the headers into ``folder``, and return the text that includes them from there."""
+        for index, header in enumerate(self.headers):
+            text = header.replace(_HEADER_FOLDER, str(folder))
+            (folder / f"{index}.h").write_text(text, "utf-8", "replace")
+        return self.text.replace(_HEADER_FOLDER, str(folder))
+
+    def restore_names(self, log: str) -> str:
+        return re.sub(_STAND_IN.format(r"(\d+)"), lambda match: self.names[int(match[1])], log)
+
+
+def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> Source:
+    """Read and check everything that `Scope.build` was given."""
+    if defines is not None and not isinstance(defines, Mapping):
+        raise InvalidArgumentError(f"defines must be a mapping of names to values, not {defines!r}")
+    flags, flag_folders, flag_defines = _split_options(options)
+    reader = _Reader([_folder(folder) for folder in (*flag_folders, *folders)])
+    lines = [_define(*pair) for pair in (flag_defines | dict(defines or {})).items()]
+    parts = [reader.prepare("".join(lines), "<defines>", None)]
+    pieces = source if isinstance(source, (list, tuple)) else [source]
+    if not pieces:
+        raise InvalidArgumentError("the list of sources is empty")
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, os.PathLike):
+            parts.append(reader.read(Path(piece)))
+        elif not isinstance(piece, str):
+            raise InvalidArgumentError(
+                f"a source must be a str of OpenCL C or a Path, not {type(piece).__name__}"
+            )
+        elif re.fullmatch(r"[^\n;{}#*]+\.\w+", piece) and not piece.lstrip().startswith("//"):
+            raise InvalidArgumentError(
+                f"a str is source text, but {piece!r} looks like a file name: pass Path({piece!r})"
+            )
+        else:
+            name = "<source>" if len(pieces) == 1 else f"<source {index}>"
+            parts.append(reader.prepare(piece.removeprefix("\ufeff"), name, None))
+    return Source("".join(parts), reader.headers, " ".join(flags), reader.names)
+
+
+class _Reader:
+    """Follows ``#include`` lines. The compiler still decides which of them count."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.headers: list[str] = []
+        self.names: list[str] = []
+        self._folders = folders
+        self._indices: dict[Path, int] = {}
+        self._macros: dict[str, str] = {}
+
+    def read(self, path: Path) -> str:
+        try:
+            text = path.read_text("utf-8-sig", "replace")
+        except (OSError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot read the source file {path}: {error}") from None
+        return self.prepare(text, str(path), path.parent)
+
+    def prepare(self, text: str, name: str, home: Path | None) -> str:
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise InvalidArgumentError(
+                f"{name}, line {line}, holds a NUL character, where the compiler would stop reading"
+            )
+        stand_in = _STAND_IN.format(len(self.names))
+        self.names.append(name)
+        self._macros.update(_PATH_MACRO.findall(text))
+        text = _INCLUDE.sub(lambda match: self._redirect(match, home), text)
+        return f'#line 1 "{stand_in}"\n{text}\n\n'
+
+    def _redirect(self, match: re.Match[str], home: Path | None) -> str:
+        target = self._macros.get(match[2], match[2])
+        if target[0] not in '"<':
+            return match[0]
+        beside = [home] if home is not None and target[0] == '"' else []
+        # Compilers look in the working directory last; a header there must reach the cache key.
+        for folder in (*beside, *self._folders, Path()):
+            if os.path.isfile(path := folder / target[1:-1]):
+                if (key := path.resolve()) not in self._indices:
+                    index = self._indices[key] = len(self.headers)
+                    self.headers.append("")
+                    self.headers[index] = self.read(path)
+                return f'{match[1]} "{_HEADER_FOLDER}/{self._indices[key]}.h"'
+        return match[0]  # if the line counts, the compiler reports the missing file
+
+
+def _folder(folder: Any) -> Path:
+    if not isinstance(folder, (str, os.PathLike)):
+        raise InvalidArgumentError(f"an include directory must be a path, not {folder!r}")
+    return Path(folder)
+
+
+def _split_options(options: Any) -> tuple[list[str], list[str], dict[str, str]]:
+    """Sort options into plain flags, ``-I`` folders and ``-D`` defines."""
+    words: list[str] = []
+    is_many = isinstance(options, Iterable) and not isinstance(options, str)
+    for option in options if is_many else [options]:
+        if not isinstance(option, str):
+            raise InvalidArgumentError(f"a build option must be a str, not {option!r}")
+        try:
+            words += [option] if words[-1:] in (["-I"], ["-D"]) else shlex.split(option)
+        except ValueError as error:
+            raise InvalidArgumentError(f"cannot read the option {option!r}: {error}") from None
+    flags, folders, defines = [], [], {}
+    remaining = iter(words)
+    for word in remaining:
+        if word.startswith("-I"):
+            folders.append(word[2:] or next(remaining, ""))
+        elif word.startswith("-D"):
+            name, equals, value = (word[2:] or next(remaining, "")).partition("=")
+            defines[name] = value if equals else "1"
+        elif re.fullmatch(r"-[\w=.,+-]+", word, re.ASCII):
+            flags.append(word)
+        else:
+            raise InvalidArgumentError(
+                f"{word!r} is not a build option; for macros and folders whose text has spaces, "
+                "use defines= and include_dirs="
+            )
+    return flags, folders, defines
+
+
+def _define(name: Any, value: Any) -> str:
+    if not isinstance(name, str) or not _MACRO_NAME.fullmatch(name):
+        raise InvalidArgumentError(f"{name!r} is not a macro name")
+    if value is None or isinstance(value, (bool, np.bool_)):
+        text = "1" if value is None or value else "0"
+    elif isinstance(value, (float, np.floating)):
+        text = repr(float(value))
+        if not math.isfinite(value):
+            text = text.replace("inf", "INFINITY").replace("nan", "NAN")
+        elif isinstance(value, np.float32):
+            text += "f"
+    elif isinstance(value, (str, int, np.integer)):
+        text = str(value)
+    else:
+        raise InvalidArgumentError(f"the define {name} must be a str or a number, not {value!r}")
+    if (
+        re.search(r"[\n\r\0]", text)
+        or text.rstrip().endswith(("\\", "??/"))
+        or "/*" in _QUOTED_OR_COMMENT.sub(" ", text)
+    ):
+        raise InvalidArgumentError(
+            f"the value of the define {name}, {text!r}, would run into the next line: it may not "
+            "hold a line break, a NUL or an open comment, or end in a backslash"
+        )
+    return f"#define {name} {text}\n"

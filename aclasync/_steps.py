@@ -1,0 +1,104 @@
+"""Commands that take several driver calls, and perhaps temporary buffers between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from ._backend import Driver, Enqueue, Memory
+from ._command import Command
+from ._errors import AclError
+from ._layout import Layout
+from ._pool import Block
+from ._runtime import Runtime
+
+_MAX_STEPS_ON_LOOP = 32
+
+Side = tuple[Memory, Layout]
+
+
+def chain(command: Command, steps: Iterable[Enqueue], queue: Any, after: Any) -> Any:
+    """Enqueue ``steps`` one behind the other, and return the last event.
+
+    If a later step is refused, the command fails, but only once the earlier ones have finished.
+    """
+    event = None
+    try:
+        for step in steps:
+            event = step(queue, after if event is None else [event])
+            if command.opening is None:
+                command.opening = event
+    except AclError as error:
+        if event is None:
+            raise
+        error.__traceback__ = error.__context__ = None  # they would keep driver objects alive
+        command.error = error
+    return event
+
+
+def plan(
+    runtime: Runtime,
+    command: Command,
+    make_steps: Callable[[list[Memory]], Sequence[Enqueue]],
+    scratch: Sequence[int] = (),
+    is_slow: Callable[[], bool] = bool,
+) -> None:
+    """Have ``command`` run ``make_steps(buffers)``, with temporary buffers of these sizes.
+
+    They are taken only when the driver gets the command, so a held one costs no device memory.
+    """
+    pool, account = runtime.pool, command.owner.account
+    blocks: list[Block] = []
+
+    def prepare() -> bool:
+        if scratch and not blocks:
+            blocks.extend(pool.take_scratch(scratch, account))
+        steps = make_steps([block.memory for block in blocks])
+        command.run = partial(chain, command, steps)
+        command.weight = len(steps) - 1
+        return len(steps) > _MAX_STEPS_ON_LOOP or is_slow()
+
+    def give_back(command: Command) -> None:
+        if blocks:
+            pool.give_scratch(blocks)
+
+    command.run = partial(chain, command, ())
+    command.prepare = prepare
+    command.then = give_back
+
+
+def can_copy_directly(dst: Side, src: Side) -> bool:
+    """Whether `copy_steps` can do it with no temporary buffer in between."""
+    (to_memory, to), (from_memory, at) = dst, src
+    if to_memory is from_memory and to.offset < at.end and at.offset < to.end:
+        return False
+    if _is_run(dst) or _is_run(src):
+        return to_memory is not from_memory or (_is_run(dst) and _is_run(src))
+    ours, theirs = next(to.boxes(to_memory.row)), next(at.boxes(from_memory.row))
+    are_alike = (to_memory.row is None) == (from_memory.row is None)
+    if to_memory.row is not None and [s for _, s in ours.repeats] != [s for _, s in theirs.repeats]:
+        return False  # one image's rows may be the other's slices
+    is_whole = ours.nbytes == to.nbytes and ours.extent == theirs.extent
+    return are_alike and is_whole and to_memory is not from_memory
+
+
+def copy_steps(driver: Driver, dst: Side, src: Side) -> Iterator[Enqueue]:
+    (to_memory, to), (from_memory, at) = dst, src
+    if _is_run(src):
+        offset = at.offset
+        for box in to.boxes(to_memory.row):
+            yield partial(driver.copy, to_memory, box, from_memory, box.packed(offset))
+            offset += box.nbytes
+    elif _is_run(dst):
+        offset = to.offset
+        for box in at.boxes(from_memory.row):
+            yield partial(driver.copy, to_memory, box.packed(offset), from_memory, box)
+            offset += box.nbytes
+    else:
+        ours, theirs = next(to.boxes(to_memory.row)), next(at.boxes(from_memory.row))
+        yield partial(driver.copy, to_memory, ours, from_memory, theirs)
+
+
+def _is_run(side: Side) -> bool:
+    return side[0].row is None and side[1].dense

@@ -1,0 +1,136 @@
+"""A context's threads: workers for slow calls, and the watcher that notices completions.
+
+All are daemons, so that a kernel that never ends cannot keep the process alive. That is why
+the workers are not a ``ThreadPoolExecutor``, whose threads are joined at exit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from time import perf_counter
+
+_SHORTEST_SLEEP = 50e-6
+_LONGEST_SLEEP = 1e-3
+_SLEEP_SHARE = 1 / 16  # of the time waited so far, which bounds how late a waiter wakes
+_LINGER = 0.02  # how long it keeps watching after the last command, since more tend to follow
+
+
+class Workers:
+    """Runs each job at once, on an idle thread or a new one. Callers limit their number."""
+
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
+        self._idle: list[SimpleQueue[Callable[[], object] | None]] = []
+        self._lock = threading.Lock()
+        self._stopped = False
+
+    def run(self, job: Callable[[], object]) -> None:
+        """Start ``job``, which must not raise. Safe in any thread."""
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = self._hire()
+        inbox.put(job)
+
+    def prestart(self, count: int) -> None:
+        self._idle += [self._hire() for _ in range(count)]
+
+    def _hire(self) -> SimpleQueue[Callable[[], object] | None]:
+        inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        thread = threading.Thread(
+            target=self._serve, args=[inbox], name="aclasync worker", daemon=True
+        )
+        thread.start()
+        self.threads.append(thread)
+        return inbox
+
+    def _serve(self, inbox: SimpleQueue[Callable[[], object] | None]) -> None:
+        while job := inbox.get():
+            job()
+            del job
+            with self._lock:
+                if self._stopped:
+                    return
+                self._idle.append(inbox)
+
+    def stop(self) -> None:
+        """End the idle threads now, and the others after their job."""
+        with self._lock:
+            self._stopped = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().put(None)
+
+
+class Watcher:
+    """A thread that polls in real time while there is work, and that exists only while needed.
+
+    ``look`` says whether anything is in flight, and itself tells the loop what has finished.
+    Timers are called on this thread.
+    """
+
+    def __init__(self, look: Callable[[], bool]) -> None:
+        self.alert = False  # whether it will look again within its longest sleep
+        self._look = look
+        self._since = 0.0
+        self._timers: dict[Callable[[], None], float] = {}
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._alive = False
+        self._stopped = False
+
+    def rouse(self) -> None:
+        with self._lock:
+            self.alert = True
+            if self._alive:
+                self._bell.put(None)
+            elif not self._stopped:
+                threading.Thread(target=self._run, name="aclasync watcher", daemon=True).start()
+                self._alive = True
+
+    def hurry(self, since: float) -> None:
+        """Poll as often as suits a task that has waited from ``since``."""
+        self._since = since
+        self.rouse()
+
+    def call_later(self, delay: float, timer: Callable[[], None]) -> None:
+        self._timers[timer] = perf_counter() + delay
+        self.rouse()
+
+    def cancel(self, timer: Callable[[], None]) -> None:
+        self._timers.pop(timer, None)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._bell.put(None)
+
+    def _run(self) -> None:
+        last_busy = perf_counter()
+        while not self._stopped:
+            now = perf_counter()
+            timers = self._timers.copy()
+            for timer, due in timers.items():
+                if due <= now and self._timers.pop(timer, None) is not None:
+                    timer()
+            if self._look():
+                last_busy = now
+            if now - last_busy < _LINGER:
+                pause = (now - self._since) * _SLEEP_SHARE
+                pause = min(max(pause, _SHORTEST_SLEEP), _LONGEST_SLEEP)
+            else:
+                with self._lock:
+                    self.alert = False  # from here on, new work rouses it
+                    if self._look():
+                        self.alert = True
+                        continue
+                    if not (timers := self._timers.copy()):
+                        self._alive = False
+                        return
+                pause = min(max(min(timers.values()) - now, 0.0), threading.TIMEOUT_MAX)
+            with contextlib.suppress(Empty):
+                self._bell.get(timeout=pause)
+                while True:
+                    self._bell.get_nowait()

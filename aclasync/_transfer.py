@@ -1,0 +1,240 @@
+"""Moves data between NumPy arrays and a context's memory.
+
+A transfer starts once its dependencies have ended, and then takes the cheapest way:
+
+=====================================  =====================================================
+small, and the memory is shared        the loop copies it
+pinned and contiguous                  the driver moves it directly
+small                                  the loop stages it in a pinned block for the driver
+anything else                          threads copy or stage it, in pieces, side by side
+=====================================  =====================================================
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._backend import Backend, Memory
+from ._command import DONE, Command
+from ._dispatch import Dispatcher
+from ._errors import InvalidArgumentError, OutOfMemoryError
+from ._failures import Refusal
+from ._lanes import Crew, Lane, LanePool
+from ._layout import Layout
+from ._pinned import INLINE, PIECE, HostPool, Slot, Staging
+from ._types import NDArray
+from ._values import check_fit
+
+
+class Transfer(NamedTuple):
+    """``array`` and the elements at ``layout`` have one shape; ``up`` is to the device."""
+
+    memory: Memory
+    layout: Layout
+    device: int
+    array: NDArray
+    up: bool
+    checked: bool = False  # whether values must be checked against the narrower dtype first
+
+
+class Mover:
+    """The transfers of one context."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        backend: Backend,
+        lanes: LanePool | None,
+        host: HostPool,
+        crew: Crew,
+    ) -> None:
+        self.staged = 0
+        self.staging = Staging(dispatcher, None if backend.shared else backend.driver)
+        self._dispatcher = dispatcher
+        self._driver: Any = backend.driver
+        self._host = host
+        self._crew = crew
+        self._pins = not backend.shared
+        self._lanes: dict[tuple[int, bool], Lane] = {}
+        if lanes is not None:
+            for device in range(len(backend.devices)):
+                for up, name in ((True, "uploads"), (False, "downloads")):
+                    name = f"{name} {device}" if device else name
+                    self._lanes[device, up] = lanes.create(name, (device, False, False))
+
+    def start(self, transfer: Transfer, command: Command) -> None:
+        """The ``run`` of a transfer's command."""
+        memory, layout, device, array, up, checked = transfer
+        dispatcher = self._dispatcher
+        if not layout.nbytes:
+            dispatcher.finish(command)
+            return
+        is_small = layout.nbytes <= INLINE and not checked
+        if memory.host is not None:
+            if is_small:
+                _copy_shared(memory.host, layout, array, up)
+                dispatcher.finish(command)
+                return
+        elif layout.dense or len(layout.shape) <= 3:  # so it is one box
+            block = self._host.block_under(array) if _is_plain(transfer) else None
+            is_reused = block is not None and block.counted and self._pins
+            host = None
+            if block is not None and block.pin is not None:
+                host = _bytes_of(array)
+            elif is_small and not is_reused:
+                small = self.staging.take_small(layout.nbytes)
+                host = None if small is None else self._stage(transfer, small, command)
+            if host is not None:
+                box = next(layout.boxes(memory.row))
+                run = partial(self._driver.start_transfer, memory, box, host, up)
+                dispatcher.route(command, self._lanes[device, up], run)
+                return
+        dispatcher.route(command, self._crew, partial(self.run, transfer))
+
+    def _stage(self, transfer: Transfer, block: NDArray, command: Command) -> NDArray:
+        _, layout, _, array, up, _ = transfer
+        staged = np.ndarray(layout.shape, layout.dtype, block)
+
+        def unstage(command: Command) -> None:
+            if command.state == DONE and not up:
+                np.copyto(array, staged, "unsafe")
+            self.staging.give_small(block)
+
+        command.then = unstage
+        self.staged += layout.nbytes
+        if up:
+            np.copyto(staged, array, "unsafe")
+        return block[: layout.nbytes]
+
+    def run(self, transfer: Transfer) -> None:
+        """On a worker, do a whole transfer."""
+        memory, layout, _, array, up, checked = transfer
+        if not layout.nbytes:
+            return
+        if checked:
+            source = array if up else np.empty(layout.shape, layout.dtype)
+            if not up:
+                self.run(transfer._replace(array=source, checked=False))
+            try:
+                check_fit(source, layout.dtype if up else array.dtype)
+            except InvalidArgumentError as error:
+                raise Refusal(error) from None
+            if not up:
+                np.copyto(array, source, "unsafe")
+                return
+        if memory.host is not None and np.may_share_memory(layout.over(memory.host), array):
+            _copy_shared(memory.host, layout, array, up)  # NumPy copes with overlap; pieces do not
+            return
+        direct = False
+        if memory.host is None:
+            self.staging.prepare()
+            if _is_plain(transfer) and (block := self._host.block_under(array)):
+                if block.counted:
+                    with contextlib.suppress(OutOfMemoryError):  # staging serves as well
+                        self._host.pin(array)
+                direct = block.pin is not None
+        if layout.dense and array.flags.c_contiguous and memory.row is None:
+            layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
+        pieces = layout.pieces(array, layout.nbytes if direct else PIECE)
+        _Gang(self.staging, self._dispatcher, pieces, partial(self._move, transfer, direct)).run()
+        if memory.host is None and not direct:
+            self._dispatcher.post(partial(self._count, layout.nbytes))
+
+    def _count(self, nbytes: int) -> None:
+        self.staged += nbytes
+
+    def _move(
+        self, transfer: Transfer, direct: bool, slot: Slot, layout: Layout, array: NDArray
+    ) -> None:
+        memory, _, device, _, up, _ = transfer
+        if memory.host is not None:
+            _copy_shared(memory.host, layout, array, up)
+            return
+        if device not in slot.queues:
+            slot.queues[device] = self._driver.create_queue(device, False, False)
+        staged = array if direct else np.ndarray(layout.shape, layout.dtype, slot.memory)
+        if up and not direct:
+            np.copyto(staged, array, "unsafe")
+        host, start = _bytes_of(staged), 0
+        for box in layout.boxes(memory.row):
+            part = host[start : (start := start + box.nbytes)]
+            self._driver.transfer(memory, box, part, up, slot.queues[device])
+        if not up and not direct:
+            np.copyto(array, staged, "unsafe")
+
+
+class _Gang:
+    """The threads that share one transfer's pieces. Each recruits another while slots are free."""
+
+    def __init__(
+        self,
+        staging: Staging,
+        dispatcher: Dispatcher,
+        pieces: Iterator[tuple[Layout, NDArray]],
+        move: Any,
+    ) -> None:
+        self._staging = staging
+        self._workers = dispatcher.workers
+        self._pieces = list(pieces)[::-1]
+        self._move = move
+        self._changed = threading.Condition()
+        self._members = 1
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        slot = self._staging.take(wait=True)
+        assert slot is not None
+        self._work(slot)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._members)
+        if self._error is not None:
+            raise self._error
+
+    def _work(self, slot: Slot) -> None:
+        try:
+            while piece := self._next():
+                self._move(slot, *piece)
+        except BaseException as error:
+            self._error = self._error or error
+        self._staging.give(slot)
+        with self._changed:
+            self._members -= 1
+            self._changed.notify()
+
+    def _next(self) -> tuple[Layout, NDArray] | None:
+        with self._changed:
+            if self._error is not None or not self._pieces:
+                return None
+            piece = self._pieces.pop()
+            for _ in range(min(2, len(self._pieces) + 1 - self._members)):
+                if (slot := self._staging.take(wait=False)) is None:
+                    break
+                try:
+                    self._workers.run(partial(self._work, slot))
+                except RuntimeError:  # the system has no more threads, so go on with fewer
+                    self._staging.give(slot)
+                    break
+                self._members += 1
+            return piece
+
+
+def _is_plain(transfer: Transfer) -> bool:
+    """Whether the array's bytes are just those that the device has."""
+    return transfer.array.dtype == transfer.layout.dtype and transfer.array.flags.c_contiguous
+
+
+def _bytes_of(array: NDArray) -> NDArray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _copy_shared(host: NDArray, layout: Layout, array: NDArray, up: bool) -> None:
+    if up:
+        np.copyto(layout.over(host), array, "unsafe")
+    else:
+        np.copyto(array, layout.over(host), "unsafe")
