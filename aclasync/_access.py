@@ -203,9 +203,12 @@ class Borrowing(Access):
         sides = (*ours, *theirs) if back else (*theirs, *ours)
         return partial(self._runtime.need_driver("borrow").copy, *sides)
 
+    def _disarm(self, array: Any) -> None:
+        self._events = self._runtime.need_driver("borrow").disarm(array)
+
     def _hand_back(self, array: Any) -> None:
-        steps: list[Any] = [partial(self._runtime.need_driver("borrow").reclaim, array)]
+        events, self._events = self._events, []
+        steps: list[Any] = [partial(self._runtime.need_driver("borrow").mark, events)]
         if self._scratch is not None and self._writes:
             steps.append(self._copy(back=True))
-        self.ticket.prepare = lambda: True  # dropping what the array holds can block
         self._runtime.dispatcher.resume(self.ticket, partial(chain, self.ticket, steps), self._lane)

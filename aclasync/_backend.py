@@ -97,6 +97,7 @@ class Compiled(NamedTuple):
     kernels: Sequence[KernelInfo]
     binaries: Sequence[bytes]
     log: str
+    options: str
 
 
 class Backend(Protocol):
@@ -196,8 +197,11 @@ class Driver(Backend, Protocol):
     def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> Any:
         """Slow. Return a ``pyopencl.array.Array`` of the window."""
 
-    def reclaim(self, array: Any, queue: Any, after: Any) -> Any:
-        """Gated. Disarm an array from `lend`; return an event that follows the work on it."""
+    def disarm(self, array: Any) -> list[Any]:
+        """Free. Make an array from `lend` unusable, and return its events."""
+
+    def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
+        """Gated. Return an event that follows ``events`` and all that ``queue`` has."""
 
 
 def host_bytes(nbytes: int, *, whole_pages: bool = False) -> NDArray:

@@ -31,7 +31,7 @@ def entry_for(*identity: object) -> Path:
 def load(entry: Path) -> Compiled | None:
     try:
         with zipfile.ZipFile(entry) as archive:  # which checks each member's CRC
-            name, kernels, log, count = json.loads(archive.read("index"))
+            name, kernels, log, options, count = json.loads(archive.read("index"))
             binaries = [archive.read(str(index)) for index in range(count)]
         if name != entry.name:
             return None
@@ -44,11 +44,11 @@ def load(entry: Path) -> Compiled | None:
         return None
     with contextlib.suppress(OSError):
         entry.touch()
-    return Compiled(infos, binaries, log)
+    return Compiled(infos, binaries, log, options)
 
 
 def store(entry: Path, compiled: Compiled) -> None:
-    index = [entry.name, compiled.kernels, compiled.log, len(compiled.binaries)]
+    index = [entry.name, compiled.kernels, compiled.log, compiled.options, len(compiled.binaries)]
     try:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:

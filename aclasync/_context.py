@@ -81,7 +81,11 @@ class Context(Scope):
         if max_compute_units is not None:
             self._units = whole(max_compute_units, "max_compute_units", minimum=1)
         if self._target is Target.CPU:
-            given = {"device": device, "properties": properties or None, "max_compute_units": self._units}
+            given = {
+                "device": device,
+                "properties": properties or None,
+                "max_compute_units": self._units,
+            }
             for name, value in given.items():
                 if value is not None:
                     raise UnsupportedConfigError(f"{name}= needs Target.OPENCL, not Target.CPU")

@@ -82,11 +82,11 @@ def make_fill(channel: Any, tensor: Any, value: Any) -> Command:
     if not layout.nbytes:
         return command
     driver = channel.runtime.driver
-    if driver is not None and memory.row is None and layout.dense:
-        if (fitted := _fit(pattern, layout.offset, layout.nbytes)) is not None:
-            box = Box(layout.offset, layout.nbytes)
-            _give_to_driver(channel, command, partial(driver.fill, memory, box, fitted))
-            return command
+    is_run = memory.row is None and layout.dense
+    if driver is not None and is_run and (fitted := _fit(pattern, layout.offset, layout.nbytes)):
+        box = Box(layout.offset, layout.nbytes)
+        _give_to_driver(channel, command, partial(driver.fill, memory, box, fitted))
+        return command
     row = np.frombuffer(pattern, layout.dtype).reshape(() if len(parts) == 1 else -1)
     command.run = target._mover(np.broadcast_to(row, layout.shape), up=True)
     return command

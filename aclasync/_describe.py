@@ -19,7 +19,9 @@ def describe(owner: Owner, indent: str = "") -> Iterator[str]:
     notes = ["closed" if owner.closed else "closing" if owner.closing else "open"]
     if owner.parent is not None and owner.account is not owner.parent.account:
         account = owner.account
-        notes.append(f"uses {format_bytes(account.used)}, reserved {format_bytes(account.reserved)}")
+        notes.append(
+            f"uses {format_bytes(account.used)}, reserved {format_bytes(account.reserved)}"
+        )
     if owner.applicants:
         notes.append(f"{len(owner.applicants)} scopes wait for their reserve")
     yield f"{indent}{owner.label}: {', '.join(notes)}"

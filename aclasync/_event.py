@@ -143,7 +143,9 @@ def follow(runtime: Runtime, command: Command, wait_for: Any) -> None:
     refuse_if_doomed(command)  # before any event is watched for it
     runtime.foreign = lane = runtime.foreign or _foreign_lane()
     command.after = [
-        event._command if isinstance(event, Event) else _watch(runtime.dispatcher, lane, event, command)
+        event._command
+        if isinstance(event, Event)
+        else _watch(runtime.dispatcher, lane, event, command)
         for event in events
     ]
 

@@ -27,14 +27,14 @@ def cause(command: Command) -> tuple[Failure, str] | None:
 def refuse_if_doomed(command: Command) -> None:
     """Raise at the call if the command reads invalid bytes that nothing pending replaces."""
     for storage, lo, hi, mode in command.uses:
-        if mode & READS and (failure := storage.spoilage.cause(lo, hi)):
-            if not any(
-                used is storage and how & REPLACES and a < hi and lo < b
-                for other in storage.commands
-                for used, a, b, how in other.uses
-            ):
-                failure.see(command.owner)
-                raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
+        failure = storage.spoilage.cause(lo, hi) if mode & READS else None
+        if failure is not None and not any(
+            used is storage and how & REPLACES and a < hi and lo < b
+            for other in storage.commands
+            for used, a, b, how in other.uses
+        ):
+            failure.see(command.owner)
+            raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
 
 
 def judge(command: Command, loss: Failure | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -77,7 +78,7 @@ def _mirror_aliases(
             for array in arrays
             if array._storage is storage and array.nbytes
         )
-        if any(later[0] < earlier[1] for earlier, later in zip(spans, spans[1:], strict=False)):
+        if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans)):
             start, end = spans[0][0], max(end for _, end in spans)
             whole = Layout((end - start,), np.dtype(np.uint8), start)
             whole = whole if storage.memory.row is None else storage.layout

@@ -104,7 +104,10 @@ async def make_sampler(
     runtime: Runtime, owner: Owner, normalized: bool, addressing: Any, filter: Any
 ) -> Sampler:
     driver = _image_driver(runtime, "sampler")
-    for what, value, choices in (("addressing", addressing, ADDRESSING), ("filter", filter, FILTERS)):
+    for what, value, choices in (
+        ("addressing", addressing, ADDRESSING),
+        ("filter", filter, FILTERS),
+    ):
         if not isinstance(value, str) or value not in choices:
             raise InvalidArgumentError(f"{what} must be one of {choices}, not {value!r}")
     if addressing.endswith("repeat") and not normalized:

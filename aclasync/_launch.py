@@ -116,7 +116,7 @@ def _bind(
         holds[arg._storage] = None
         return _bind_tensor(runtime, device, parameter, arg, use)
     if parameter.kind == IMAGE:
-        if not isinstance(arg, Image) or arg.kind != parameter.type_name:
+        if not isinstance(arg, Image) or parameter.type_name not in (arg.kind, "image_t"):
             given = f"an {arg.kind}" if isinstance(arg, Image) else given
             raise ValueError(f"it takes an image of that kind, not {given}")
         uses.append(arg._use(runtime, READ if parameter.read_only else UPDATE))
@@ -153,7 +153,9 @@ def _check_local_memory(kernel: Kernel, values: Sequence[Any], device: int) -> N
         )
 
 
-def _plan(runtime: Runtime, command: Command, kernel: Kernel, values: list[Any], grid: Grid) -> None:
+def _plan(
+    runtime: Runtime, command: Command, kernel: Kernel, values: list[Any], grid: Grid
+) -> None:
     """Put copies to and from aligned buffers around the launch."""
     driver = runtime.need_driver("launch")
     modes: dict[tuple[Any, int, int], int] = {}  # the same view, given twice, gets one copy

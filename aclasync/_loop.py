@@ -116,9 +116,7 @@ def is_cancellation(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_cancellation, error.exceptions))
     asyncio = sys.modules.get("asyncio")
-    return isinstance(error, asyncio.CancelledError if asyncio else ()) or (
-        isinstance(error, trio.Cancelled)
-    )
+    return isinstance(error, (trio.Cancelled, asyncio.CancelledError if asyncio else ()))
 
 
 def gravest(first: BaseException | None, second: BaseException) -> BaseException:
@@ -182,7 +180,7 @@ class _InterruptTap:
     def discard(self, listener: Callable[[], None]) -> None:
         if listener in self._listeners:
             del self._listeners[listener]
-            if not self._listeners and signal.getsignal(signal.SIGINT) is self:
+            if not self._listeners and isinstance(signal.getsignal(signal.SIGINT), _InterruptTap):
                 signal.signal(signal.SIGINT, self._previous)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+from . import _opencl
 from ._backend import Compiled
 from ._errors import InvalidArgumentError, NoSuchKernelError
 from ._owner import Owner
@@ -128,7 +129,7 @@ async def build(
     source = list(source) if isinstance(source, list) else source
 
     def compile() -> Compiled:
-        gathered = gather(source, options, defines, folders)
+        gathered = gather(source, options, defines, [*folders, _opencl.INCLUDE_DIR])
         if runtime.settings.fast_math:
             gathered = gathered._replace(options=f"{gathered.options} -cl-fast-relaxed-math")
         return driver.compile(gathered)

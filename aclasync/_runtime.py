@@ -155,7 +155,7 @@ class Runtime:
                 return fn()
 
         self.check()
-        handle = await self.waiter.offload(self.chores, label, call, pool.discard)
+        handle: T = await self.waiter.offload(self.chores, label, call, pool.discard)
         try:
             self.check()
             owner.check()

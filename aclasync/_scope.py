@@ -262,7 +262,9 @@ class Scope(Nursery):
             scope._spreads = False
             return scope
 
-        return Stream(self, open_item, fn, items, whole(depth, "depth", minimum=1), reserve, devices)
+        return Stream(
+            self, open_item, fn, items, whole(depth, "depth", minimum=1), reserve, devices
+        )
 
     def __repr__(self) -> str:
         if "_owner" not in vars(self):

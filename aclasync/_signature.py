@@ -72,7 +72,7 @@ def needs_probe(type_name: str) -> bool:
     return not (
         _BUILT_IN.fullmatch(type_name)
         or type_name in ("void", "sampler_t", *_ALIASES)
-        or re.fullmatch(r"image\w+_t", type_name)
+        or re.fullmatch(r"image\w*_t", type_name)
     )
 
 
@@ -105,7 +105,7 @@ class Parameter:
             self.lanes = int(match[2] or 1)
             self.size = self.scalar.itemsize * (4 if self.lanes == 3 else self.lanes)
         self.kind: int
-        if re.fullmatch(r"image\w+_t", name):
+        if re.fullmatch(r"image\w*_t", name):
             self.kind = IMAGE
         elif name == "sampler_t":
             self.kind = SAMPLER

@@ -52,7 +52,7 @@ class Stream(Generic[R]):
         self._runtime = runtime = parent._runtime
         self._open_item = open_item
         self._fn = fn
-        self._items = items
+        self._items: Any = items
         self._depth = depth
         self._devices = devices
         self._measures = runtime.settings.memory_limit is not None and not reserve
@@ -139,11 +139,11 @@ class Stream(Generic[R]):
         index, end = 0, object()
         try:
             is_async = isinstance(self._items, AsyncIterable)
-            source = aiter(self._items) if is_async else iter(self._items)
+            source: Any = aiter(self._items) if is_async else iter(self._items)
             for index in itertools.count():
                 while len(self._window) >= self._depth or not self._has_memory():
                     await self._room.wait()
-                value = await anext(source, end) if is_async else next(source, end)  # type: ignore[call-overload]
+                value = await anext(source, end) if is_async else next(source, end)
                 if value is end:
                     break
                 self._start(_Item(index), value)

@@ -6,7 +6,7 @@ import math
 import numbers
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def as_array(value: Any) -> NDArray:
             raise InvalidArgumentError(f"not an array: {error}") from None
     if value.dtype.kind not in "biufc":
         as_dtype(value.dtype)
-    return value
+    return cast("NDArray", value)
 
 
 def check_castable(source: DType, target: DType) -> None:
@@ -162,6 +162,6 @@ def _pack_struct(value: Any, dtype: DType) -> bytes:
         raise ValueError(f"{value!r} does not have the {len(names)} fields of {dtype}")
     packed = bytearray(dtype.itemsize)
     for name, part in zip(names, parts, strict=True):
-        field, offset = (dtype.fields or {})[name][:2]
+        field, offset = cast("Any", dtype.fields)[name][:2]
         packed[offset : offset + field.itemsize] = packer(field)(part)
     return bytes(packed)

@@ -1,0 +1,233 @@
+"""Compiles in a context of its own, where the driver's lock stops nobody, and reads signatures."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import re
+import struct
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import _cache
+from .._backend import Compiled
+from .._errors import BuildError
+from .._signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
+from .._source import Source
+from .api import SLOW, call, cl, create, failure, pointers, query, sizes
+from .pocl import check_linker, is_pocl
+
+INCLUDE_DIR = Path(cl.__file__).with_name("cl")  # pyopencl-complex.h and the like
+
+_SPACES = {
+    getattr(cl.kernel_arg_address_qualifier, space.upper()): space
+    for space in ("global", "local", "constant", "private")
+}
+_PROBE = "aclasync_probe"
+_compiling: set[threading.Event] = set()
+
+
+@atexit.register
+def _wait_for_compilers() -> None:
+    """A compiler that is still at work would crash as its library is unloaded."""
+    for finished in tuple(_compiling):
+        finished.wait()
+
+
+os.register_at_fork(after_in_child=_compiling.clear)
+
+
+def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
+    check_linker(devices[0])
+    identity = [(d.name, d.version, d.driver_version, d.platform.version) for d in devices]
+    entry = _cache.entry_for(source.text, source.headers, source.options, identity)
+    if (compiled := _cache.load(entry)) is None:
+        _compiling.add(finished := threading.Event())
+        try:
+            with contextlib.ExitStack() as stack:
+                compiled = _Scratch(devices, source, stack).compile()
+        finally:
+            _compiling.remove(finished)
+            finished.set()
+        _cache.store(entry, compiled)
+    return compiled._replace(log=source.restore_names(compiled.log))
+
+
+def _text(raw: bytes) -> str:
+    return raw.rstrip(b"\0").decode(errors="replace")
+
+
+def _number(raw: bytes) -> int:
+    return int.from_bytes(raw, sys.byteorder)
+
+
+class _Scratch:
+    """One build. ``stack`` releases all that it makes."""
+
+    def __init__(self, devices: Sequence[Any], source: Source, stack: contextlib.ExitStack[Any]):
+        self._devices = devices
+        self._source = source
+        self._stack = stack
+        self._ids = pointers([device.int_ptr for device in devices])
+        self._text = source.write_headers(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        self._context = self._create("Context", "", None, len(devices), self._ids, None, None)
+
+    def _create(self, kind: str, suffix: str, *args: Any) -> int:
+        pointer = create(SLOW, f"Create{kind}{suffix}", *args)
+        self._stack.callback(SLOW[f"Release{kind}"], pointer)
+        return pointer
+
+    def compile(self) -> Compiled:
+        program, log = self._build(self._text)
+        symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
+        kernels = [self._inspect(program, symbol) for symbol in symbols.split(";") if symbol]
+        names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
+        types = dict(self._resolve(sorted(filter(needs_probe, names))))
+        for index, kernel in enumerate(kernels):
+            resolved = [d._replace(**types.get(d.type_name, {})) for d in kernel.declarations]
+            kernels[index] = kernel._replace(declarations=resolved)
+        return Compiled(kernels, self._binaries(program), log, self._source.options)
+
+    def _build(self, text: str) -> tuple[int, str]:
+        source = ctypes.c_char_p(text.encode(errors="replace"))
+        program = self._create(
+            "Program", "WithSource", self._context, 1, ctypes.byref(source), None
+        )
+        options = f"-cl-kernel-arg-info {self._source.options}".strip()
+        code = SLOW["BuildProgram"](program, 0, None, options.encode(), None, None)
+        logs = [
+            _text(query("GetProgramBuildInfo", program, d.int_ptr, cl.program_build_info.LOG))
+            for d in self._devices
+        ]
+        log = "\n".join(dict.fromkeys(logs)).strip()
+        if code in (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS):
+            log = self._source.restore_names(log)
+            given = f" with the options {self._source.options}" if self._source.options else ""
+            raise BuildError(f"the build for {self._devices[0].name}{given} failed:\n{log}", log)
+        if code:
+            raise failure("clBuildProgram", code)
+        return program, log
+
+    def _inspect(self, program: int, symbol: str) -> KernelInfo:
+        kernel = self._create("Kernel", "", program, symbol.encode())
+
+        def per_device(name: str) -> list[bytes]:
+            code = getattr(cl.kernel_work_group_info, name)
+            return [query("GetKernelWorkGroupInfo", kernel, d.int_ptr, code) for d in self._devices]
+
+        # PoCL renames a kernel that has a built-in function's name.
+        is_renamed = is_pocl(self._devices[0]) and symbol not in self._text
+        return KernelInfo(
+            symbol.removeprefix("_cl_") if is_renamed else symbol,
+            symbol,
+            self._declarations(kernel),
+            struct.unpack("3N", per_device("COMPILE_WORK_GROUP_SIZE")[0]),
+            list(map(_number, per_device("WORK_GROUP_SIZE"))),
+            list(map(_number, per_device("LOCAL_MEM_SIZE"))),
+            max(map(_number, per_device("PRIVATE_MEM_SIZE"))),
+        )
+
+    def _declarations(self, kernel: int) -> list[Declaration]:
+        declarations = []
+        for index in range(_number(query("GetKernelInfo", kernel, cl.kernel_info.NUM_ARGS))):
+            name, type_name, space, access, qualifiers = (
+                query("GetKernelArgInfo", kernel, index, getattr(cl.kernel_arg_info, what))
+                for what in (
+                    "NAME",
+                    "TYPE_NAME",
+                    "ADDRESS_QUALIFIER",
+                    "ACCESS_QUALIFIER",
+                    "TYPE_QUALIFIER",
+                )
+            )
+            declared = Declaration(
+                _text(name).removeprefix("_cl_"),
+                _text(type_name).removesuffix("*").strip(),
+                _SPACES[_number(space)],
+                _SPACES[_number(space)] == "constant"
+                or bool(_number(qualifiers) & cl.kernel_arg_type_qualifier.CONST),
+            )
+            if _number(access) != cl.kernel_arg_access_qualifier.NONE:  # an image
+                declared = declared._replace(
+                    read_only=_number(access) == cl.kernel_arg_access_qualifier.READ_ONLY,
+                    resolved="image_t" if needs_probe(declared.type_name) else None,
+                )
+            declarations.append(declared)
+        return declarations
+
+    def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Have the compiler tell each type's size, and which built-in type it stands for.
+
+        It reports no more than a typedef's name, but it does evaluate the length of an array that
+        a parameter points to. So a kernel is appended whose array lengths are the answers.
+        """
+        if not names:
+            return
+        has_doubles = all(device.double_fp_config for device in self._devices)
+        candidates = [
+            scalar + width
+            for scalar in SCALARS
+            for width in (WIDTHS[:1] if scalar == "half" else WIDTHS)
+            if scalar != "double" or has_doubles
+        ]
+        lengths = []
+        for name in names:
+            tests = [
+                f"{n} * __builtin_types_compatible_p({name}, {candidate})"
+                for n, candidate in enumerate(candidates, 1)
+            ]
+            lengths += [f"sizeof({name})", " + ".join(["1", *tests])]
+        probes = [
+            f"__kernel void {_PROBE}{n}(__global char (*{_PROBE}_p)[{length}]) {{}}"
+            for n, length in enumerate(lengths)
+        ]
+        try:
+            program, _ = self._build("\n".join([self._text, *probes]))
+        except BuildError:  # some type has no size, as an incomplete struct has none
+            if len(names) > 1:
+                yield from self._resolve(names[::2])
+                yield from self._resolve(names[1::2])
+            return
+        answers = []
+        for n in range(len(probes)):
+            kernel = self._create("Kernel", "", program, f"{_PROBE}{n}".encode())
+            reported = query("GetKernelArgInfo", kernel, 0, cl.kernel_arg_info.TYPE_NAME)
+            match = re.search(rb"\[(\d+)\]", reported)
+            answers.append(int(match[1]) if match else 0)
+        choices = dict(enumerate(candidates, 2))
+        for name, size, choice in zip(names, answers[::2], answers[1::2], strict=True):
+            yield name, {"size": size or None, "resolved": choices.get(choice)}
+
+    def _binaries(self, program: int) -> list[bytes]:
+        raw = query("GetProgramInfo", program, cl.program_info.BINARY_SIZES)
+        buffers = [ctypes.create_string_buffer(n) for (n,) in struct.iter_unpack("N", raw)]
+        places = pointers([ctypes.addressof(buffer) for buffer in buffers])
+        code = cl.program_info.BINARIES
+        call(SLOW, "GetProgramInfo", program, code, ctypes.sizeof(places), places, None)
+        return [buffer.raw for buffer in buffers]
+
+
+def load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
+    binaries = compiled.binaries
+    program = create(
+        SLOW,
+        "CreateProgramWithBinary",
+        context,
+        len(devices),
+        pointers([device.int_ptr for device in devices]),
+        sizes([len(binary) for binary in binaries]),
+        (ctypes.c_char_p * len(binaries))(*binaries),
+        None,
+    )
+    try:
+        call(SLOW, "BuildProgram", program, 0, None, compiled.options.encode(), None, None)
+    except BaseException:
+        SLOW["ReleaseProgram"](program)
+        raise
+    return program

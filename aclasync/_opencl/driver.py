@@ -1,0 +1,379 @@
+"""One OpenCL context as a `Driver`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_void_p
+from typing import Any, TypeVar
+
+from .._backend import (
+    Compiled,
+    DeviceInfo,
+    ImageSpec,
+    Memory,
+    SharedBuffer,
+    Window,
+    address_of,
+    host_bytes,
+)
+from .._errors import AclError, DeviceError, InvalidArgumentError, UnsupportedConfigError
+from .._layout import Box
+from .._signature import Grid
+from .._source import Source
+from .._types import DType, NDArray, Shape
+from . import compiler, discovery, images, moves
+from .api import QUICK, SLOW, call, cl, create, enqueue, failure, pointers
+from .foreign import flush_foreign
+from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
+
+T = TypeVar("T")
+
+_wrap_event = cl.Event.from_int_ptr
+_OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+_PROFILING = cl.command_queue_properties.PROFILING_ENABLE
+
+
+def open_context(choice: Any, properties: Mapping[int, Any], units: int | None) -> ClDriver:
+    """On a worker, make a context."""
+    devices = discovery.choose(choice)
+    if units is not None:
+        devices = [discovery.narrow(device, units) for device in devices]
+    listed = {cl.context_properties.PLATFORM: devices[0].platform, **properties}
+    words = [getattr(word, "int_ptr", word) for pair in listed.items() for word in pair]
+    ids = pointers([device.int_ptr for device in devices])
+    try:
+        pointer = create(
+            SLOW, "CreateContext", pointers([*words, 0]), len(devices), ids, None, None
+        )
+    except DeviceError as error:
+        if not properties:
+            raise
+        raise UnsupportedConfigError(
+            f"{devices[0].name} does not take the properties {dict(properties)}: {error}"
+        ) from None
+    return ClDriver(Handle("Context", pointer), devices)
+
+
+def share_context(context: Any) -> ClDriver:
+    """On a worker, take a user's context."""
+    if not isinstance(context, cl.Context):
+        raise InvalidArgumentError(f"set_cl_context takes a pyopencl.Context, not {context!r}")
+    discovery.devices()  # which readies the drivers, and refuses a forked child
+    call(SLOW, "RetainContext", context.int_ptr)
+    return ClDriver(Handle("Context", context.int_ptr, context), context.devices)
+
+
+class ClDriver:
+    """See `Driver`."""
+
+    def __init__(self, context: Handle, devices: Sequence[Any]) -> None:
+        self._context = context
+        self._cl_devices = devices
+        self._live: dict[Any, None] = {context: None}  # all that `close` must release
+        self._queues: list[Handle] = []
+        self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
+        self._has_lent = False
+        self._new_event = c_void_p()  # for launches, which the gate lets through one at a time
+        self._new_event_place = byref(self._new_event)
+        try:
+            self.devices: Sequence[DeviceInfo] = [discovery.describe(d) for d in devices]
+            context.export()
+            self._service = self.create_queue(0, False, False)
+            self.shared = self._shares_memory(0)
+            self._shares_any_address = self.shared and self._shares_memory(1)
+        except BaseException:
+            with contextlib.suppress(AclError):
+                self.close([])
+            raise
+
+    @property
+    def driver(self) -> ClDriver:
+        return self
+
+    def _shares_memory(self, offset: int) -> bool:
+        """Try whether the devices work on a buffer's host memory itself, with no map call.
+
+        Only CPU devices are asked: an integrated GPU's caches need not be coherent.
+        """
+        if not all(map(_is_plain_cpu, self._cl_devices)):
+            return False
+        host = host_bytes(4096, whole_pages=True)[offset : offset + 2048]
+        memory = self._wrap_host(host)
+        try:
+            host[:1024] = 1
+            self.copy(memory, Box(1024, 1024), memory, Box(0, 1024), self._service, None)
+            self.finish(self._service)
+            return bool(host.all())
+        finally:
+            self.release(memory)
+
+    def _own(self, handle: T) -> T:
+        self._live[handle] = None
+        return handle
+
+    def release(self, handle: Any) -> None:
+        del self._live[handle]
+        if handle in self._queues:
+            self._queues.remove(handle)
+        handle.release()
+
+    def close(self, events: list[object]) -> None:
+        errors = []
+        for queue in self._queues:
+            try:
+                self.finish(queue)
+            except AclError as error:
+                errors.append(error)
+        events.clear()
+        if self._has_lent:  # pyopencl.array keeps kernels for each context that it has seen
+            cl.tools.clear_first_arg_caches()
+        while self._live:
+            try:
+                self._live.popitem()[0].release()
+            except AclError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    # Memory
+
+    def create_buffer(self, nbytes: int) -> Memory:
+        if self.shared:
+            return self._wrap_host(host_bytes(nbytes))
+        flags = cl.mem_flags.READ_WRITE
+        pointer = create(QUICK, "CreateBuffer", self._context.pointer, flags, nbytes, None)
+        return self._own(ClMemory(pointer))
+
+    def share_array(self, array: NDArray) -> Memory:
+        alignment = max(device.alignment for device in self.devices)
+        if address_of(array) % alignment and not self._shares_any_address:
+            raise UnsupportedConfigError(
+                f"{self.devices[0].name} shares only memory that starts at a multiple of "
+                f"{alignment} bytes, as an array from empty_pinned() does"
+            )
+        return self._wrap_host(array)
+
+    def _wrap_host(self, host: NDArray) -> ClMemory:
+        # pyopencl makes it, so that a `cl_mem` which a user keeps also keeps the host memory.
+        access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
+        try:
+            buffer = cl.Buffer(self._context.exported, access | cl.mem_flags.USE_HOST_PTR, 0, host)
+        except cl.Error as error:
+            raise failure("clCreateBuffer", error.code) from None
+        call(QUICK, "RetainMemObject", buffer.int_ptr)
+        return self._own(ClMemory(buffer.int_ptr, host, buffer))
+
+    def pin(self, host: NDArray) -> Any:
+        return self._own(Pin(self._context.pointer, self._service.pointer, host))
+
+    def image_formats(self, kind: str) -> set[tuple[DType, int, bool]]:
+        if kind not in self._formats:
+            self._formats[kind] = images.formats(self._context.exported, kind)
+        return self._formats[kind]
+
+    def create_image(self, spec: ImageSpec, backing: Window | None) -> Memory:
+        base: Any = None if backing is None else backing.memory
+        part = None
+        if backing is not None and backing.offset:
+            part = ClMemory(base.sub_buffer(backing.offset, backing.nbytes))
+        buffer = 0 if base is None else (part or base).pointer
+        try:
+            described = images.format_and_descriptor(spec, buffer)
+            flags = cl.mem_flags.READ_WRITE if base is None else 0
+            pointer = create(SLOW, "CreateImage", self._context.pointer, flags, *described, None)
+        except BaseException:
+            if part is not None:
+                part.release()
+            raise
+        image = ClMemory(pointer, None if base is None else base.host)
+        image.pixel = spec.channels * spec.dtype.itemsize
+        image.row = spec.shape[-1] * image.pixel
+        image.height = spec.shape[-2] if len(spec.shape) > 1 else 1
+        if part is not None:
+            image.windows[0, 0] = part
+        return self._own(image)
+
+    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Any:
+        modes = (
+            getattr(cl.addressing_mode, addressing.upper()),
+            getattr(cl.filter_mode, filter.upper()),
+        )
+        pointer = create(SLOW, "CreateSampler", self._context.pointer, normalized, *modes)
+        return self._own(Handle("Sampler", pointer))
+
+    # Programs
+
+    def compile(self, source: Source) -> Compiled:
+        return compiler.compile_for(self._cl_devices, source)
+
+    def load(self, compiled: Compiled) -> Any:
+        pointer = compiler.load_binaries(self._context.pointer, self._cl_devices, compiled)
+        program = ClProgram(pointer)
+        try:
+            for info in compiled.kernels:
+                kernel = create(SLOW, "CreateKernel", pointer, info.symbol.encode())
+                program.kernels.append(ClKernel(kernel, len(info.declarations)))
+        except BaseException:
+            program.release()
+            raise
+        return self._own(program)
+
+    # Queues and commands
+
+    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
+        flags = _OUT_OF_ORDER * out_of_order | _PROFILING * profiling
+        owners = (self._context.pointer, self._cl_devices[device].int_ptr)
+        queue = Handle("CommandQueue", create(SLOW, "CreateCommandQueue", *owners, flags))
+        self._queues.append(queue)
+        return self._own(queue)
+
+    def flush(self, queue: Any) -> None:
+        if code := QUICK["Flush"](queue.pointer):
+            raise failure("clFlush", code)
+
+    def finish(self, queue: Any) -> None:
+        call(SLOW, "Finish", queue.pointer)
+
+    def is_done(self, event: Any) -> bool:
+        try:
+            status: int = event.command_execution_status
+        except cl.Error as error:
+            raise failure("reading a command's status", error.code, fatal=True) from None
+        if status < 0:
+            raise failure("the command", status)
+        return not status
+
+    def times(self, event: Any) -> tuple[int, int, int]:
+        kinds = cl.profiling_info
+        try:
+            queued, start, end = map(
+                event.get_profiling_info, (kinds.QUEUED, kinds.START, kinds.END)
+            )
+        except cl.Error:  # not every driver times every kind of command, and it did its work
+            return 0, 0, 0
+        return queued, start, end
+
+    def launch(self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Any) -> Any:
+        current = kernel.values
+        for index, value in enumerate(values):
+            if type(value) is Window:
+                memory: Any = value.memory
+                memory.prune()
+                value = memory.window(value.offset, value.nbytes)
+            if value != current[index]:
+                kernel.set_argument(index, value)
+        if grid is not kernel.grid:
+            kernel.set_grid(grid)
+        waits = pointers([event.int_ptr for event in after]) if after else None
+        code = (QUICK if kernel.warm else SLOW)["EnqueueNDRangeKernel"](
+            queue.pointer,
+            kernel.pointer,
+            *kernel.grid_arguments,
+            len(after) if after else 0,
+            waits,
+            self._new_event_place,
+        )
+        if code:
+            raise failure("clEnqueueNDRangeKernel", code)
+        kernel.warm = True
+        return _wrap_event(self._new_event.value, False)
+
+    def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
+        name, args = moves.copy_call(dst, to, src, at)
+        return _wrap_event(enqueue(SLOW, name, after, queue.pointer, *args), False)
+
+    def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
+        args = (queue.pointer, memory.pointer, pattern, len(pattern), box.offset, box.width)
+        return _wrap_event(enqueue(QUICK, "EnqueueFillBuffer", after, *args), False)
+
+    def start_transfer(
+        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Any
+    ) -> Any:
+        name, args = moves.transfer_call(memory, box, address_of(host), up)
+        return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
+
+    def transfer(self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any) -> None:
+        # Not a blocking enqueue, with which NVIDIA's threads get in each other's way.
+        name, args = moves.transfer_call(memory, box, address_of(host), up)
+        event = enqueue(SLOW, name, None, queue.pointer, *args)
+        try:
+            call(SLOW, "WaitForEvents", 1, pointers([event]))
+        finally:
+            SLOW["ReleaseEvent"](event)
+
+    # Users' objects
+
+    def export(self, handle: Any) -> Any:
+        if isinstance(handle, cl.Event):
+            return handle
+        if isinstance(handle, Window):
+            return self._export_window(handle)
+        return (self._context if handle is self else handle).export()
+
+    def _export_window(self, window: Window) -> Any:
+        memory: Any = window.memory
+        if not window.offset and window.nbytes == memory.export().size:
+            return memory.export()
+        return memory.window(window.offset, window.nbytes).export()
+
+    def finished_event(self) -> Any:
+        event = cl.UserEvent(self._context.exported)
+        event.set_status(cl.command_execution_status.COMPLETE)
+        return event
+
+    def _check_ours(self, thing: Any, kind: Any) -> None:
+        if not isinstance(thing, kind):
+            raise InvalidArgumentError(f"that must be a pyopencl.{kind.__name__}, not {thing!r}")
+        if thing.context != self._context.exported:
+            raise InvalidArgumentError(f"that {kind.__name__} belongs to another OpenCL context")
+
+    def share_buffer(self, buffer: Any) -> SharedBuffer:
+        self._check_ours(buffer, cl.Buffer)
+        flags = cl.mem_flags
+        closed = flags.WRITE_ONLY | flags.HOST_NO_ACCESS | flags.HOST_READ_ONLY
+        if buffer.flags & (closed | flags.HOST_WRITE_ONLY):
+            raise UnsupportedConfigError(
+                "a tensor's buffer must be readable by kernels and open to the host, "
+                "so it cannot be WRITE_ONLY or have HOST_* flags"
+            )
+        call(QUICK, "RetainMemObject", buffer.int_ptr)
+        memory = self._own(ClMemory(buffer.int_ptr, None, buffer))
+        if (root := buffer.associated_memobject) is not None:
+            memory.root, memory.base = root.int_ptr, buffer.offset
+        place = (memory.root, memory.base)
+        if buffer.flags & flags.USE_HOST_PTR:  # it could overlap an imported NumPy array
+            place = (0, address_of(buffer.get_host_array((buffer.size,), "u1")))
+        return SharedBuffer(memory, *place, buffer.size, bool(buffer.flags & flags.READ_ONLY))
+
+    def share_queue(self, queue: Any) -> tuple[Any, tuple[int, bool, bool]]:
+        self._check_ours(queue, cl.CommandQueue)
+        device, flags = self._cl_devices.index(queue.device), queue.properties
+        call(QUICK, "RetainCommandQueue", queue.int_ptr)
+        handle = self._own(Handle("CommandQueue", queue.int_ptr, queue))
+        return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
+
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> Any:
+        import pyopencl.array  # noqa: F401  (slow, and few programs need it)
+
+        self._has_lent = True
+        data = self._export_window(window) if window.nbytes else None
+        return cl.array.Array(queue.export(), shape, dtype, data=data)
+
+    def disarm(self, array: Any) -> list[Any]:
+        events = list(array.events)
+        array.base_data = array.queue = array.context = None
+        array.events.clear()
+        return events
+
+    def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
+        for event in events:
+            flush_foreign(event)
+        if events := [*events, *(after or ())]:
+            SLOW["ReleaseEvent"](enqueue(SLOW, "EnqueueBarrierWithWaitList", events, queue.pointer))
+        marker = enqueue(SLOW, "EnqueueMarkerWithWaitList", None, queue.pointer)
+        return _wrap_event(marker, False)
+
+
+def _is_plain_cpu(device: Any) -> bool:
+    return bool(device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU)

@@ -1,0 +1,52 @@
+"""What PoCL needs from this machine before it can build a kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import shutil
+from pathlib import Path
+from typing import Any
+
+from .._errors import UnsupportedConfigError
+from .api import cl
+
+# The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
+_WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
+_WHEEL_VERSION = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, "
+_CPU_NAME_OFFSET = 640
+# The CPUs for which that build has a kernel library, by the feature that makes it choose each.
+_CPUS = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "avx": b"sandybridge", "sse2": b"x86-64"}
+
+
+def is_pocl(device: Any) -> bool:
+    return bool(device.platform.name == "Portable Computing Language")
+
+
+def check_linker(device: Any) -> None:
+    """Without ``ld``, PoCL 3 aborts the process at the first launch, and PoCL 7 skips kernels."""
+    if is_pocl(device) and device.type & cl.device_type.CPU and not shutil.which("ld"):
+        raise UnsupportedConfigError(
+            "PoCL links every kernel with `ld`, which is not on PATH: install binutils and gcc"
+        )
+
+
+def name_unknown_cpu(device: Any) -> None:
+    """Make pip's PoCL work on a CPU that is newer than its compiler, such as AMD's Zen 5.
+
+    LLVM 14 calls such a CPU "generic", and then refuses every build for that name. No option or
+    variable overrides the name, so it is replaced where the driver keeps it, by that of an older
+    CPU with the same features. Any other build of PoCL, and any CPU that it knows, is left alone.
+    """
+    if not (
+        device.version.endswith("x86_64-unknown-linux-gnu-generic")
+        and device.platform.version.startswith(_WHEEL_VERSION)
+        and str(_WHEEL_LIBRARY.resolve()).encode() in Path("/proc/self/maps").read_bytes()
+    ):
+        return
+    field = device.int_ptr + _CPU_NAME_OFFSET
+    if ctypes.c_char_p.from_address(field).value == b"generic":
+        features = Path("/proc/cpuinfo").read_text().split()
+        strdup = ctypes.CDLL(None).strdup  # the driver frees the name
+        strdup.restype = ctypes.c_void_p
+        name = next(name for feature, name in _CPUS.items() if feature in features)
+        ctypes.c_void_p.from_address(field).value = strdup(name)
