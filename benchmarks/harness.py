@@ -1,0 +1,137 @@
+"""What the benchmarks share: the rig, interleaved measuring, and rows with their goals."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import warnings
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from aclasync import Context, Program, Tensor
+
+MIB = 1 << 20
+KERNELS = Path(__file__).with_name("kernels.cl")
+OURS = "aclasync"
+
+Contestant = Callable[[], Awaitable[float]]
+
+
+@dataclass
+class Goal:
+    """A ratio or a figure from one run, and the bound that it must meet, if it has one."""
+
+    what: str
+    value: float
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.least is None or self.value >= self.least) and (
+            self.most is None or self.value <= self.most
+        )
+
+
+@dataclass
+class Row:
+    """One measurement of each contestant."""
+
+    name: str
+    unit: str
+    samples: dict[str, list[float]]
+    goals: list[Goal] = field(default_factory=list)
+
+    def median(self, contestant: str = OURS) -> float:
+        return statistics.median(self.samples[contestant])
+
+    def speedup(self, peer: str, least: float | None = None) -> None:
+        """Add how many times as fast as ``peer`` aclasync was. The samples must be times."""
+        self.goals.append(Goal(f"speed against {peer}", self.median(peer) / self.median(), least))
+
+    def slowdown(self, peer: str, most: float | None = None) -> None:
+        self.goals.append(
+            Goal(f"time against {peer}", self.median() / self.median(peer), most=most)
+        )
+
+
+async def compare(name: str, unit: str, rounds: int, contestants: Mapping[str, Contestant]) -> Row:
+    """Run the contestants in turn, ``rounds`` times after two rounds that are not counted."""
+    scale = {"s": 1, "ms": 1e3, "µs": 1e6}[unit]
+    samples: dict[str, list[float]] = {contestant: [] for contestant in contestants}
+    for index in range(rounds + 2):
+        gc.collect()
+        for contestant, run in contestants.items():
+            seconds = await run()
+            if index >= 2:
+                samples[contestant].append(seconds * scale)
+    return Row(name, unit, samples)
+
+
+def check(is_right: Any, what: str) -> None:
+    if not is_right:
+        raise SystemExit(f"wrong result: {what}")
+
+
+class Plain:
+    """The peer's side: a pyopencl context of its own on the same device."""
+
+    def __init__(self, device: cl.Device) -> None:
+        self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context)
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            self.program = cl.Program(self.context, KERNELS.read_text()).build()
+
+    def kernel(self, name: str, scalar: Any = None) -> cl.Kernel:
+        """Return a kernel; with the type of its last argument, in pyopencl's fastest form."""
+        kernel = cl.Kernel(self.program, name)
+        if scalar is not None:
+            kernel.set_arg_types([None] * (kernel.num_args - 1) + [scalar])
+        return kernel
+
+    def buffer(self, array: np.ndarray) -> cl.Buffer:
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, array.nbytes)
+        cl.enqueue_copy(self.queue, buffer, array)
+        return buffer
+
+    def fetch(self, buffer: cl.Buffer, dtype: Any) -> np.ndarray:
+        array = np.empty(buffer.size // np.dtype(dtype).itemsize, dtype)
+        cl.enqueue_copy(self.queue, array, buffer)
+        return array
+
+    def pinned(self, like: np.ndarray) -> np.ndarray:
+        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, like.nbytes)
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        array, _ = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, like.shape, like.dtype)
+        array[...] = like
+        return array
+
+
+@dataclass
+class Rig:
+    """An aclasync context with default settings, and the peers that this machine has."""
+
+    ctx: Context
+    program: Program
+    plain: Plain
+    cupy: Any
+    is_gpu: bool
+
+    def bound(self, on_gpu: float | None, on_cpu: float | None = None) -> float | None:
+        return on_gpu if self.is_gpu else on_cpu
+
+
+async def spins_per_second(ctx: Context, program: Program, state: Tensor) -> float:
+    rounds = 2_000_000
+    times = []
+    for _ in range(4):
+        began = perf_counter()
+        await ctx.launch(program.spin, state, rounds, global_size=1)
+        times.append(perf_counter() - began)
+    return rounds / min(times)
