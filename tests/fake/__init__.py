@@ -1,0 +1,74 @@
+"""A hostile GPU driver, so that a machine with no GPU can guard the paths that only GPUs take.
+
+Every ``Context()`` that opens inside the block gets it::
+
+    with fake_driver(seed=3, devices=2) as fake:
+        async with Context() as ctx:
+            program = await ctx.build(SOURCE)
+            x = await ctx.zeros(8, np.uint32)
+            with fake.hold("bump") as held:  # kernels called bump do not end inside this block
+                event = ctx.launch(program.bump, x, 1, global_size=8)
+                assert held.entered.is_set() and not event.done
+            fake.inject("status", call="launch")  # the next kernel fails as it runs
+
+Its memory is apart from the host's and starts as garbage. It runs a command only after a flush,
+in any order that in-order queues and wait lists allow, as the seed decides. Releases, pinning,
+loading a program and a big stack's first launch wait for all running commands, as NVIDIA's do.
+
+A breach of the rules in `aclasync._backend` is recorded in ``fake.violations`` and raised as a
+`Violation` when the block ends, whatever the package did meanwhile. `Fake` has the controls, and
+`tests.fake.kernels` the kernels. ``SOURCE`` is real OpenCL C too.
+"""
+
+import contextlib
+
+import pytest
+
+from aclasync import _opencl
+from aclasync._pool import Pool
+from aclasync._runtime import Runtime
+
+from .control import FAULTS, Fake, Violation
+from .driver import FakeDriver, Gate
+from .kernels import KERNELS, SOURCE, kernel
+
+__all__ = ["FAULTS", "KERNELS", "SOURCE", "Fake", "Violation", "fake_driver", "kernel"]
+
+
+@contextlib.contextmanager
+def fake_driver(**options):
+    """Install the fake for the length of a block. ``options`` are those of `Fake`."""
+    fake = Fake(**options)
+    attach, discard, close = Runtime.attach, Pool.discard, Pool.close
+
+    def open_context(*args):
+        return FakeDriver(fake)
+
+    def watch_gate(runtime, backend):
+        if isinstance(backend, FakeDriver):
+            backend.dispatcher = dispatcher = runtime.dispatcher
+            if not isinstance(dispatcher.gate, Gate):
+                dispatcher.gate = Gate()
+        attach(runtime, backend)
+
+    # What the pool holds at the end is the back end's to release. Anything else was lost.
+    def note_discard(pool, handle, nbytes=0):
+        fake.accounted.add(handle)
+        discard(pool, handle, nbytes)
+
+    def note_pooled(pool):
+        fake.accounted.update(block.memory for block in pool._by_age)
+        close(pool)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_opencl, "open_context", open_context)
+        patch.setattr(_opencl, "share_context", open_context)
+        patch.setattr(Runtime, "attach", watch_gate)
+        patch.setattr(Pool, "discard", note_discard)
+        patch.setattr(Pool, "close", note_pooled)
+        try:
+            yield fake
+        finally:
+            fake.let_go()
+            fake.check()
+    fake.check_closed()
