@@ -40,11 +40,13 @@ class EdgeDetector:
             await scope.upload(SOBEL, np.float32, name="sobel"),
         )
 
-    async def edges(self, scope: Scope, grey: NDArray[np.float32]) -> Tensor:
-        """Blur ``grey`` and find its edges. Returns as soon as the kernels are launched.
+    @staticmethod
+    def memory_for(pixels: int) -> int:
+        """The bytes of device memory that `edges` takes: two tensors of float32."""
+        return 2 * pixels * np.dtype(np.float32).itemsize
 
-        This takes two tensors of ``grey``'s size, which ``scope`` owns.
-        """
+    async def edges(self, scope: Scope, grey: NDArray[np.float32]) -> Tensor:
+        """Blur ``grey`` and find its edges. Returns as soon as the kernels are launched."""
         frame = await scope.upload(grey, name="frame")
         spare = await scope.empty(frame.shape, frame.dtype, name="edges")
         size = frame.shape[::-1]  # OpenCL counts x first

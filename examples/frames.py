@@ -1,11 +1,9 @@
 """Stream a folder of frames through a blur, an edge filter and a histogram on an OpenCL device.
 
 Several frames are in flight at once, so decoding, transfers, kernels and saving overlap while the
-event loop stays free. Every result is checked against SciPy. An unreadable frame is reported and
-skipped. The exit status is 1 if a result is wrong, or if no frame could be read.
+event loop stays free. Every result is checked against SciPy.
 """
 
-import argparse
 import csv
 import os
 import sys
@@ -15,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import command
 import numpy as np
 import sheet
 import trio
@@ -24,9 +23,9 @@ from pixels import Grey, to_png
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from scipy import ndimage
-from sources import Frame, UnreadableError, find_frames
+from sources import Frame, UnreadableError
 
-from aclasync import AclError, Context, Scope
+from aclasync import Context, Scope
 
 TOLERANCE = 1e-5  # float32 rounding over some 30 terms, on values from 0 to 1
 REPEATS = 32  # of one frame, to time the device's part alone
@@ -70,20 +69,13 @@ def reference(grey: Grey) -> NDArray[np.float64]:
     return np.minimum(np.hypot(dx, dy), 1)
 
 
-def fresh(path: Path) -> Path:
-    """Remove an earlier result, which might be a link to some other file."""
-    path.unlink(missing_ok=True)
-    return path
-
-
 def check_and_save(
     frame: Frame, grey: Grey, edges: Grey, counts: NDArray[np.uint32], out: Path
 ) -> Result:
     error = float(np.abs(edges - reference(grey)).max())
     is_right = error <= TOLERANCE and np.array_equal(counts, np.histogram(edges, BINS, (0, 1))[0])
-    fresh(out / f"{frame.file_name}.edges.png").write_bytes(to_png(edges))
-    title = f"{frame.name}  ({frame.credit})" if frame.credit else frame.name
-    entry = sheet.Entry(title, sheet.thumbnail(grey), sheet.thumbnail(edges), counts)
+    command.fresh(out / f"{frame.file_name}.edges.png").write_bytes(to_png(edges))
+    entry = sheet.Entry(frame.label, sheet.thumbnail(grey), sheet.thumbnail(edges), counts)
     return Result(frame, grey.size, error, is_right, counts, entry)
 
 
@@ -126,17 +118,18 @@ async def time_device(ctx: Context, detector: EdgeDetector, frame: Frame) -> flo
 
 
 def save_summary(results: Sequence[Result], out: Path) -> None:
-    with fresh(out / "histograms.csv").open("w", newline="", encoding="utf-8") as file:
+    with command.fresh(out / "histograms.csv").open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["frame", *(index / BINS for index in range(BINS))])
         table.writerows([result.frame.name, *result.counts] for result in results)
     entries = [result.entry for result in results if result.entry]
     heading = f"{len(entries)} of {len(results)} frames: input, edges, histogram of edges (log)"
-    sheet.draw(entries, heading, fresh(out / "contact-sheet.png"))
+    sheet.draw(entries, heading, command.fresh(out / "contact-sheet.png"))
 
 
-async def run(frames: Sequence[Frame], out: Path, device: str | None, console: Console) -> bool:
+async def run(frames: Sequence[Frame], out: Path, device: str | None) -> bool:
     """Process ``frames`` and report. Returns whether every result is right."""
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     heartbeat = Heartbeat()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(heartbeat.run)
@@ -175,27 +168,5 @@ async def run(frames: Sequence[Frame], out: Path, device: str | None, console: C
     return right == len(results)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "folder", nargs="?", type=Path, help="PNG, TIFF or JPEG frames (default: scikit-image's)"
-    )
-    parser.add_argument("--out", type=Path, default=Path("out/frames"), help="default: %(default)s")
-    parser.add_argument("--device", help="part of its name (default: the best GPU, else a CPU)")
-    args = parser.parse_args(argv)
-
-    frames = find_frames(args.folder)
-    homes = {os.path.dirname(os.path.realpath(frame.path)) for frame in frames}
-    if os.path.realpath(args.out) in homes | {os.path.realpath(frames[0].path.parent)}:
-        sys.exit(f"{args.out} holds the frames themselves: choose another folder with --out")
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    try:
-        args.out.mkdir(parents=True, exist_ok=True)
-        all_right = trio.run(run, frames, args.out, args.device, console)
-    except* (AclError, OSError) as errors:
-        sys.exit("\n".join(map(str, errors.exceptions)))
-    return 0 if all_right else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command.main(run, __doc__, Path("out/frames")))

@@ -53,6 +53,10 @@ class Frame:
         """The same, safe to print even if the file system's name is not valid text."""
         return os.fsencode(self.file_name).decode(errors="replace")
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.credit})" if self.credit else self.name
+
     def load(self) -> Grey:
         """Decode it. This blocks, so call it on a thread."""
         try:

@@ -1,0 +1,184 @@
+"""An HTTP service that finds edges in pictures, with one OpenCL device shared by all requests.
+
+    python examples/service.py
+    curl --data-binary @picture.png http://127.0.0.1:8000/edges -o edges.png
+    curl http://127.0.0.1:8000/health
+
+POST /edges takes a PNG, JPEG or TIFF, and answers with a 16-bit PNG, or else with
+    400  if the body is no such picture
+    408  if the body did not arrive in time
+    413  if it has too many bytes, or too many pixels
+    503  if too many requests are under way
+    504  if the result was not ready in time
+"""
+
+import argparse
+import io
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import asdict, dataclass, fields
+
+import uvicorn
+from anyio import create_task_group, fail_after, sleep, to_thread
+from edges import EdgeDetector
+from PIL import Image
+from pixels import from_pillow, to_png
+from starlette import types as asgi
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from aclasync import Context
+
+FORMATS = ("PNG", "JPEG", "TIFF")
+GONE = 499  # the customary status for a client that has left, and so will never see it
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float = 10.0  # seconds for the body to arrive, and as many for the result
+    max_requests: int = 32  # arriving, waiting for memory, running or draining
+    max_bytes: int = 32 << 20
+    max_pixels: int = 16 << 20
+    memory_limit: int = 512 << 20  # bytes of device memory for all requests together
+
+
+class Service:
+    """The context, and the ASGI endpoint that lends it to requests."""
+
+    ctx: Context
+    detector: EdgeDetector
+
+    def __init__(self, limits: Limits, device: str | None = None) -> None:
+        self.limits = limits
+        self.device = device
+        self.requests = 0
+        routes = [Route("/edges", self, methods=["POST"]), Route("/health", self.health)]
+        self.app = Starlette(routes=routes, lifespan=self.lifespan)
+
+    @asynccontextmanager
+    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        async with Context(device=self.device, memory_limit=self.limits.memory_limit) as self.ctx:
+            self.detector = await EdgeDetector.create(self.ctx)
+            # A reservation for more than this would never be granted.
+            self.room = self.limits.memory_limit - self.ctx.statistics().bytes_in_use
+            yield
+
+    async def health(self, request: Request) -> Response:
+        await self.ctx.finish()  # no request uses this queue, but it raises if the device is lost
+        about = {"device": self.ctx.cl_device.name, "requests": self.requests}
+        return JSONResponse(about | asdict(self.ctx.statistics()))
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        """Answer with what comes first: the result, the deadline or the client's leaving.
+
+        A running kernel cannot be stopped, and a cancelled scope waits for it. So this is a plain
+        ASGI endpoint, which can send its answer first and wait afterwards. Until the kernel has
+        drained, the request keeps its memory and counts against ``max_requests``.
+        """
+        request = Request(scope, receive)
+        answered = False
+
+        async def answer(outcome: Callable[..., Awaitable[Response]], *args: object) -> None:
+            nonlocal answered
+            try:
+                response = await outcome(*args)
+            except HTTPException as error:
+                response = PlainTextResponse(error.detail, error.status_code)
+            if not answered:
+                answered = True
+                await response(scope, receive, send)
+                race.cancel_scope.cancel()
+
+        with self.admit():
+            body = await self.read_body(request)
+            async with create_task_group() as race:
+                race.start_soon(answer, self.find_edges, body)
+                race.start_soon(answer, self.time_out)
+                race.start_soon(answer, self.see_off, request)
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        if self.requests >= self.limits.max_requests:
+            raise HTTPException(503, "too many requests are under way", {"Retry-After": "1"})
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    async def read_body(self, request: Request) -> bytes:
+        limit = self.limits.max_bytes
+        too_long = HTTPException(413, f"the body has more than {limit} bytes")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_long
+        body = bytearray()
+        try:
+            with fail_after(self.limits.timeout):
+                async with aclosing(request.stream()) as chunks:
+                    async for chunk in chunks:  # a chunked body has no length to go by
+                        body += chunk
+                        if len(body) > limit:
+                            raise too_long
+        except TimeoutError:
+            raise HTTPException(408, f"no whole body within {self.limits.timeout} s") from None
+        except ClientDisconnect:
+            raise HTTPException(GONE, "the client has left") from None
+        return bytes(body)
+
+    async def find_edges(self, body: bytes) -> Response:
+        with decoding():  # only the header: a few bytes of PNG can stand for gigabytes of pixels
+            picture = await to_thread.run_sync(Image.open, io.BytesIO(body), "r", FORMATS)
+        width, height = picture.size
+        needed = self.detector.memory_for(width * height)
+        if width * height > self.limits.max_pixels or needed > self.room:
+            raise HTTPException(413, f"a picture of {width} x {height} pixels is too large")
+        # Requests queue here, in order, until their memory is free. Once in, they cannot run out.
+        async with self.ctx.open_scope(reserve=needed) as scope:
+            with decoding():
+                grey = await to_thread.run_sync(from_pillow, picture)
+            edges = await (await self.detector.edges(scope, grey)).read()
+        return Response(await to_thread.run_sync(to_png, edges), media_type="image/png")
+
+    async def time_out(self) -> Response:
+        await sleep(self.limits.timeout)
+        return PlainTextResponse(f"no result within {self.limits.timeout} s", 504)
+
+    async def see_off(self, request: Request) -> Response:
+        await request.receive()  # after the body, the only message is http.disconnect
+        return Response(status_code=GONE)
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Blame the picture for what goes wrong in Pillow."""
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise HTTPException(413, "the picture has too many pixels") from error
+    except Image.UnidentifiedImageError as error:
+        raise HTTPException(400, f"the body must be a picture: {', '.join(FORMATS)}") from error
+    except Exception as error:
+        raise HTTPException(400, f"cannot read the picture: {error}") from error
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--port", type=int, default=8000, help="on 127.0.0.1; 0 takes a free one")
+    parser.add_argument("--device", help="part of its name (default: the best GPU, else a CPU)")
+    for limit in fields(Limits):
+        flag = "--" + limit.name.replace("_", "-")
+        parser.add_argument(
+            flag, type=type(limit.default), default=limit.default, help="default: %(default)s"
+        )
+    options = vars(parser.parse_args())
+    port, device = options.pop("port"), options.pop("device")
+    uvicorn.run(Service(Limits(**options), device).app, host="127.0.0.1", port=port, lifespan="on")
+
+
+if __name__ == "__main__":
+    main()
