@@ -185,7 +185,8 @@ class Borrowing(Access):
         arrays = []
 
         def lend() -> None:
-            arrays.append(driver.lend(window, layout.shape, layout.dtype, lane.queue))
+            with runtime.dispatcher.exclusive():
+                arrays.append(driver.lend(window, layout.shape, layout.dtype, lane.queue))
 
         errand = Command(f"array for {self.ticket.label}", lend, runtime.chores)
         runtime.dispatcher.place(errand)

@@ -37,22 +37,27 @@ class Array(Resource):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis, in NumPy's order."""
         return self._layout.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements, in native byte order."""
         return self._layout.dtype
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._layout.nbytes // self._layout.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its elements."""
         return self._layout.nbytes
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._layout.shape)
 
     @property

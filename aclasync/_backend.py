@@ -17,6 +17,7 @@ Methods raise `AclError`. Queues, events, kernels and other handles are opaque t
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,10 +66,11 @@ class ImageSpec(NamedTuple):
 class Memory:
     """A buffer or an image. ``host`` is its bytes, where host and device share them."""
 
-    __slots__ = ("host", "pixel", "row")
+    __slots__ = ("format", "host", "pixel", "row")
 
     def __init__(self, host: NDArray | None = None, row: int | None = None, pixel: int = 1):
         self.host = host
+        self.format: object = None  # equal for images that can be copied to each other directly
         self.row = row  # the bytes in one row of an image; None for a buffer
         self.pixel = pixel  # the bytes in one of its pixels
 
@@ -195,7 +197,7 @@ class Driver(Backend, Protocol):
         """Free. Wrap a user's queue; also return what `create_queue` would have been given."""
 
     def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> Any:
-        """Slow. Return a ``pyopencl.array.Array`` of the window."""
+        """Slow, exclusive. Return a ``pyopencl.array.Array`` of the window."""
 
     def disarm(self, array: Any) -> list[Any]:
         """Free. Make an array from `lend` unusable, and return its events."""
@@ -229,8 +231,9 @@ def _advise_huge_pages(pages: mmap.mmap) -> None:
 
 
 def address_of(array: NDArray) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    if array.flags.writeable and array.nbytes:  # several times faster
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return array.ctypes.data
 
 
 Enqueue = Callable[[Any, Any], Any]  # a gated method, short of its queue and its events

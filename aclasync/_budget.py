@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 class Account:
     """The memory of one scope and all below it. The root's reservation is the limit."""
 
-    __slots__ = ("line", "parent", "peak", "reserved", "senior", "used")
+    __slots__ = ("line", "parent", "patience", "peak", "reserved", "used")
 
     def __init__(self, parent: Account | None, reserved: int = 0) -> None:
         self.parent = parent
@@ -22,8 +22,8 @@ class Account:
         self.peak = 0
         # Accounts that wait for a reservation out of this one, first come first served.
         self.line: dict[Account, tuple[int, Callable[[], None]]] = {}
-        # For an item of a stream: whether an earlier item is running, and so will free memory.
-        self.senior: Callable[[], bool] | None = None
+        # For an item of a stream: how many seconds to wait for other items to free memory.
+        self.patience: Callable[[], float] | None = None
 
     def lineage(self) -> Iterator[Account]:
         account: Account | None = self
@@ -33,16 +33,24 @@ class Account:
 
     def room(self) -> int:
         """Return how many more bytes this account could use now."""
-        return sum([max(account.reserved - account.used, 0) for account in self.lineage()])
+        room, account = 0, self
+        while True:
+            if account.reserved > account.used:
+                room += account.reserved - account.used
+            if account.parent is None:
+                return room
+            account = account.parent
 
     def charge(self, nbytes: int) -> None:
         """Count ``nbytes`` more as used, or fewer if it is negative."""
         account: Account | None = self
         while account is not None and nbytes:
-            before = max(account.reserved, account.used)
-            account.used += nbytes
-            account.peak = max(account.peak, account.used)
-            nbytes = max(account.reserved, account.used) - before
+            before, reserved = account.used, account.reserved
+            account.used = used = before + nbytes
+            if used > account.peak:
+                account.peak = used
+            if reserved:
+                nbytes = max(reserved, used) - max(reserved, before)
             account = account.parent
 
     def reserve(self, nbytes: int) -> None:

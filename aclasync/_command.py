@@ -71,13 +71,13 @@ class Command:
         "dependants",
         "deps",
         "duration",
+        "earlier",
         "error",
         "event",
         "failure",
         "holds",
         "label",
         "lane",
-        "opening",
         "owner",
         "prepare",
         "run",
@@ -121,7 +121,7 @@ class Command:
         self.weight = 0  # the driver calls that it takes, beyond one
         self.tries = 0  # how often it was put off for lack of memory
         self.event: Any = None
-        self.opening: Any = None  # the first event, if it takes several driver calls
+        self.earlier: Any = ()  # the events before that one, if it takes several driver calls
         self.signal: Any = None  # wakes the tasks that wait for it
         self.error: BaseException | None = None
         self.failure: Failure | None = None

@@ -46,8 +46,8 @@ class Context(Scope):
         device: Part of a name, a ``pyopencl.device_type``, a ``pyopencl.Device``, or a list of one
             platform's devices. By default ``PYOPENCL_CTX``, else the best GPU, else a CPU device.
         mode: Whether threads and pinned staging memory are prepared ahead or at first use.
-        properties: OpenCL context properties, as a mapping or pairs. A key is a
-            ``pyopencl.context_properties`` value or its name, such as ``"interop_user_sync"``.
+        properties: OpenCL context properties, as a mapping or pairs. A key is the property's
+            number, ``"platform"`` or ``"interop_user_sync"``.
         fast_math: Build every program with ``-cl-fast-relaxed-math``.
         max_compute_units: Use a sub-device with at most this many compute units.
         memory_limit: Bytes of device memory, pool included. By default all that the device has.
@@ -108,10 +108,12 @@ class Context(Scope):
 
     @property
     def target(self) -> Target:
+        """The target that was given."""
         return self._target
 
     @property
     def mode(self) -> ExecutionMode:
+        """The mode that was given."""
         return self._mode
 
     @property
@@ -121,7 +123,7 @@ class Context(Scope):
 
     @property
     def properties(self) -> Mapping[int, Any]:
-        """The context properties that were given, by ``pyopencl.context_properties`` value."""
+        """The context properties that were given, by their numbers."""
         return MappingProxyType(self._properties)
 
     @property
@@ -272,7 +274,7 @@ def _warm_up(runtime: Runtime) -> None:
 
 def _reset_queues(owner: Owner, device_count: int) -> None:
     owner.device = owner.device if owner.device < device_count else 0
-    owner.channel.drop_lane()
+    owner.channel.lane = owner.channel.dispose = None
     owner.channel.kind = (owner.device, False, False)
     for child in owner.children:
         _reset_queues(child, device_count)

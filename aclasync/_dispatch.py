@@ -26,6 +26,7 @@ from ._loop import Loop, atomic
 from ._threads import Watcher, Workers
 from ._trace import Trace
 
+_BURST = 48  # driver calls for held commands in one go, after which other tasks get a turn
 _KEPT_EVENTS = 256  # of finished commands, for `Event.cl_event`
 
 
@@ -59,6 +60,7 @@ class Dispatcher:
         self._starved: list[Command] = []
         self._ghosts: list[tuple[Command, Any]] = []
         self._finished: deque[Command] = deque()
+        self._allowance = _BURST
         self._busy = False
         self._nudged = False
 
@@ -103,6 +105,7 @@ class Dispatcher:
         self._link(command, found)
         self._ready.append(command)
         if len(self.pending) & 15:
+            self._allowance = max(self._allowance, 1)
             self._settle()
         else:
             self.poll()  # so that a loop that never awaits still makes progress
@@ -162,6 +165,8 @@ class Dispatcher:
         elif command.lane is not None:
             self.route(command, command.lane, command.run)
         else:
+            if self.trace is not None:
+                self.trace.started(command)
             try:
                 command.run(command)
             except Exception as error:
@@ -197,7 +202,9 @@ class Dispatcher:
             if backlog[0].state != HELD:
                 backlog.popleft()
                 continue
-            if not self.gate.acquire(False):
+            if self._allowance <= 0 or not self.gate.acquire(False):
+                if self._allowance <= 0 and lane not in self._gated:
+                    self.post(self._reopen)
                 self._gated[lane] = None
                 return
             command = backlog.popleft()
@@ -211,6 +218,7 @@ class Dispatcher:
                 self.gate.release()
                 self._refused(command, unprepared, unprepared=True)
                 continue
+            self._allowance -= 1 + command.weight
             try:
                 error = self._submit(command, lane, after)
             finally:
@@ -276,7 +284,7 @@ class Dispatcher:
                 self._ready.append(dependant)
         while len(self._finished) > _KEPT_EVENTS:
             old = self._finished.popleft()
-            old.event = old.opening = None
+            old.event, old.earlier = None, ()
 
     def _flush_by_waiting(self, lane: Lane) -> None:
         assert self.driver is not None
@@ -340,6 +348,7 @@ class Dispatcher:
     def _nudge(self) -> None:
         self._nudged = False
         self.poll()
+        self.watcher.is_relieved = False  # this poll was not the loop's own doing
         if self.parked and self.active:
             self.watcher.hurry(perf_counter())
 
@@ -371,7 +380,9 @@ class Dispatcher:
             return
         self._busy = True
         try:
-            while self._inbox:
+            self._allowance = _BURST
+            self.watcher.is_relieved = not self.parked
+            for _ in range(len(self._inbox)):
                 self._inbox.popleft()()
             if only is not None:
                 self._collect(only)
@@ -411,19 +422,24 @@ class Dispatcher:
         try:
             if not lane.is_done(command.event):
                 return False
+            for event in command.earlier:  # not every driver passes a failure on to the last
+                lane.is_done(event)
             if lane.profiling:
-                assert self.driver is not None
-                queued, began, ended = self.driver.times(command.event)
-                if command.opening is not None:
-                    queued, began, _ = self.driver.times(command.opening)
-                command.duration = (ended - began) * 1e-9
-                if self.trace is not None:
-                    self.trace.timed(command, (began - queued) * 1e-9)
+                self._time(command, lane)
         except AclError as error:
             error.__traceback__ = error.__context__ = None
             command.error = command.error or error
         lane.load -= command.weight
         return True
+
+    def _time(self, command: Command, lane: Lane) -> None:
+        assert self.driver is not None
+        queued, began, ended = self.driver.times(command.event)
+        if command.earlier:
+            began = self.driver.times(command.earlier[0])[1] or began
+        command.duration = (ended - began) * 1e-9
+        if self.trace is not None and queued:
+            self.trace.timed(command, lane.kind[0], queued * 1e-9, began * 1e-9)
 
     def finish(self, command: Command, error: BaseException | None = None) -> None:
         """End a command that the driver does not have, unless it has ended already."""
@@ -541,8 +557,8 @@ class Dispatcher:
         events, self.wreckage = self.wreckage, []
         while self._finished:
             old = self._finished.popleft()
-            events += (old.event, old.opening)
-            old.event = old.opening = None
+            events += (old.event, old.earlier)
+            old.event, old.earlier = None, ()
         return events
 
 

@@ -44,6 +44,7 @@ class Image(Array):
 
     @property
     def channels(self) -> int:
+        """How many values each pixel has."""
         return self._spec.channels
 
     @property
@@ -80,14 +81,17 @@ class Sampler(Resource):
 
     @property
     def normalized(self) -> bool:
+        """Whether coordinates run from 0 to 1, rather than in pixels."""
         return self._modes[0]
 
     @property
     def addressing(self) -> str:
+        """What is read beyond the edge."""
         return self._modes[1]
 
     @property
     def filter(self) -> str:
+        """How it reads between pixels."""
         return self._modes[2]
 
     @property

@@ -46,6 +46,8 @@ def make_launch(
         )
     try:
         grid = kernel._grids[sizes]
+        if type(sizes[0]) is float:  # 4.0 finds what 4 left there
+            raise KeyError
     except (KeyError, TypeError):
         grid = kernel._grid(sizes)
     values: list[Any] = []
@@ -83,7 +85,7 @@ def make_launch(
     lane = channel.lane or channel.take_lane()
     command = Command(kernel._label, run, lane, uses, holds, channel.owner, False)
     if unusual:
-        _check_local_memory(kernel, values, sizes[3])
+        kernel._check_local_memory(sum([v for v in values if type(v) is int]), sizes[3])
         if kernel._cold or any(type(value) is _Bounce for value in values):
             _plan(runtime, command, kernel, values, grid)
     if 0 in grid[0]:
@@ -141,16 +143,6 @@ def _bind_tensor(runtime: Runtime, device: int, parameter: Parameter, arg: Tenso
     if layout.nbytes == storage.layout.nbytes:
         return storage.memory
     return Window(storage.memory, layout.offset, layout.nbytes)
-
-
-def _check_local_memory(kernel: Kernel, values: Sequence[Any], device: int) -> None:
-    given = sum([value for value in values if type(value) is int])
-    own, most = kernel._info.local_bytes[device], kernel._life.runtime.devices[device].local_memory
-    if given + own > most:
-        raise InvalidArgumentError(
-            f"kernel {kernel.name} would have {given + own} bytes of local memory ({own} of its "
-            f"own and {given} in arguments), but the device has {most}"
-        )
 
 
 def _plan(

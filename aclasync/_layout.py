@@ -23,7 +23,10 @@ class Box(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.width * math.prod([count for count, _ in self.repeats])
+        nbytes = self.width
+        for count, _ in self.repeats:
+            nbytes *= count
+        return nbytes
 
     @property
     def extent(self) -> Shape:
@@ -112,7 +115,12 @@ class Layout:
             return
         length = self.shape[0]
         step = limit // (self.nbytes // length)
-        if step:
+        if step and len(self.shape) == 1 and self.dense:
+            for start in range(0, length, step):
+                piece = array[start : start + step]
+                offset = self.offset + start * self.dtype.itemsize
+                yield Layout(piece.shape, self.dtype, offset), piece
+        elif step:
             for start in range(0, length, step):
                 part = slice(start, start + step)
                 yield self.select(part), array[part]

@@ -25,7 +25,7 @@ from ._layout import Layout
 from ._pool import Pool
 from ._types import KIB, MIB, NDArray, format_bytes
 
-PIECE = 4 * MIB  # what one thread stages at a time
+PIECE = 8 * MIB  # the most that a thread stages at a time; each piece costs about 0.1 ms
 INLINE = MIB  # the most that the loop copies itself, in about 0.1 ms
 THREADS = min(len(os.sched_getaffinity(0)), 12)
 _INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16))  # size, count

@@ -42,11 +42,13 @@ class Kernel:
 
     @property
     def name(self) -> str:
+        """Its name in the source."""
         return self._info.name
 
     def _grid(self, key: tuple[Any, Any, Any, int]) -> Grid:
         """Check a launch's sizes on a device, and remember the result."""
         device = key[3]
+        self._check_local_memory(0, device)
         max_items = self._life.runtime.devices[device].max_items
         grid = check_grid(self._info, device, max_items, key[:3])
         if all(size is None or isinstance(size, (int, tuple)) for size in key):
@@ -54,6 +56,14 @@ class Kernel:
                 self._grids.clear()
             self._grids[key] = grid
         return grid
+
+    def _check_local_memory(self, given: int, device: int) -> None:
+        own, most = self._info.local_bytes[device], self._life.runtime.devices[device].local_memory
+        if given + own > most:
+            raise InvalidArgumentError(
+                f"kernel {self.name} would have {given + own} bytes of local memory ({own} of its "
+                f"own and {given} in arguments), but the device has {most}"
+            )
 
     def _signature(self) -> str:
         return f"{self.name}({', '.join(parameter.text for parameter in self._parameters)})"
@@ -79,6 +89,7 @@ class Program(Resource):
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
+        """Every kernel, by name."""
         return MappingProxyType(self._kernels)
 
     @property

@@ -54,17 +54,24 @@ class Channel(Lifetime):
                 runtime.pool.discard(queue)
         return lane
 
-    def drop_lane(self) -> None:
-        if self.dispose is not None:
-            self.dispose()
-        self.lane = self.dispose = None
+    def replace_lane(self, lane: Lane) -> None:
+        """Use a lane over a user's queue from now on."""
+        old, give_back = self.lane, self.dispose
+        if give_back is not None:
+            # Commands that other tasks called meanwhile stay on it, and so may a borrow.
+            if self.runtime.maps or any(command.lane is old for command in self.commands):
+                self.callbacks = [give_back, *(self.callbacks or ())]
+            else:
+                give_back()
+        self.kind, self.lane = lane.kind, lane
+        self.dispose = partial(self.runtime.pool.discard, lane.queue)
 
 
 class Commands:
     """The calls of a `Queue`. A `Scope` has them too, for its own queue.
 
-    On any mix of queues, results are those of call order: a command waits for the earlier ones
-    that use the same bytes, and for nothing else. ``wait_for`` adds events to follow, aclasync's
+    On any mix of queues, results are those of call order: a command is held only for the earlier
+    ones that use the same bytes. ``wait_for`` adds events to follow, aclasync's
     or pyopencl's.
     """
 
@@ -173,8 +180,7 @@ class Commands:
         except BaseException:
             pool.discard(handle)
             raise
-        channel.drop_lane()  # commands that other tasks called meanwhile stay on it
-        channel.kind, channel.lane = kind, lanes.create("your queue", kind, handle)
+        channel.replace_lane(lanes.create("your queue", kind, handle))
 
 
 def _place(channel: Channel, command: Command, wait_for: Any) -> Event:

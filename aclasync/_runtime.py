@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import weakref
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from threading import get_ident
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from . import _failures, _opencl
@@ -212,7 +214,7 @@ class Runtime:
 
     async def allocate(self, owner: Owner, nbytes: int, what: str, key: Hashable = None) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
-        refused = False
+        refused, deadline = False, math.inf
         while True:
             self.check()
             owner.check()
@@ -232,15 +234,19 @@ class Runtime:
             if block is not None:
                 return block
             if not self._is_coming(nbytes, account):
-                raise pool.no_room(nbytes, what, account)
+                seconds = max([a.patience() for a in account.lineage() if a.patience], default=0)
+                deadline = min(deadline, perf_counter() + seconds)
+                if perf_counter() >= deadline:
+                    raise pool.no_room(nbytes, what, account)
+                if deadline < math.inf:
+                    ring = partial(self.dispatcher.post, pool.changed.wake)
+                    self.dispatcher.watcher.call_later(deadline - perf_counter(), ring)
             await pool.changed.wait()
 
     def _is_coming(self, nbytes: int, account: Account) -> bool:
         """Whether enough memory will come back with no help from any user's task."""
         missing = nbytes - account.room()
         if missing <= 0 or self.pool.lends_scratch:
-            return True
-        if any(a.senior is not None and a.senior() for a in account.lineage()):
             return True
         stuck = behind(self.maps)
         for lives, ending in self.closing.values():

@@ -23,8 +23,8 @@ from ._errors import InvalidArgumentError
 
 _STAND_IN = "aclasync_file_{}_"
 _HEADER_FOLDER = "@aclasync_headers@"
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include)[ \t]*("[^"\n]+"|<[^>\n]+>|\w+)', re.MULTILINE)
-_PATH_MACRO = re.compile(r'^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+("[^"\n]+"|<[^>\n]+>)', re.M)
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include\b[ \t]*)("[^"\n]+"|<[^>\n]+>|\w+)', re.M)
+_PATH_MACRO = re.compile(r'^([ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+)("[^"\n]+"|<[^>\n]+>)', re.M)
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
 _QUOTED_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|/\*.*?\*/|//.*""")
 
@@ -36,6 +36,7 @@ class Source(NamedTuple):
     headers: Sequence[str]
     options: str
     names: Sequence[str]
+    is_whole: bool = True  # False if the compiler may find a header that is not among `headers`
 
     def write_headers(self, folder: Path) -> str:
         """Put the headers into ``folder``, and return the text that includes them from there."""
@@ -53,38 +54,46 @@ def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> S
     if defines is not None and not isinstance(defines, Mapping):
         raise InvalidArgumentError(f"defines must be a mapping of names to values, not {defines!r}")
     flags, flag_folders, flag_defines = _split_options(options)
-    reader = _Reader([_folder(folder) for folder in (*flag_folders, *folders)])
+    searched = [_folder(folder) for folder in (*flag_folders, *folders)]
     lines = [_define(*pair) for pair in (flag_defines | dict(defines or {})).items()]
-    parts = [reader.prepare("".join(lines), "<defines>", None)]
     pieces = source if isinstance(source, (list, tuple)) else [source]
     if not pieces:
         raise InvalidArgumentError("the list of sources is empty")
-    for index, piece in enumerate(pieces):
-        if isinstance(piece, os.PathLike):
-            parts.append(reader.read(Path(piece)))
-        elif not isinstance(piece, str):
-            raise InvalidArgumentError(
-                f"a source must be a str of OpenCL C or a Path, not {type(piece).__name__}"
-            )
-        elif re.fullmatch(r"[^\n;{}#*]+\.\w+", piece) and not piece.lstrip().startswith("//"):
-            raise InvalidArgumentError(
-                f"a str is source text, but {piece!r} looks like a file name: pass Path({piece!r})"
-            )
-        else:
-            name = "<source>" if len(pieces) == 1 else f"<source {index}>"
-            parts.append(reader.prepare(piece.removeprefix("\ufeff"), name, None))
-    return Source("".join(parts), reader.headers, " ".join(flags), reader.names)
+    macros: dict[str, Path | None] = {}
+    while True:  # again whenever a macro that was passed over turns out to name a header
+        known = len(macros)
+        reader = _Reader(searched, macros)
+        parts = [reader.prepare("".join(lines), "<defines>", None)]
+        for index, piece in enumerate(pieces):
+            parts.append(reader.take(piece, f"<source {index}>" if pieces[1:] else "<source>"))
+        if len(macros) == known:
+            is_whole = macros.keys() <= reader.resolved
+            return Source("".join(parts), reader.headers, " ".join(flags), reader.names, is_whole)
 
 
 class _Reader:
     """Follows ``#include`` lines. The compiler still decides which of them count."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], macros: dict[str, Path | None]) -> None:
         self.headers: list[str] = []
         self.names: list[str] = []
+        self.resolved: set[str] = set()
         self._folders = folders
         self._indices: dict[Path, int] = {}
-        self._macros: dict[str, str] = {}
+        self._macros = macros  # those that follow an #include, with the folder of its file
+
+    def take(self, piece: Any, name: str) -> str:
+        if isinstance(piece, os.PathLike):
+            return self.read(Path(piece))
+        if not isinstance(piece, str):
+            raise InvalidArgumentError(
+                f"a source must be a str of OpenCL C or a Path, not {type(piece).__name__}"
+            )
+        if re.fullmatch(r"[^\n;{}#*]+\.\w+", piece) and not piece.lstrip().startswith("//"):
+            raise InvalidArgumentError(
+                f"a str is source text, but {piece!r} looks like a file name: pass Path({piece!r})"
+            )
+        return self.prepare(piece.removeprefix("\ufeff"), name, None)
 
     def read(self, path: Path) -> str:
         try:
@@ -101,14 +110,21 @@ class _Reader:
             )
         stand_in = _STAND_IN.format(len(self.names))
         self.names.append(name)
-        self._macros.update(_PATH_MACRO.findall(text))
-        text = _INCLUDE.sub(lambda match: self._redirect(match, home), text)
+        text = _PATH_MACRO.sub(self._redirect_macro, text)
+        text = _INCLUDE.sub(lambda match: match[1] + self._redirect(match[2], home), text)
         return f'#line 1 "{stand_in}"\n{text}\n\n'
 
-    def _redirect(self, match: re.Match[str], home: Path | None) -> str:
-        target = self._macros.get(match[2], match[2])
-        if target[0] not in '"<':
+    def _redirect_macro(self, match: re.Match[str]) -> str:
+        if match[2] not in self._macros:
             return match[0]
+        self.resolved.add(match[2])
+        return match[1] + self._redirect(match[3], self._macros[match[2]])
+
+    def _redirect(self, target: str, home: Path | None) -> str:
+        """Return what to include instead of ``target``: a quoted path, or a macro's name."""
+        if target[0] not in '"<':
+            self._macros.setdefault(target, home)
+            return target
         beside = [home] if home is not None and target[0] == '"' else []
         # Compilers look in the working directory last; a header there must reach the cache key.
         for folder in (*beside, *self._folders, Path()):
@@ -117,8 +133,8 @@ class _Reader:
                     index = self._indices[key] = len(self.headers)
                     self.headers.append("")
                     self.headers[index] = self.read(path)
-                return f'{match[1]} "{_HEADER_FOLDER}/{self._indices[key]}.h"'
-        return match[0]  # if the line counts, the compiler reports the missing file
+                return f'"{_HEADER_FOLDER}/{self._indices[key]}.h"'
+        return target  # if the line counts, the compiler reports the missing file
 
 
 def _folder(folder: Any) -> Path:

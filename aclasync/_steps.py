@@ -23,12 +23,14 @@ def chain(command: Command, steps: Iterable[Enqueue], queue: Any, after: Any) ->
 
     If a later step is refused, the command fails, but only once the earlier ones have finished.
     """
-    event = None
+    event, command.earlier = None, []
     try:
         for step in steps:
-            event = step(queue, after if event is None else [event])
-            if command.opening is None:
-                command.opening = event
+            if event is None:
+                event = step(queue, after)
+            else:
+                event, earlier = step(queue, [event]), event
+                command.earlier += [earlier]
     except AclError as error:
         if event is None:
             raise
@@ -76,11 +78,12 @@ def can_copy_directly(dst: Side, src: Side) -> bool:
     if _is_run(dst) or _is_run(src):
         return to_memory is not from_memory or (_is_run(dst) and _is_run(src))
     ours, theirs = next(to.boxes(to_memory.row)), next(at.boxes(from_memory.row))
-    are_alike = (to_memory.row is None) == (from_memory.row is None)
+    if to_memory.format != from_memory.format:
+        return False
     if to_memory.row is not None and [s for _, s in ours.repeats] != [s for _, s in theirs.repeats]:
         return False  # one image's rows may be the other's slices
     is_whole = ours.nbytes == to.nbytes and ours.extent == theirs.extent
-    return are_alike and is_whole and to_memory is not from_memory
+    return is_whole and to_memory is not from_memory
 
 
 def copy_steps(driver: Driver, dst: Side, src: Side) -> Iterator[Enqueue]:

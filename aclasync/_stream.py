@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -17,6 +19,7 @@ from ._reporting import combine
 
 R = TypeVar("R")
 _log = logging.getLogger("aclasync")
+_WAIT_FOR_LATER_ITEMS = 3.0
 
 
 class _Item:
@@ -167,6 +170,13 @@ class Stream(Generic[R]):
         to_come = sum([largest - account.used for account in accounts])
         return bool(self._parent._owner.account.room() >= to_come + largest)
 
+    def _patience(self, item: _Item) -> float:
+        """How long an allocation that does not fit waits for the other items to end."""
+        if next(iter(self._running)) is not item:
+            return math.inf
+        # Later items may themselves be waiting for the first, so its wait has a bound.
+        return _WAIT_FOR_LATER_ITEMS if len(self._running) > 1 else 0.0
+
     def _start(self, item: _Item, value: Any) -> None:
         devices = self._devices
         item.device = devices[item.index % len(devices)]
@@ -174,7 +184,7 @@ class Stream(Generic[R]):
             busy = [other.device for other in self._running]
             item.device = min((item.device, *devices), key=busy.count)
         item.account = Account(self._parent._owner.account)
-        item.account.senior = lambda: next(iter(self._running), item) is not item
+        item.account.patience = partial(self._patience, item)
         self._window.append(item)
         self._running[item] = None
         self._nursery.start_soon(self._run, item, value, name=f"aclasync stream item {item.index}")
@@ -189,7 +199,7 @@ class Stream(Generic[R]):
             item.error = error
         finally:
             del self._running[item]
-            item.account.senior = None
+            item.account.patience = None
         item.ready = True
         self._largest = max(self._largest or 0, item.account.peak)
         self._runtime.pool.changed.wake()

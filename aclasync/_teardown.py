@@ -82,8 +82,11 @@ def _unstick(runtime: Runtime, lives: Collection[Lifetime]) -> list[BaseExceptio
     errors: list[BaseException] = []
     own = _own_commands(lives)
     behind_caller = runtime.waiter.stuck_on_caller()
-    if culprit := next((command for command in own if command in behind_caller), None):
-        errors.append(runtime.waiter.own_map_error(culprit))
+    for life in lives:
+        culprit = next((c for c in life.commands if c in behind_caller and c.state == HELD), None)
+        if culprit is not None and not (life.retains or life.maps):
+            life.reported = True
+            errors = errors or [runtime.waiter.own_map_error(culprit)]
     stuck = find_stuck(runtime, lives)
     _withdraw(runtime, [command for command in own if command in stuck])
     return errors

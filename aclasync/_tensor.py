@@ -34,8 +34,11 @@ class Tensor(Array):
 
     @property
     def cl_mem(self) -> Any:
-        """The ``pyopencl.Buffer``, or ``None`` for a tensor of no bytes. aclasync does not order
-        what you do with it, and reuses it once the tensor has closed; see `borrow`."""
+        """The ``pyopencl.Buffer``, or ``None`` for a tensor of no bytes.
+
+        aclasync does not order what you do with it, and reuses it once the tensor has closed.
+        `borrow` keeps order.
+        """
         runtime, layout = self._life.runtime, self._layout
         driver = runtime.need_driver("cl_mem")
         self._use(None, READ)

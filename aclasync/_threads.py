@@ -13,7 +13,8 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 
 _SHORTEST_SLEEP = 50e-6
-_LONGEST_SLEEP = 1e-3
+_LONGEST_SLEEP = 1.3e-3
+_RELIEVED_SLEEP = 8e-3  # while the loop polls for itself, from which each look takes the GIL
 _SLEEP_SHARE = 1 / 16  # of the time waited so far, which bounds how late a waiter wakes
 _LINGER = 0.02  # how long it keeps watching after the last command, since more tend to follow
 
@@ -74,6 +75,7 @@ class Watcher:
 
     def __init__(self, look: Callable[[], bool]) -> None:
         self.alert = False  # whether it will look again within its longest sleep
+        self.is_relieved = False  # whether the loop has polled since, with no task asleep
         self._look = look
         self._since = 0.0
         self._timers: dict[Callable[[], None], float] = {}
@@ -94,6 +96,7 @@ class Watcher:
     def hurry(self, since: float) -> None:
         """Poll as often as suits a task that has waited from ``since``."""
         self._since = since
+        self.is_relieved = False
         self.rouse()
 
     def call_later(self, delay: float, timer: Callable[[], None]) -> None:
@@ -115,9 +118,12 @@ class Watcher:
             for timer, due in timers.items():
                 if due <= now and self._timers.pop(timer, None) is not None:
                     timer()
-            if self._look():
+            is_relieved, self.is_relieved = self.is_relieved, False
+            if is_relieved or self._look():
                 last_busy = now
-            if now - last_busy < _LINGER:
+            if is_relieved:
+                pause = _RELIEVED_SLEEP
+            elif now - last_busy < _LINGER:
                 pause = (now - self._since) * _SLEEP_SHARE
                 pause = min(max(pause, _SHORTEST_SLEEP), _LONGEST_SLEEP)
             else:

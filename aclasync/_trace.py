@@ -22,6 +22,7 @@ class _Span(NamedTuple):
     start: float
     seconds: float
     args: dict[str, Any]
+    clock: int | None = None  # the device by whose clock it starts; else the host's
 
 
 class _Sample(NamedTuple):
@@ -38,6 +39,7 @@ class Trace:
         self._origin = perf_counter()
         self._records: deque[_Span | _Sample] = deque(maxlen=MAX_RECORDS)
         self._count = 0
+        self._offsets: dict[int, float] = {}  # from each device's clock to the host's
         # For each pending command: when it was placed, what held it, when it started.
         self._open: dict[Command, list[Any]] = {}
 
@@ -50,18 +52,21 @@ class Trace:
 
     def placed(self, command: Command, deps: Sequence[Command]) -> None:
         blockers = (dep.label for dep in reversed(deps) if command.strict or dep.state != SUBMITTED)
-        self._open[command] = [perf_counter(), next(blockers, None), None, 0.0]
+        self._open[command] = [perf_counter(), next(blockers, None), None, None]
 
     def started(self, command: Command) -> None:
         self._open[command][2] = perf_counter()
 
-    def timed(self, command: Command, delay: float) -> None:
-        """The device began the command ``delay`` seconds after it was enqueued."""
-        self._open[command][3] = max(delay, 0.0)
+    def timed(self, command: Command, device: int, queued: float, began: float) -> None:
+        """Note when the command was enqueued and when it began, by the device's clock."""
+        record = self._open[command]
+        record[3] = (device, began)
+        offset = record[2] - queued  # too large by however long the enqueue took to return
+        self._offsets[device] = min(offset, self._offsets.get(device, offset))
 
     def ended(self, command: Command) -> None:
         now = perf_counter()
-        placed, blocker, started, delay = self._open.pop(command)
+        placed, blocker, started, on_device = self._open.pop(command)
         started = now if started is None else started
         args = {"outcome": STATE_NAMES[command.state], "held_us": (started - placed) * 1e6}
         if blocker is not None or started - placed > 1e-3:
@@ -69,7 +74,8 @@ class Trace:
             self._add(_Span("held", command.label, placed, started - placed, args))
         seconds = now - started if command.duration is None else command.duration
         track = "host" if command.lane is None else command.lane.name
-        self._add(_Span(track, command.label, min(started + delay, now - seconds), seconds, args))
+        clock, began = on_device or (None, started)
+        self._add(_Span(track, command.label, began, seconds, args, clock))
 
     def scope(self, label: str, opened: float) -> None:
         self._add(_Span("scopes", label, opened, perf_counter() - opened, {}))
@@ -95,7 +101,12 @@ class Trace:
         # Spans on one track must not overlap, so each track gets as many rows as it needs.
         rows: dict[str, list[list[Any]]] = {}
         numbers = itertools.count(1)
-        records = list(self._records)
+        records = [
+            r._replace(start=r.start + self._offsets[r.clock])
+            if isinstance(r, _Span) and r.clock is not None
+            else r
+            for r in self._records
+        ]
         for record in sorted(records, key=lambda r: r.start if isinstance(r, _Span) else r.time):
             if isinstance(record, _Sample):
                 values = {"in use": record.in_use, "pooled": record.pooled}

@@ -13,9 +13,9 @@ anything else                          threads copy or stage it, in pieces, side
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,10 @@ from ._failures import Refusal
 from ._lanes import Crew, Lane, LanePool
 from ._layout import Layout
 from ._pinned import INLINE, PIECE, HostPool, Slot, Staging
-from ._types import NDArray
+from ._types import MIB, NDArray
 from ._values import check_fit
+
+_SMALLEST_PIECE = 2 * MIB
 
 
 class Transfer(NamedTuple):
@@ -81,7 +83,7 @@ class Mover:
                 _copy_shared(memory.host, layout, array, up)
                 dispatcher.finish(command)
                 return
-        elif layout.dense or len(layout.shape) <= 3:  # so it is one box
+        elif (box := next(layout.boxes(memory.row))).nbytes == layout.nbytes:
             block = self._host.block_under(array) if _is_plain(transfer) else None
             is_reused = block is not None and block.counted and self._pins
             host = None
@@ -91,7 +93,6 @@ class Mover:
                 small = self.staging.take_small(layout.nbytes)
                 host = None if small is None else self._stage(transfer, small, command)
             if host is not None:
-                box = next(layout.boxes(memory.row))
                 run = partial(self._driver.start_transfer, memory, box, host, up)
                 dispatcher.route(command, self._lanes[device, up], run)
                 return
@@ -141,7 +142,8 @@ class Mover:
                 direct = block.pin is not None
         if layout.dense and array.flags.c_contiguous and memory.row is None:
             layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
-        pieces = layout.pieces(array, layout.nbytes if direct else PIECE)
+        size = min(max(layout.nbytes // 4, _SMALLEST_PIECE), PIECE)
+        pieces = layout.pieces(array, layout.nbytes if direct else size)
         _Gang(self.staging, self._dispatcher, pieces, partial(self._move, transfer, direct)).run()
         if memory.host is None and not direct:
             self._dispatcher.post(partial(self._count, layout.nbytes))
@@ -183,45 +185,51 @@ class _Gang:
         self._workers = dispatcher.workers
         self._pieces = list(pieces)[::-1]
         self._move = move
-        self._changed = threading.Condition()
-        self._members = 1
-        self._error: BaseException | None = None
+        self._recruits: list[None] = []  # lists as counters, since they change atomically
+        self._starting: list[None] = []
+        self._finished: SimpleQueue[None] = SimpleQueue()
+        self._errors: list[BaseException] = []
 
     def run(self) -> None:
         slot = self._staging.take(wait=True)
         assert slot is not None
         self._work(slot)
-        with self._changed:
-            self._changed.wait_for(lambda: not self._members)
-        if self._error is not None:
-            raise self._error
+        while self._recruits:  # each is listed before its recruiter finishes
+            self._recruits.pop()
+            self._finished.get()
+        if self._errors:
+            raise self._errors[0]
 
     def _work(self, slot: Slot) -> None:
-        try:
-            while piece := self._next():
+        """Move pieces until none is left. No locks: each one costs a turn at the GIL."""
+        while not self._errors:
+            try:
+                piece = self._pieces.pop()
+            except IndexError:
+                break
+            try:
+                self._recruit()
                 self._move(slot, *piece)
-        except BaseException as error:
-            self._error = self._error or error
+            except BaseException as error:
+                self._errors.append(error)
         self._staging.give(slot)
-        with self._changed:
-            self._members -= 1
-            self._changed.notify()
 
-    def _next(self) -> tuple[Layout, NDArray] | None:
-        with self._changed:
-            if self._error is not None or not self._pieces:
-                return None
-            piece = self._pieces.pop()
-            for _ in range(min(2, len(self._pieces) + 1 - self._members)):
-                if (slot := self._staging.take(wait=False)) is None:
-                    break
-                try:
-                    self._workers.run(partial(self._work, slot))
-                except RuntimeError:  # the system has no more threads, so go on with fewer
-                    self._staging.give(slot)
-                    break
-                self._members += 1
-            return piece
+    def _recruit(self) -> None:
+        for _ in range(min(3, len(self._pieces) - len(self._starting))):
+            if (slot := self._staging.take(wait=False)) is None:
+                return
+            self._starting.append(None)
+            try:
+                self._workers.run(partial(self._help, slot))
+            except RuntimeError:  # the system has no more threads, so go on with fewer
+                self._staging.give(slot)
+                return
+            self._recruits.append(None)
+
+    def _help(self, slot: Slot) -> None:
+        self._starting.pop()
+        self._work(slot)
+        self._finished.put(None)
 
 
 def _is_plain(transfer: Transfer) -> bool:

@@ -52,7 +52,7 @@ class Statistics:
     """A snapshot of a context, from `Context.statistics`."""
 
     bytes_in_use: int
-    """Device memory under live tensors and images."""
+    """Device memory under live tensors and images, and commands' temporary copies."""
     bytes_pooled: int
     """Device memory that is unused and not yet back with the driver."""
     bytes_reserved: int
@@ -60,6 +60,7 @@ class Statistics:
     peak_bytes: int
     """The most that `bytes_in_use` and `bytes_pooled` have ever come to together."""
     memory_limit: int
+    """The limit that was given, or else the device's memory."""
     bytes_pinned: int
     """Host memory that is pinned."""
     bytes_recycled: int
@@ -67,6 +68,7 @@ class Statistics:
     bytes_staged: int
     """How much has moved through staging blocks so far."""
     live_resources: int
+    """The same as `Context.refcount`."""
     open_scopes: int
     """Scopes that are open below the context."""
     waiting_scopes: int

@@ -14,6 +14,7 @@ from ._errors import InvalidArgumentError
 from ._types import DType, NDArray
 
 _MAX_ITEMSIZE = 1 << 20
+_COMMON = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 _KIND_NAMES = {"O": "object", "U": "string", "S": "string", "T": "string"}
 
 
@@ -21,6 +22,8 @@ def as_dtype(dtype: Any) -> DType:
     """Return the native-order dtype that a tensor would have, or refuse it."""
     try:
         result: DType = np.dtype(dtype)
+        if result in _COMMON and dtype is not None and result.names is None:
+            return result
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{dtype!r} is not a dtype: {error}") from None
     if dtype is None:

@@ -54,7 +54,7 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
             event = scope.fill(total, 5)
             for _ in range(n):
                 nursery.start_soon(event.wait)
-            await trio.sleep(0)
+            await trio.lowlevel.checkpoint()
         check(await total.read() == 5, "waiters")
 
     async def views(scope: Scope, n: int) -> None:

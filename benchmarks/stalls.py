@@ -89,7 +89,7 @@ async def cases(ctx: Context) -> dict[str, Action]:
             await other.upload(data)
 
     return {
-        "nothing": lambda scope: trio.sleep(0),
+        "nothing": Scope.finish,
         "upload 64 MiB of ordinary memory": lambda scope: scope.upload(data),
         "download 64 MiB into ordinary memory": lambda scope: large.read(out),
         "download 64 MiB into a new array": lambda scope: large.read(),

@@ -29,6 +29,12 @@ _SPACES = {
     getattr(cl.kernel_arg_address_qualifier, space.upper()): space
     for space in ("global", "local", "constant", "private")
 }
+_FLAG_VARIABLES = (  # through which drivers take further build options
+    "AMD_OCL_BUILD_OPTIONS",
+    "AMD_OCL_BUILD_OPTIONS_APPEND",
+    "OCLGRIND_BUILD_OPTIONS",
+    "POCL_EXTRA_BUILD_FLAGS",
+)
 _PROBE = "aclasync_probe"
 _compiling: set[threading.Event] = set()
 
@@ -46,7 +52,8 @@ os.register_at_fork(after_in_child=_compiling.clear)
 def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
     check_linker(devices[0])
     identity = [(d.name, d.version, d.driver_version, d.platform.version) for d in devices]
-    entry = _cache.entry_for(source.text, source.headers, source.options, identity)
+    flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
+    entry = _cache.entry_for(source.text, source.headers, source.options, identity, flags)
     if (compiled := _cache.load(entry)) is None:
         _compiling.add(finished := threading.Event())
         try:
@@ -55,7 +62,8 @@ def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
         finally:
             _compiling.remove(finished)
             finished.set()
-        _cache.store(entry, compiled)
+        if source.is_whole:
+            _cache.store(entry, compiled)
     return compiled._replace(log=source.restore_names(compiled.log))
 
 

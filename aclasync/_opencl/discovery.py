@@ -18,6 +18,8 @@ NO_DRIVER = (
     "pip install 'aclasync[pocl]'; `aclasync doctor` checks the result"
 )
 
+_PROPERTIES = {"platform": 0x1084, "interop_user_sync": 0x1085}
+
 
 def devices() -> list[Any]:
     """Return this machine's ``pyopencl.Device`` objects, each once, the default choice first.
@@ -122,9 +124,11 @@ def read_properties(properties: Any) -> dict[int, Any]:
         ) from None
     result = {}
     for key, value in pairs.items():
-        number = getattr(cl.context_properties, key.upper(), None) if isinstance(key, str) else key
+        number = _PROPERTIES.get(key.lower()) if isinstance(key, str) else key
         if not isinstance(number, int) or number <= 0:
-            raise InvalidArgumentError(f"{key!r} is not a pyopencl.context_properties value")
+            raise InvalidArgumentError(
+                f"{key!r} is neither a property's number nor one of {list(_PROPERTIES)}"
+            )
         is_platform = number == cl.context_properties.PLATFORM
         if not isinstance(value, cl.Platform if is_platform else int):
             kind = "a pyopencl.Platform" if is_platform else "an integer or a bool"
@@ -134,6 +138,8 @@ def read_properties(properties: Any) -> dict[int, Any]:
 
 
 def describe(device: Any) -> DeviceInfo:
+    if device.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
+        raise UnsupportedTargetError(f"{device.name} has {device.version}; aclasync needs 1.2")
     image_limits: dict[str, Shape] = {}
     image_alignment = None
     if device.image_support:

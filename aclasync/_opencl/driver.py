@@ -187,6 +187,7 @@ class ClDriver:
                 part.release()
             raise
         image = ClMemory(pointer, None if base is None else base.host)
+        image.format = (spec.dtype, spec.channels, spec.normalized)
         image.pixel = spec.channels * spec.dtype.itemsize
         image.row = spec.shape[-1] * image.pixel
         image.height = spec.shape[-2] if len(spec.shape) > 1 else 1
@@ -281,7 +282,7 @@ class ClDriver:
 
     def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
         name, args = moves.copy_call(dst, to, src, at)
-        return _wrap_event(enqueue(SLOW, name, after, queue.pointer, *args), False)
+        return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
 
     def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
         args = (queue.pointer, memory.pointer, pattern, len(pattern), box.offset, box.width)
@@ -357,6 +358,8 @@ class ClDriver:
         import pyopencl.array  # noqa: F401  (slow, and few programs need it)
 
         self._has_lent = True
+        if isinstance(window.memory, ClMemory):
+            window.memory.prune()
         data = self._export_window(window) if window.nbytes else None
         return cl.array.Array(queue.export(), shape, dtype, data=data)
 
@@ -370,8 +373,9 @@ class ClDriver:
         for event in events:
             flush_foreign(event)
         if events := [*events, *(after or ())]:
-            SLOW["ReleaseEvent"](enqueue(SLOW, "EnqueueBarrierWithWaitList", events, queue.pointer))
-        marker = enqueue(SLOW, "EnqueueMarkerWithWaitList", None, queue.pointer)
+            barrier = enqueue(QUICK, "EnqueueBarrierWithWaitList", events, queue.pointer)
+            QUICK["ReleaseEvent"](barrier)
+        marker = enqueue(QUICK, "EnqueueMarkerWithWaitList", None, queue.pointer)
         return _wrap_event(marker, False)
 
 
