@@ -1,0 +1,263 @@
+"""The ``aclasync`` command: list the devices, and find out why one does not work.
+
+A broken driver aborts or hangs its process, even while it is only being loaded. So ``doctor``
+never touches one itself: child processes do, and note each step in a file before they take it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import trio
+
+from . import Context, __version__, devices
+
+# OpenCL's device type bits. A simulator sets them all, and is listed as a CPU.
+_TYPES = {2: "CPU", 4: "GPU", 8: "accelerator"}
+
+_SOURCE = """
+__kernel void check(__global const uint *x, __global uint *y)
+{ size_t i = get_global_id(0); y[i] = 3 * x[i] + SALT; }
+"""
+
+_INSTALL_DRIVER = (
+    "Install your GPU's OpenCL driver (in a container, pass the GPU in too), or a driver that "
+    "runs on the CPU: pip install 'aclasync[pocl]'"
+)
+_INSTALL_LD = "Install binutils and gcc, as with `apt install binutils gcc`, and put ld on PATH."
+_INSTALL_GCC = "Install gcc and the C library's development files: `apt install gcc libc6-dev`."
+_CHANGE_DRIVER = "Update or reinstall this driver, or choose another with Context(device=...)."
+_FIND_DRIVER = (
+    "Set OCL_ICD_VENDORS to one file of /etc/OpenCL/vendors at a time to find the driver at "
+    "fault, then reinstall or remove it."
+)
+_LINKER_MISSES = re.compile(r"(?:cannot find|unable to find library) (-l[\w+]+|\S*crt\w+\.o)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with ``argv``, by default the process's, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="aclasync", description="Inspect the OpenCL devices.")
+    parser.add_argument("--version", action="version", version=f"aclasync {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    listing = commands.add_parser("devices", help="list the devices, the best first")
+    listing.add_argument("--json", action="store_true", help="print JSON rather than a table")
+    doctor = commands.add_parser("doctor", help="run a kernel on each device, and explain failures")
+    doctor.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="how long each check may take (default: %(default)g)",
+    )
+    args = parser.parse_args(argv)
+    if args.command == "doctor":
+        return _doctor(args.timeout)
+    rows = _describe_devices()
+    if args.json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        print(_table(rows))
+    else:
+        print("No OpenCL device was found. `aclasync doctor` says what to do.", file=sys.stderr)
+    return 0
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"needs a positive number of seconds, not {text!r}")
+
+
+def _describe_devices() -> list[dict[str, Any]]:
+    return [
+        {
+            "index": index,
+            "name": device.name.strip(),
+            "type": next((name for bit, name in _TYPES.items() if device.type & bit), "other"),
+            "platform": device.platform.name.strip(),
+            "version": device.version.strip(),
+            "driver_version": device.driver_version.strip(),
+            "compute_units": device.max_compute_units,
+            "memory": device.global_mem_size,
+            "max_allocation": device.max_mem_alloc_size,
+            "local_memory": device.local_mem_size,
+            "float64": bool(device.double_fp_config),
+            "images": bool(device.image_support),
+            "extensions": device.extensions.split(),
+        }
+        for index, device in enumerate(devices())
+    ]
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    lines = [["#", "name", "type", "units", "memory", "platform", "driver"]]
+    for row in rows:
+        cells = [row["index"], row["name"], row["type"], row["compute_units"]]
+        cells += [f"{row['memory'] >> 20} MiB", row["platform"], row["driver_version"]]
+        lines.append([str(cell) for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+# The doctor's own process
+
+
+class _Run(NamedTuple):
+    """How a child process ended."""
+
+    status: int | None  # None if it ran out of time
+    notes: dict[str, Any]
+    output: str
+
+
+class _Problem(NamedTuple):
+    what: str
+    fix: str
+
+
+def _doctor(timeout: float) -> int:
+    print(f"aclasync {__version__}, Python {sys.version.split()[0]}", flush=True)
+    run = _run_child("list", timeout)
+    if problem := _judge_ending(run, timeout, _FIND_DRIVER) or _judge_list(run):
+        _report("drivers", problem, run)
+        return 1
+    checks = {str(row["index"]): f"{row['index']}: {row['name']}" for row in run.notes["devices"]}
+    if choice := os.environ.get("PYOPENCL_CTX"):
+        checks["default"] = f"PYOPENCL_CTX={choice}"
+    failures = 0
+    for job, title in checks.items():
+        run = _run_child(job, timeout)
+        problem = _judge_device(run, timeout)
+        _report(title, problem, run)
+        failures += problem is not None
+    print(f"{failures} of {len(checks)} checks failed." if failures else "Every device works.")
+    return int(failures > 0)
+
+
+def _run_child(job: str, timeout: float) -> _Run:
+    with tempfile.TemporaryDirectory() as folder:
+        notes, log = Path(folder, "notes"), Path(folder, "log")
+        notes.touch()
+        code = "import sys, aclasync.cli; aclasync.cli._child(*sys.argv[1:])"
+        # A file, since a pipe would stay open for as long as a linker that the child started.
+        with log.open("wb") as output:
+            try:
+                status = subprocess.run(
+                    [sys.executable, "-P", "-c", code, job, notes],
+                    env=os.environ
+                    | {"ACLASYNC_CACHE_DIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    timeout=timeout,
+                ).returncode
+            except subprocess.TimeoutExpired:
+                status = None
+        noted = dict(map(json.loads, notes.read_text().splitlines()))
+        return _Run(status, {"step": "starting Python"} | noted, log.read_text(errors="replace"))
+
+
+def _judge_ending(run: _Run, timeout: float, fix: str) -> _Problem | None:
+    step = run.notes["step"]
+    if run.status is None:
+        return _Problem(
+            f"it hung while {step}: no answer in {timeout:g} s",
+            f"If the machine or the device is only busy, try a longer --timeout. {fix}",
+        )
+    if "error" in run.notes:
+        return _Problem(f"it failed while {step}: {run.notes['error']}", fix)
+    if run.status < 0:
+        return _Problem(f"it crashed while {step}: {signal.strsignal(-run.status)}", fix)
+    if run.status or step != "exiting":
+        return _Problem(f"it crashed while {step}: exit status {run.status}", fix)
+    return None
+
+
+def _judge_list(run: _Run) -> _Problem | None:
+    if run.notes["devices"]:
+        return None
+    fix = _INSTALL_DRIVER
+    if vendors := os.environ.get("OCL_ICD_VENDORS"):
+        fix = f"OCL_ICD_VENDORS={vendors} hides every other driver: correct or unset it. {fix}"
+    return _Problem("no OpenCL driver offers a device", fix)
+
+
+def _judge_device(run: _Run, timeout: float) -> _Problem | None:
+    problem = _judge_ending(run, timeout, _CHANGE_DRIVER)
+    if problem is None and (wrong := run.notes["wrong"]):
+        problem = _Problem(f"it returned wrong data, and no error: {wrong}", _CHANGE_DRIVER)
+    if problem is None:
+        return None
+    # A linker that is missing or fails shows as any of the above, depending on the driver.
+    error = run.notes.get("error", "")
+    if "`ld`" in error and not shutil.which("ld"):
+        return _Problem("this driver links each kernel with ld, which is missing", _INSTALL_LD)
+    if missing := dict.fromkeys(_LINKER_MISSES.findall(run.output + error)):
+        what = f"the linker cannot find libgcc or the C library ({', '.join(missing)})"
+        return _Problem(what, _INSTALL_GCC)
+    if "PYOPENCL_CTX" in error:
+        return problem._replace(fix="Correct or unset PYOPENCL_CTX.")
+    return problem
+
+
+def _report(title: str, problem: _Problem | None, run: _Run) -> None:
+    lines = [f"{'ok' if problem is None else 'FAILED':8}{title}"]
+    if problem is not None:
+        lines += [*f"problem: {problem.what}".splitlines(), f"fix: {problem.fix}"]
+        lines += [f"| {line}" for line in run.output.strip().splitlines()[-10:]]
+    print(*lines, sep="\n" + " " * 8, flush=True)
+
+
+# The child processes
+
+
+def _child(job: str, path: str) -> None:
+    """Do ``job``: ``list``, or a check of the ``default`` device or of the one at an index."""
+
+    def note(key: str, value: object) -> None:
+        with open(path, "a") as file:
+            print(json.dumps([key, value]), file=file)
+
+    try:
+        note("step", "loading the drivers")
+        if job == "list":
+            note("devices", _describe_devices())
+        else:
+            trio.run(_check, None if job == "default" else devices()[int(job)], note)
+    except Exception as error:
+        note("error", f"{type(error).__name__}: {error}")
+    else:
+        note("step", "exiting")
+
+
+async def _check(device: Any, note: Callable[[str, object], None]) -> None:
+    salt = secrets.randbits(31)  # so that no cache can stand in for the compiler and the linker
+    values = np.arange(256, dtype=np.uint32)
+    note("step", "opening a context")
+    async with Context(device=device) as ctx:
+        note("step", "building a kernel")
+        program = await ctx.build(_SOURCE, defines={"SALT": salt})
+        note("step", "running a kernel")
+        x = await ctx.upload(values)
+        y = await ctx.zeros(x.shape, x.dtype)
+        ctx.launch(program.check, x, y, global_size=x.size)
+        wrong = np.count_nonzero(await y.read() != 3 * values + salt)
+        note("wrong", f"{wrong} of {values.size} values" if wrong else None)
+        note("step", "closing the context")
