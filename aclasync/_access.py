@@ -9,7 +9,7 @@ from typing import Any
 
 from ._backend import Window
 from ._command import DONE, READ, RUNNING, UPDATE, Command
-from ._errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
+from ._errors import AclError, ClosedError, InvalidArgumentError, InvalidObjectStateError
 from ._layout import Box, Layout
 from ._loop import atomic
 from ._pool import Block
@@ -209,7 +209,17 @@ class Borrowing(Access):
 
     def _hand_back(self, array: Any) -> None:
         events, self._events = self._events, []
-        steps: list[Any] = [partial(self._runtime.need_driver("borrow").mark, events)]
+        driver = self._runtime.need_driver("borrow")
+
+        def mark(queue: Any, after: Any) -> Any:
+            try:
+                return driver.mark(events, queue, after)
+            except AclError:
+                driver.finish(queue)  # the borrow must not end before the work on it does
+                raise
+
+        steps: list[Any] = [mark]
+        self.ticket.prepare = lambda: True  # so a thread makes these calls
         if self._scratch is not None and self._writes:
             steps.append(self._copy(back=True))
         self._runtime.dispatcher.resume(self.ticket, partial(chain, self.ticket, steps), self._lane)

@@ -313,6 +313,7 @@ async def _shut_down(
     """Wait for every errand but the compiler, and close the back end if there is one."""
     dispatcher, waiter = runtime.dispatcher, runtime.waiter
     runtime.thread, runtime.closed = None, True
+    patience.extend()
 
     async def settle() -> None:
         while errands := [e for e in dispatcher.errands if e.lane is not runtime.compilers]:

@@ -291,7 +291,8 @@ class Dispatcher:
         try:
             self.driver.finish(lane.queue)
         except AclError as error:
-            self.post(partial(self.lose, DeviceLostError(f"a queue is stuck: {error}", None)))
+            loss = DeviceLostError(f"a queue is stuck: {error}", getattr(error, "code", None))
+            self.post(partial(self.lose, loss))
 
     def _refused(self, command: Command, error: Exception, *, unprepared: bool = False) -> None:
         error.__traceback__ = error.__context__ = None  # they would keep driver objects alive

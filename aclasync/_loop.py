@@ -44,8 +44,7 @@ class Loop:
     cancel_scope: Callable[..., Any]
     # What a wait can raise in spite of a shield.
     unshieldable: tuple[type[BaseException], ...]
-    # Cancellations that the next checkpoint raises again, so that one may be put off.
-    repeating: tuple[type[BaseException], ...]
+    _running: Callable[[], object]
     _schedule: Callable[[Callable[[], None]], object]
 
     def __init__(self) -> None:
@@ -68,7 +67,7 @@ class Loop:
         self.nursery = functools.partial(trio.open_nursery, strict_exception_groups=True)
         self.cancel_scope = trio.CancelScope
         self.unshieldable = (KeyboardInterrupt,)
-        self.repeating = (trio.Cancelled,)
+        self._running = trio.lowlevel.current_trio_token
 
     def _use_asyncio(self) -> None:
         import asyncio
@@ -88,7 +87,16 @@ class Loop:
         self.nursery = anyio.create_task_group
         self.cancel_scope = anyio.CancelScope
         self.unshieldable = (KeyboardInterrupt, asyncio.CancelledError)
-        self.repeating = ()
+        self._running = asyncio.get_running_loop
+
+    def check_running(self) -> None:
+        """Refuse a task of another event loop in the same thread, which would never be woken."""
+        with contextlib.suppress(RuntimeError):
+            if self._running() is self.token:
+                return
+        raise InvalidObjectStateError(
+            "this context belongs to another event loop: open it in the one that uses it"
+        )
 
     def call_soon(self, fn: Callable[[], None]) -> None:
         """Call ``fn`` on the loop, unless it has ended. Safe in any thread or signal handler."""
@@ -119,6 +127,13 @@ def is_cancellation(error: BaseException) -> bool:
     return isinstance(error, (trio.Cancelled, asyncio.CancelledError if asyncio else ()))
 
 
+def will_repeat(error: BaseException) -> bool:
+    """Whether it is from a cancel scope, and so may be put off: the next checkpoint raises it."""
+    if isinstance(error, trio.Cancelled):
+        return True
+    return is_cancellation(error) and str(error).startswith("Cancelled via cancel scope")
+
+
 def gravest(first: BaseException | None, second: BaseException) -> BaseException:
     """Choose which of two exceptions goes on: the first, unless the second is Ctrl-C.
 
@@ -128,7 +143,9 @@ def gravest(first: BaseException | None, second: BaseException) -> BaseException
     if first is None:
         return second
     if isinstance(second, KeyboardInterrupt) or (
-        isinstance(first, Exception) and not isinstance(second, (Exception, trio.Cancelled))
+        isinstance(first, Exception)
+        and not isinstance(second, Exception)
+        and not will_repeat(second)
     ):
         if second is not first:
             second.__context__ = first

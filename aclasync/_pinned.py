@@ -51,6 +51,13 @@ class Lease:
         self._on_end()
 
 
+def lease_under(array: NDArray) -> Lease | None:
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base if type(base) is Lease else None
+
+
 class HostBlock:
     """Whole pages, which may be pinned."""
 
@@ -114,10 +121,7 @@ class HostPool:
         return np.ndarray(layout.shape, layout.dtype, memory)
 
     def block_under(self, array: NDArray) -> HostBlock | None:
-        base: Any = array
-        while isinstance(base, np.ndarray):
-            base = base.base
-        block = base.block if type(base) is Lease else None
+        block = None if (lease := lease_under(array)) is None else lease.block
         return block if type(block) is HostBlock and block.pool is self else None
 
     def check_pinnable(self, nbytes: int) -> None:

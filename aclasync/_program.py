@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -51,9 +52,9 @@ class Kernel:
         self._check_local_memory(0, device)
         max_items = self._life.runtime.devices[device].max_items
         grid = check_grid(self._info, device, max_items, key[:3])
-        if all(size is None or isinstance(size, (int, tuple)) for size in key):
-            if len(self._grids) >= _MAX_GRIDS:
-                self._grids.clear()
+        if len(self._grids) >= _MAX_GRIDS:
+            self._grids.clear()
+        with contextlib.suppress(TypeError):  # lists and arrays can change, and are no keys
             self._grids[key] = grid
         return grid
 
@@ -131,11 +132,11 @@ async def build(
     driver = runtime.need_driver("build")
     if isinstance(include_dirs, (str, os.PathLike)):
         include_dirs = [include_dirs]
-    try:  # the compiler may outlast a cancelled call, so it gets copies
-        folders = list(include_dirs)
-        options = options if isinstance(options, str) else list(options)
-    except TypeError as error:
-        raise InvalidArgumentError(f"options and include_dirs must be lists: {error}") from None
+    for name, value in (("options", options), ("include_dirs", include_dirs)):
+        if not isinstance(value, Iterable):
+            raise InvalidArgumentError(f"{name} must be a list, not {value!r}")
+    folders = list(include_dirs)  # the compiler may outlast a cancelled call, so it gets copies
+    options = options if isinstance(options, str) else list(options)
     defines = dict(defines) if isinstance(defines, Mapping) else defines
     source = list(source) if isinstance(source, list) else source
 

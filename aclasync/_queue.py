@@ -194,7 +194,7 @@ def _place(channel: Channel, command: Command, wait_for: Any) -> Event:
                 f"{len(dispatcher.pending)} commands are pending, which is max_pending: "
                 "await an event or finish() now and then, so that the device can catch up"
             )
-    if wait_for != ():
+    if type(wait_for) is not tuple or wait_for:
         follow(runtime, command, wait_for)
     runtime.place(command)
     return Event(command, runtime, channel.kind[2])

@@ -71,6 +71,7 @@ class Scope(Nursery):
         """Start a call that makes a resource. It yields first, so that it need not afterwards."""
         runtime = self._runtime
         runtime.check()
+        runtime.loop.check_running()
         await runtime.loop.checkpoint()
         runtime.check()
         self._owner.check()

@@ -13,7 +13,7 @@ from ._errors import InvalidArgumentError, InvalidObjectStateError, UnsupportedC
 from ._hazards import Hazards, Spoilage
 from ._layout import Layout
 from ._owner import Owner
-from ._pinned import Lease
+from ._pinned import Lease, lease_under
 from ._pool import Block
 from ._resource import Lifetime
 from ._runtime import Runtime
@@ -119,6 +119,10 @@ class Storage(Lifetime):
         if not (array.flags.c_contiguous and array.flags.aligned):
             raise InvalidArgumentError(
                 "only an aligned, C-contiguous array can be shared; upload() copies any other"
+            )
+        if (lease := lease_under(array)) is not None and lease.block is None:
+            raise InvalidArgumentError(
+                "that array is from a map, so it overlaps another tensor: take views of that tensor"
             )
         if not runtime.backend.shared:
             raise UnsupportedConfigError(

@@ -130,7 +130,7 @@ class Mover:
                 np.copyto(array, source, "unsafe")
                 return
         if memory.host is not None and np.may_share_memory(layout.over(memory.host), array):
-            _copy_shared(memory.host, layout, array, up)  # NumPy copes with overlap; pieces do not
+            _copy_shared(memory.host, layout, array, up)  # pieces would overwrite each other
             return
         direct = False
         if memory.host is None:
@@ -242,7 +242,6 @@ def _bytes_of(array: NDArray) -> NDArray:
 
 
 def _copy_shared(host: NDArray, layout: Layout, array: NDArray, up: bool) -> None:
-    if up:
-        np.copyto(layout.over(host), array, "unsafe")
-    else:
-        np.copyto(array, layout.over(host), "unsafe")
+    dst, src = (layout.over(host), array) if up else (array, layout.over(host))
+    # NumPy's own care for overlap misses 1-d arrays whose strides differ.
+    np.copyto(dst, src.copy() if np.may_share_memory(dst, src) else src, "unsafe")

@@ -128,7 +128,7 @@ def packer(dtype: DType) -> Callable[[Any], bytes]:
     def pack_integer(value: Any) -> bytes:
         if type(value) is not int:
             real = _real(value)
-            if not math.isfinite(real) or real != int(real):
+            if real != real or abs(real) == math.inf or real != int(real):
                 raise ValueError(f"{value!r} is not a whole number")
             value = int(real)
         if not low <= value <= high:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from time import perf_counter
@@ -11,7 +12,7 @@ from ._command import DONE, HELD, RUNNING, SUBMITTED, Command, behind
 from ._dispatch import Dispatcher
 from ._errors import DeviceLostError, InvalidObjectStateError
 from ._lanes import Crew
-from ._loop import Signal, interrupts
+from ._loop import Signal, interrupts, will_repeat
 
 T = TypeVar("T")
 
@@ -19,6 +20,7 @@ GPU_SPIN = 2e-3  # seconds of polling before a task sleeps
 CPU_SPIN = 200e-6  # less on a CPU device, whose kernels need the core
 _MAX_SPINNERS = 128
 _GRACE = 0.25  # what busy work gets to finish after Ctrl-C in a teardown
+_CLOSING_TIME = 10.0  # the least that the driver gets to close an idle context
 
 
 class Waiter:
@@ -61,6 +63,7 @@ class Waiter:
                 await self.loop.checkpoint()
         finally:
             self._spinners -= 1
+        self.loop.check_running()
         if command.state == HELD and self.own_maps:
             self.refuse_own_map([command])
         if patience is not None:
@@ -123,13 +126,11 @@ class Waiter:
                 self.dispatcher.withdraw(command)
             elif command.state < DONE:
                 with Patience(self) as patience:
-                    wait = partial(self.wait, command, DONE, patience)
+                    wait = partial(self.wait_all, [command], patience)
                     outcome = await patience.outlast(wait, interruption)
             if outcome is not interruption and outcome is not None:
                 raise outcome from None
-            if not (must_report and command.state == DONE):
-                raise
-            if not isinstance(interruption, self.loop.repeating):
+            if not (must_report and command.state == DONE and will_repeat(interruption)):
                 raise
         if command.state != DONE:
             raise_outcome(command)
@@ -176,12 +177,14 @@ class Patience:
     When it runs out, the context is lost, which ends every command.
     """
 
-    __slots__ = ("_armed", "_reason", "_waiter")
+    __slots__ = ("_armed", "_deadline", "_reason", "_timeout", "_waiter")
 
     def __init__(self, waiter: Waiter) -> None:
         self._waiter = waiter
         self._armed = False
         self._reason = ""
+        self._deadline = math.inf
+        self._timeout = waiter.close_timeout
 
     def __enter__(self) -> Patience:
         return self
@@ -197,8 +200,14 @@ class Patience:
         if not self._armed:
             self._armed = True
             interrupts.add(self._on_signal)
-            if (timeout := self._waiter.close_timeout) is not None:
+            if (timeout := self._timeout) is not None:
                 self._set(timeout, f"work was still running after close_timeout={timeout}")
+
+    def extend(self) -> None:
+        """Users' work has ended. Start the clock afresh for the driver's own closing."""
+        if self._timeout is not None and not self._reason.startswith("Ctrl-C"):
+            self.__exit__()
+            self._timeout = max(self._timeout, _CLOSING_TIME)
 
     def notice(self, interruption: BaseException) -> None:
         if isinstance(interruption, KeyboardInterrupt):
@@ -217,8 +226,9 @@ class Patience:
         async def attempt() -> None:
             try:
                 await wait()
-            except KeyboardInterrupt:
-                self._interrupted()
+            except BaseException as interruption:
+                self.arm()
+                self.notice(interruption)
                 raise
 
         return await self._waiter.loop.shielded(attempt, caught)
@@ -227,13 +237,13 @@ class Patience:
         self._waiter.dispatcher.post(lambda: self._interrupted() if self._armed else None)
 
     def _set(self, delay: float, reason: str) -> None:
-        self._reason = reason
+        self._reason, self._deadline = reason, perf_counter() + delay
         self._waiter.dispatcher.watcher.call_later(delay, self._run_out)
 
     def _run_out(self) -> None:
         self._waiter.dispatcher.post(self._give_up)
 
     def _give_up(self) -> None:
-        if self._armed:
+        if self._armed and perf_counter() >= self._deadline:
             error = DeviceLostError(f"{self._reason}; its memory is left until the process ends")
             self._waiter.dispatcher.lose(error, abandon=True)

@@ -72,6 +72,7 @@ class ClDriver:
         self._cl_devices = devices
         self._live: dict[Any, None] = {context: None}  # all that `close` must release
         self._queues: list[Handle] = []
+        self._pooled: set[int] = set()  # the buffers that are not for users to import
         self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
         self._has_lent = False
         self._new_event = c_void_p()  # for launches, which the gate lets through one at a time
@@ -114,7 +115,9 @@ class ClDriver:
 
     def release(self, handle: Any) -> None:
         del self._live[handle]
-        if handle in self._queues:
+        if isinstance(handle, ClMemory):
+            self._pooled.discard(handle.pointer)
+        elif handle in self._queues:
             self._queues.remove(handle)
         handle.release()
 
@@ -140,10 +143,13 @@ class ClDriver:
 
     def create_buffer(self, nbytes: int) -> Memory:
         if self.shared:
-            return self._wrap_host(host_bytes(nbytes))
-        flags = cl.mem_flags.READ_WRITE
-        pointer = create(QUICK, "CreateBuffer", self._context.pointer, flags, nbytes, None)
-        return self._own(ClMemory(pointer))
+            memory = self._wrap_host(host_bytes(nbytes))
+        else:
+            flags = cl.mem_flags.READ_WRITE
+            pointer = create(QUICK, "CreateBuffer", self._context.pointer, flags, nbytes, None)
+            memory = self._own(ClMemory(pointer))
+        self._pooled.add(memory.pointer)
+        return memory
 
     def share_array(self, array: NDArray) -> Memory:
         alignment = max(device.alignment for device in self.devices)
@@ -182,10 +188,16 @@ class ClDriver:
             described = images.format_and_descriptor(spec, buffer)
             flags = cl.mem_flags.READ_WRITE if base is None else 0
             pointer = create(SLOW, "CreateImage", self._context.pointer, flags, *described, None)
-        except BaseException:
-            if part is not None:
-                part.release()
-            raise
+        except AclError as error:
+            if part is None:
+                raise
+            part.release()
+            if getattr(error, "code", None) != cl.status_code.INVALID_MEM_OBJECT:
+                raise
+            raise UnsupportedConfigError(
+                f"{self.devices[0].name} makes images only from the start of a tensor, not of a "
+                "view that starts later: copyto() an image of its own"
+            ) from None
         image = ClMemory(pointer, None if base is None else base.host)
         image.format = (spec.dtype, spec.channels, spec.normalized)
         image.pixel = spec.channels * spec.dtype.itemsize
@@ -338,9 +350,15 @@ class ClDriver:
                 "a tensor's buffer must be readable by kernels and open to the host, "
                 "so it cannot be WRITE_ONLY or have HOST_* flags"
             )
+        root = buffer.associated_memobject
+        if (buffer if root is None else root).int_ptr in self._pooled:
+            raise InvalidArgumentError(
+                "that buffer overlaps a tensor of this context, and two tensors would not keep "
+                "order on it: take views"
+            )
         call(QUICK, "RetainMemObject", buffer.int_ptr)
         memory = self._own(ClMemory(buffer.int_ptr, None, buffer))
-        if (root := buffer.associated_memobject) is not None:
+        if root is not None:
             memory.root, memory.base = root.int_ptr, buffer.offset
         place = (memory.root, memory.base)
         if buffer.flags & flags.USE_HOST_PTR:  # it could overlap an imported NumPy array

@@ -56,7 +56,7 @@ class ClMemory(Memory):
 
     def window(self, offset: int, nbytes: int) -> ClMemory:
         window = self.windows.pop((offset, nbytes), None)
-        window = window or ClMemory(self.sub_buffer(offset, nbytes))
+        window = window or ClMemory(self.sub_buffer(offset, nbytes), self.host)
         self.windows[offset, nbytes] = window  # now the most recently used
         return window
 
@@ -68,6 +68,7 @@ class ClMemory(Memory):
     def export(self) -> Any:
         if self.exported is None:
             self.exported = cl.MemoryObject.from_int_ptr(self.pointer)
+            self.exported.aclasync_host = self.host  # which must live as long as a user keeps it
         return self.exported
 
     def release(self, library: dict[str, Any] = SLOW) -> None:
