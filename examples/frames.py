@@ -66,7 +66,7 @@ def reference(grey: Grey) -> NDArray[np.float64]:
     """The same edges by SciPy, in double precision."""
     blurred = ndimage.gaussian_filter(grey, SIGMA, radius=RADIUS, mode="nearest", output=float)
     dx, dy = (ndimage.correlate(blurred, weights, mode="nearest") for weights in (SOBEL, SOBEL.T))
-    return np.minimum(np.hypot(dx, dy), 1)
+    return np.asarray(np.hypot(dx, dy).clip(max=1))
 
 
 def check_and_save(

@@ -73,7 +73,8 @@ async def run(frames: Sequence[Frame], out: Path, device: str | None) -> bool:
     async with Context(device=device) as ctx:
         program = await ctx.build(SOURCE)
         async with ctx.stream(partial(process, program, out), frames) as verdicts:
-            return await command.report(frames, verdicts)
+            went_well = await command.report(frames, verdicts)
+    return went_well
 
 
 if __name__ == "__main__":

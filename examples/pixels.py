@@ -35,7 +35,7 @@ def from_array(samples: NDArray[Any]) -> Grey:
         if channels < 3:
             grey = samples[..., 0].astype(np.float64)
         else:
-            grey = sum(samples[..., index] * weight for index, weight in enumerate(LUMA))
+            grey = np.einsum("yxc,c->yx", samples[..., :3], LUMA)
         if channels in (2, 4):
             white = np.iinfo(samples.dtype).max if samples.dtype.kind in "ui" else 1
             grey = white + (grey - white) * (samples[..., -1] / white)
@@ -44,7 +44,7 @@ def from_array(samples: NDArray[Any]) -> Grey:
         raise ValueError("it has no finite pixel")
     low, high = grey.min(where=finite, initial=np.inf), grey.max(where=finite, initial=-np.inf)
     grey[~finite] = low
-    return ((grey - low) / (high - low or 1)).astype(np.float32)
+    return np.asarray((grey - low) / (high - low or 1), np.float32)
 
 
 def to_png(grey: Grey) -> bytes:

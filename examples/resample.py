@@ -63,7 +63,8 @@ async def run(frames: Sequence[Frame], out: Path, device: str | None) -> bool:
         program = await ctx.build(SOURCE)
         sampler = await ctx.sampler(normalized=False, addressing="clamp_to_edge", filter="linear")
         async with ctx.stream(partial(resample, program, sampler, out), frames) as verdicts:
-            return await command.report(frames, verdicts)
+            went_well = await command.report(frames, verdicts)
+    return went_well
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from dataclasses import asdict, dataclass, fields
 import uvicorn
 from anyio import create_task_group, fail_after, sleep, to_thread
 from edges import EdgeDetector
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from pixels import from_pillow, to_png
 from starlette import types as asgi
 from starlette.applications import Starlette
@@ -158,7 +158,7 @@ def decoding() -> Iterator[None]:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise HTTPException(413, "the picture has too many pixels") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise HTTPException(400, f"the body must be a picture: {', '.join(FORMATS)}") from error
     except Exception as error:
         raise HTTPException(400, f"cannot read the picture: {error}") from error

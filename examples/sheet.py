@@ -39,7 +39,8 @@ def draw(entries: Sequence[Entry], heading: str, path: Path) -> None:
     margins = {"left": 0.01, "right": 0.99, "top": 1 - 0.75 / height, "bottom": 0.3 / height}
     cells = figure.add_gridspec(down, across, wspace=0.06, hspace=0.35, **margins)
     for index, entry in enumerate(entries):
-        before, after, counts = cells[index].subgridspec(1, 3, wspace=0.06).subplots()
+        panels = cells[index].subgridspec(1, 3, wspace=0.06)
+        before, after, counts = (figure.add_subplot(panels[0, column]) for column in range(3))
         before.set_title(entry.title, loc="left", fontsize=9, parse_math=False)
         before.imshow(entry.before, cmap="gray", vmin=0, vmax=1)
         after.imshow(entry.after, cmap="magma", vmin=0)

@@ -1,7 +1,10 @@
 """Where the examples' frames come from: a folder of yours, or the pictures inside scikit-image."""
 
+import json
+import math
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +16,7 @@ from pixels import Grey, from_array, from_pillow
 
 TIFF = (".tif", ".tiff")
 SUFFIXES = (".png", *TIFF, ".jpg", ".jpeg")
+COLOURS: dict[int, int] = {tifffile.PHOTOMETRIC.MINISBLACK: 1, tifffile.PHOTOMETRIC.RGB: 3}
 
 # As the documentation of skimage.data credits them.
 SAMPLES = {
@@ -71,11 +75,13 @@ class Frame:
 def _load_tiff(path: Path, index: int) -> Grey:
     """tifffile reads every type of number; Pillow reads palettes, CMYK, LZW and JPEG."""
     with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages[index].aspage()
-        colours = {tifffile.PHOTOMETRIC.MINISBLACK: 1, tifffile.PHOTOMETRIC.RGB: 3}
-        extra = [kind for kind in page.extrasamples if kind == tifffile.EXTRASAMPLE.UNASSALPHA]
+        try:
+            page = tiff.pages[index].aspage()
+        except IndexError:
+            raise ValueError("the file has no entry for that page") from None
+        alpha = [kind for kind in page.extrasamples if kind == tifffile.EXTRASAMPLE.UNASSALPHA]
         if (
-            colours.get(page.photometric) == page.samplesperpixel - len(extra)
+            COLOURS.get(page.photometric) == page.samplesperpixel - len(alpha)
             and page.compression in tifffile.TIFF.DECOMPRESSORS
             and page.predictor in tifffile.TIFF.UNPREDICTORS
             and page.bitspersample in (1, 8, 16, 32, 64)
@@ -91,11 +97,16 @@ def _load_tiff(path: Path, index: int) -> Grey:
 def _pages(path: Path) -> Iterable[int | None]:
     if path.suffix.lower() not in TIFF:
         return [None]
-    try:
-        with tifffile.TiffFile(path) as tiff:
-            count = len(tiff.pages)
-    except Exception:  # loading it will say what is wrong
-        return [None]
+    count = 1
+    # If it is damaged, loading it will say how.
+    with suppress(Exception), tifffile.TiffFile(path) as tiff:
+        count = len(tiff.pages)
+        # A stack that was cut short still says how long it was: its lost pages are reported.
+        if tiff.is_imagej:
+            count = max(count, (tiff.imagej_metadata or {}).get("images", 0))
+        elif tiff.is_shaped:
+            shape = json.loads(tiff.pages.first.description)["shape"]
+            count = max(count, math.prod(shape) // tiff.pages.first.size)
     return range(count) if count > 1 else [None]
 
 

@@ -134,6 +134,19 @@ def test_a_frame_decodes_to_its_grey_levels(name, folder):
     np.testing.assert_allclose(frame.load(), stretched(levels), atol=1e-6)
 
 
+@pytest.mark.parametrize("imagej", [False, True])
+def test_the_lost_pages_of_a_stack_are_reported(folder, imagej):
+    from sources import UnreadableError, find_frames
+
+    path = folder / "stack.tif"
+    tifffile.imwrite(path, np.stack([WIDE] * 6), imagej=imagej)
+    os.truncate(path, path.stat().st_size // 2)
+    first, *_, last = find_frames(folder)
+    np.testing.assert_allclose(first.load(), stretched(PIECE), atol=1e-6)
+    with pytest.raises(UnreadableError, match=r"stack\.tif\.page6: the file has no entry"):
+        last.load()
+
+
 @pytest.mark.skipif(IS_OCLGRIND, reason="a simulator is too slow for whole pictures")
 def test_the_demo_needs_no_arguments(tmp_path):
     demo = [sys.executable, "-W", "error", EXAMPLES / "frames.py"]
