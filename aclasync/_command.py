@@ -14,7 +14,8 @@ WITHDRAWN  it is as if it had never been called
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import takewhile
 from typing import Any, Final, TypeAlias
 
 HELD: Final = 0
@@ -132,17 +133,19 @@ class Command:
 
     def is_needed(self) -> bool:
         """Whether a command that has not ended would give another result without this one."""
-        for other in self.dependants or ():
-            if other.state >= DONE:
-                continue
-            if self in other.after:
+        dependants = [other for other in self.dependants or () if other.state < DONE]
+        if any(self in other.after for other in dependants):
+            return True
+        for storage, lo, hi, mode in self.uses:
+            later: Iterable[Command] = dependants
+            if storage.hazards.coarse:  # then an edge may lead through a writer of other bytes
+                later = takewhile(lambda other: other is not self, reversed(storage.commands))
+            if mode & WRITES and any(
+                used is storage and a < hi and lo < b and not how & REPLACES
+                for other in later
+                for used, a, b, how in other.uses
+            ):
                 return True
-            for storage, lo, hi, mode in self.uses:
-                if mode & WRITES and any(
-                    s is storage and a < hi and lo < b and not m & REPLACES
-                    for s, a, b, m in other.uses
-                ):
-                    return True
         return False
 
 

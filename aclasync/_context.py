@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from threading import get_ident
 from types import MappingProxyType
 from typing import Any, TextIO, TypeVar
 
@@ -135,6 +136,8 @@ class Context(Scope):
         """Return a snapshot. It works after the block has ended too."""
         runtime = self._runtime
         pool = runtime.pool
+        if runtime.thread == get_ident():
+            runtime.host.collect()
         return Statistics(
             bytes_in_use=pool.in_use,
             bytes_pooled=pool.total - pool.in_use,

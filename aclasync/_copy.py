@@ -69,7 +69,7 @@ def make_fill(channel: Any, tensor: Any, value: Any) -> Command:
     layout, memory = target._layout, target._storage.memory
     # An image, or a region of one, also takes a value for each channel.
     is_colour = isinstance(value, (tuple, list, np.ndarray)) and layout.dtype.names is None
-    parts = list(value) if is_colour and getattr(value, "ndim", 1) else [value]
+    parts = list(value) if is_colour and getattr(value, "ndim", None) != 0 else [value]
     try:
         if len(parts) != 1 and (len(parts),) != layout.shape[-1:]:
             raise ValueError("it takes one value, or one for each place on its last axis")

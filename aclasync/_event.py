@@ -38,7 +38,10 @@ class Event:
         command, runtime = self._command, self._runtime
         if runtime.thread != threading.get_ident():
             runtime.check_thread()
-        await runtime.waiter.wait(command)
+        if runtime.closed and command.state >= DONE:
+            await Loop().checkpoint()  # its own loop may be gone
+        else:
+            await runtime.waiter.wait(command)
         if command.state != DONE:
             raise_outcome(command)
 

@@ -17,11 +17,11 @@ class Hazards:
     they are met, and swept out whenever the table has doubled.
     """
 
-    __slots__ = ("_budget", "_coarse", "_readers", "_size", "_starts", "_writers")
+    __slots__ = ("_budget", "_readers", "_size", "_starts", "_writers", "coarse")
 
     def __init__(self, size: int, *, coarse: bool = False) -> None:
         self._size = size
-        self._coarse = coarse  # every use counts as one of the whole allocation
+        self.coarse = coarse  # every use counts as one of the whole allocation
         self.clear()
 
     def clear(self) -> None:
@@ -41,7 +41,7 @@ class Hazards:
         if self._budget < 0:
             self._sweep()
         writers, readers = self._writers, self._readers
-        if hi - lo == self._size or self._coarse:
+        if hi - lo == self._size or self.coarse:
             first, end = 0, len(writers)
         else:
             first, end = self._cut(lo), self._cut(hi)

@@ -53,7 +53,7 @@ def make_launch(
     values: list[Any] = []
     uses: list[Use] = []
     holds: dict[Lifetime, None] = {channel: None, kernel._life: None}
-    unusual = kernel._cold
+    unusual = bool(kernel._cold)
     try:
         for parameter, arg in zip(parameters, args):  # noqa: B905
             if parameter.kind == VALUE:
@@ -86,7 +86,7 @@ def make_launch(
     command = Command(kernel._label, run, lane, uses, holds, channel.owner, False)
     if unusual:
         kernel._check_local_memory(sum([v for v in values if type(v) is int]), sizes[3])
-        if kernel._cold or any(type(value) is _Bounce for value in values):
+        if sizes[3] in kernel._cold or any(type(value) is _Bounce for value in values):
             _plan(runtime, command, kernel, values, grid)
     if 0 in grid[0]:
         command.run, command.strict = None, True
@@ -149,7 +149,7 @@ def _plan(
     runtime: Runtime, command: Command, kernel: Kernel, values: list[Any], grid: Grid
 ) -> None:
     """Put copies to and from aligned buffers around the launch."""
-    driver = runtime.need_driver("launch")
+    driver, device = runtime.need_driver("launch"), command.lane.kind[0]
     modes: dict[tuple[Any, int, int], int] = {}  # the same view, given twice, gets one copy
     for value in values:
         if type(value) is _Bounce:
@@ -166,7 +166,7 @@ def _plan(
 
     def launch(values: list[Any], queue: Any, after: Any) -> Any:
         event = driver.launch(kernel._handle, values, grid, queue, after)
-        kernel._cold = False
+        kernel._cold.discard(device)
         return event
 
     def make_steps(buffers: list[Memory]) -> list[Enqueue]:
@@ -181,4 +181,10 @@ def _plan(
                 after.append(partial(driver.copy, *view, *copy))
         return [*before, partial(launch, bound), *after]
 
-    plan(runtime, command, make_steps, [hi - lo for _, lo, hi in modes], lambda: kernel._cold)
+    plan(
+        runtime,
+        command,
+        make_steps,
+        [hi - lo for _, lo, hi in modes],
+        lambda: device in kernel._cold,
+    )

@@ -8,8 +8,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from ._budget import Account
-from ._errors import ClosedError, InvalidObjectStateError
-from ._loop import Signal, atomic, gravest
+from ._errors import ClosedError, DeviceError, InvalidObjectStateError
+from ._loop import Signal, atomic, gravest, is_cancellation
 from ._owner import Owner
 from ._queue import Channel, Commands
 from ._reporting import combine
@@ -141,6 +141,9 @@ class Nursery(Commands):
         if was_sound and loss is not None and runtime.dispatcher.abandoned and not errors:
             loss.see(None)
             errors.append(loss.error)
+        if runtime.waiter.was_interrupted and outcome is not None and is_cancellation(outcome):
+            # That cancellation is how Ctrl-C travels, so the loss must not take its place.
+            errors = [error for error in errors if not isinstance(error, DeviceError)]
         owner.closed = True
         while self._callbacks:
             try:

@@ -102,7 +102,7 @@ class HostPool:
         return self.lease(self.take(layout.nbytes), layout)
 
     def take(self, nbytes: int) -> HostBlock:
-        self._collect()
+        self.collect()
         step = max(1 << nbytes.bit_length() >> 4, mmap.PAGESIZE)  # sizes at most 1/8 apart
         nbytes = max(-(-nbytes // step), 1) * step
         if alike := self._free.get(nbytes):
@@ -115,7 +115,8 @@ class HostPool:
         def on_end() -> None:  # in any thread, at any moment
             if not self._closed:
                 self._returned.append(block)
-                self._dispatcher.post(self._collect)
+                if not self._pool.will_trim:  # which collects it too, as the next `take` does
+                    self._dispatcher.post(self.collect)
 
         memory = np.asarray(Lease(block.memory, block, on_end))
         return np.ndarray(layout.shape, layout.dtype, memory)
@@ -140,7 +141,7 @@ class HostPool:
                     block.pin = self._driver.pin(block.memory)
                     self._pins[block] = None
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
         while self._returned and not self._closed:
             block = self._returned.popleft()
             nbytes = block.memory.nbytes
@@ -163,6 +164,7 @@ class HostPool:
             self._pool.discard(block.pin)
 
     def _trim(self, cutoff: float) -> bool:
+        self.collect()
         stale = []
         for nbytes, alike in tuple(self._free.items()):
             for block in [block for block in alike if block.since <= cutoff]:

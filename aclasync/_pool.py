@@ -66,7 +66,7 @@ class Pool:
         self._trash_bytes = 0
         self._trash_since = 0.0
         self._scratch = 0
-        self._timer_set = False
+        self.will_trim = False
         self._closed = False
 
     def take(self, key: Hashable, nbytes: int, account: Account) -> Block | None:
@@ -237,15 +237,15 @@ class Pool:
         self._dispatcher.place(errand)
 
     def trim_later(self) -> None:
-        if not self._timer_set and not self._closed:
-            self._timer_set = True
+        if not self.will_trim and not self._closed:
+            self.will_trim = True
             self._dispatcher.watcher.call_later(IDLE_AGE, self._ring)
 
     def _ring(self) -> None:
         self._dispatcher.post(self._trim)
 
     def _trim(self) -> None:
-        self._timer_set = False
+        self.will_trim = False
         if self._closed or self._dispatcher.loss is not None:
             return
         idle = not self._dispatcher.active

@@ -39,7 +39,9 @@ class Kernel:
         self._label = f"kernel {info.name}"
         self._parameters = [Parameter(declared) for declared in info.declarations]
         self._grids: dict[Any, Grid] = {}
-        self._cold = info.private_bytes > _ROOMY_STACK and not life.runtime.backend.shared
+        is_deep = info.private_bytes > _ROOMY_STACK and not life.runtime.backend.shared
+        # The devices on which its next launch may block.
+        self._cold = set(range(len(life.runtime.devices)) if is_deep else ())
 
     @property
     def name(self) -> str:

@@ -21,7 +21,7 @@ from typing import Any, Final, Self
 
 from ._command import Command, behind
 from ._errors import ClosedError, InvalidArgumentError, InvalidObjectStateError, LeakError
-from ._loop import atomic
+from ._loop import Loop, atomic
 from ._owner import Owner
 from ._runtime import Runtime
 from ._waiting import Patience
@@ -232,7 +232,7 @@ class Resource:
             life.state = DOOMED
             life.settle()
         if life.state == CLOSED or life.keepers:
-            await runtime.loop.checkpoint()
+            await Loop().checkpoint()  # its own loop may be gone
             return
         runtime.closing[life] = ((life,), None)
         await runtime.loop.checkpoint()

@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 GPU_SPIN = 2e-3  # seconds of polling before a task sleeps
 CPU_SPIN = 200e-6  # less on a CPU device, whose kernels need the core
-_MAX_SPINNERS = 128
 _GRACE = 0.25  # what busy work gets to finish after Ctrl-C in a teardown
 _CLOSING_TIME = 10.0  # the least that the driver gets to close an idle context
 
@@ -30,52 +29,68 @@ class Waiter:
         self.dispatcher = dispatcher
         self.loop = dispatcher.loop
         self.close_timeout = close_timeout
+        self.was_interrupted = False  # whether Ctrl-C is what lost the context
         self.spin = CPU_SPIN
         self.movers = Crew("transfer threads", 1)
         # The `async with` maps and borrows that each task has open.
         self.own_maps: dict[object, list[Command]] = {}
-        self._spinners = 0
+        self._poller: object = None  # the one wait that polls between checkpoints, for all
+        self._standing_by: dict[object, Signal] = {}  # waits that can take over from it
 
     async def wait(
         self, command: Command, goal: int = DONE, patience: Patience | None = None
     ) -> None:
         """Wait until ``command`` has reached the state ``goal``. Always a checkpoint."""
         await self.loop.checkpoint()
-        if command.state >= goal:
-            return
-        dispatcher = self.dispatcher
-        began = perf_counter()
-        self._spinners += 1
-        try:
-            while True:
-                alone = command.state == SUBMITTED and not command.deps
-                dispatcher.poll(command.lane if alone else None)
-                if command.state >= goal:
-                    return
-                if (
-                    perf_counter() - began > self.spin
-                    or not dispatcher.active
-                    or command.state == RUNNING
-                    or self.movers.running  # they need the GIL, and the cores
-                    or self._spinners > _MAX_SPINNERS
-                ):
-                    break
-                await self.loop.checkpoint()
-        finally:
-            self._spinners -= 1
+        if command.state < goal:
+            is_alone = command.state == SUBMITTED and not command.deps
+            self.dispatcher.poll(command.lane if is_alone else None)
+            if command.state < goal:
+                await self._linger(command, goal, patience)
+
+    async def _linger(self, command: Command, goal: int, patience: Patience | None) -> None:
+        """Poll for a while, or stand by while another task does; then rely on the watcher."""
+        dispatcher, began = self.dispatcher, perf_counter()
         self.loop.check_running()
         if command.state == HELD and self.own_maps:
             self.refuse_own_map([command])
+        signal = command.signal = command.signal or Signal(self.loop)
+        ticket = object()
+        try:
+            while (
+                command.state < goal
+                and dispatcher.active
+                and command.state != RUNNING
+                and not self.movers.running  # they need the GIL, and the cores
+                and perf_counter() - began < self.spin
+            ):
+                if self._poller is None:
+                    self._poller = ticket
+                if self._poller is ticket:
+                    await self.loop.checkpoint()
+                    dispatcher.poll()
+                    continue
+                if patience is not None and patience.has_timeout:
+                    patience.arm()  # standing by lasts for as long as others keep polling
+                self._standing_by[ticket] = signal
+                await signal.wait()
+                self._standing_by.pop(ticket, None)
+        finally:
+            self._standing_by.pop(ticket, None)
+            if self._poller is ticket:
+                self._poller = None
+            if self._poller is None and self._standing_by:
+                self._standing_by.popitem()[1].wake()
+        if command.state >= goal:
+            return
         if patience is not None:
             patience.arm()
-        if command.signal is None:
-            command.signal = Signal(self.loop)
         if dispatcher.active:
             dispatcher.watcher.hurry(began)
         dispatcher.parked += 1
         try:
             while command.state < goal:
-                await command.signal.wait()
+                await signal.wait()
         finally:
             dispatcher.parked -= 1
 
@@ -195,6 +210,10 @@ class Patience:
             interrupts.discard(self._on_signal)
             self._waiter.dispatcher.watcher.cancel(self._run_out)
 
+    @property
+    def has_timeout(self) -> bool:
+        return self._timeout is not None
+
     def arm(self) -> None:
         """Start the clock. Put off until a task sleeps, since most teardowns never do."""
         if not self._armed:
@@ -246,4 +265,5 @@ class Patience:
     def _give_up(self) -> None:
         if self._armed and perf_counter() >= self._deadline:
             error = DeviceLostError(f"{self._reason}; its memory is left until the process ends")
+            self._waiter.was_interrupted |= self._reason.startswith("Ctrl-C")
             self._waiter.dispatcher.lose(error, abandon=True)

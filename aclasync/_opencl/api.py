@@ -79,6 +79,8 @@ _PROTOTYPES = {
     for kind in ("CommandQueue", "Context", "Event", "Kernel", "MemObject", "Program", "Sampler")
 }
 _TYPES: dict[str, Any] = {"p": c_void_p, "u": c_uint32, "z": c_size_t, "f": c_uint64, "e": c_int32}
+# Every launch makes these calls, so their callers pass C values, which saves the conversions.
+_UNCONVERTED = ("EnqueueNDRangeKernel", "Flush")
 
 # Codes after which nothing more will work. NVIDIA gives -9999 after a kernel's illegal access.
 _FATAL = (-9999, cl.status_code.DEVICE_NOT_AVAILABLE, cl.status_code.INVALID_COMMAND_QUEUE)
@@ -91,7 +93,8 @@ def _bind(library: ctypes.CDLL) -> dict[str, Any]:
         result, parameters = prototype.split()
         functions[name] = function = library[f"cl{name}"]
         function.restype = _TYPES[result]
-        function.argtypes = [_TYPES[kind] for kind in parameters + "p" * (result == "p")]
+        if name not in _UNCONVERTED:
+            function.argtypes = [_TYPES[kind] for kind in parameters + "p" * (result == "p")]
     return functions
 
 

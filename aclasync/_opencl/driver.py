@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_void_p
 from typing import Any, TypeVar
@@ -75,6 +76,11 @@ class ClDriver:
         self._pooled: set[int] = set()  # the buffers that are not for users to import
         self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
         self._has_lent = False
+        # PoCL 3 allocates memory at its first use, and crashes if two threads get there at once.
+        self._first_use = threading.Lock()
+        self._flags = cl.mem_flags.READ_WRITE
+        if all(map(_is_plain_cpu, devices)):
+            self._flags |= cl.mem_flags.ALLOC_HOST_PTR
         self._new_event = c_void_p()  # for launches, which the gate lets through one at a time
         self._new_event_place = byref(self._new_event)
         try:
@@ -145,8 +151,9 @@ class ClDriver:
         if self.shared:
             memory = self._wrap_host(host_bytes(nbytes))
         else:
-            flags = cl.mem_flags.READ_WRITE
-            pointer = create(QUICK, "CreateBuffer", self._context.pointer, flags, nbytes, None)
+            pointer = create(
+                QUICK, "CreateBuffer", self._context.pointer, self._flags, nbytes, None
+            )
             memory = self._own(ClMemory(pointer))
         self._pooled.add(memory.pointer)
         return memory
@@ -186,7 +193,7 @@ class ClDriver:
         buffer = 0 if base is None else (part or base).pointer
         try:
             described = images.format_and_descriptor(spec, buffer)
-            flags = cl.mem_flags.READ_WRITE if base is None else 0
+            flags = self._flags if base is None else 0
             pointer = create(SLOW, "CreateImage", self._context.pointer, flags, *described, None)
         except AclError as error:
             if part is None:
@@ -237,12 +244,13 @@ class ClDriver:
     def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
         flags = _OUT_OF_ORDER * out_of_order | _PROFILING * profiling
         owners = (self._context.pointer, self._cl_devices[device].int_ptr)
-        queue = Handle("CommandQueue", create(SLOW, "CreateCommandQueue", *owners, flags))
+        pointer = create(SLOW, "CreateCommandQueue", *owners, flags)
+        queue = Handle("CommandQueue", pointer, None, device)
         self._queues.append(queue)
         return self._own(queue)
 
     def flush(self, queue: Any) -> None:
-        if code := QUICK["Flush"](queue.pointer):
+        if code := QUICK["Flush"](queue.value):
             raise failure("clFlush", code)
 
     def finish(self, queue: Any) -> None:
@@ -268,28 +276,19 @@ class ClDriver:
         return queued, start, end
 
     def launch(self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Any) -> Any:
-        current = kernel.values
-        for index, value in enumerate(values):
-            if type(value) is Window:
-                memory: Any = value.memory
-                memory.prune()
-                value = memory.window(value.offset, value.nbytes)
-            if value != current[index]:
-                kernel.set_argument(index, value)
+        if values != kernel.values:
+            kernel.set_arguments(values)
         if grid is not kernel.grid:
             kernel.set_grid(grid)
-        waits = pointers([event.int_ptr for event in after]) if after else None
-        code = (QUICK if kernel.warm else SLOW)["EnqueueNDRangeKernel"](
-            queue.pointer,
-            kernel.pointer,
-            *kernel.grid_arguments,
-            len(after) if after else 0,
-            waits,
-            self._new_event_place,
-        )
-        if code:
+        handle, axes, offset, total, local = kernel.grid_arguments
+        count, waits = (len(after), pointers([e.int_ptr for e in after])) if after else (0, None)
+        is_warm = queue.device in kernel.warm
+        if code := (QUICK if is_warm else SLOW)["EnqueueNDRangeKernel"](
+            queue.value, handle, axes, offset, total, local, count, waits, self._new_event_place
+        ):
             raise failure("clEnqueueNDRangeKernel", code)
-        kernel.warm = True
+        if not is_warm:
+            kernel.warm.add(queue.device)
         return _wrap_event(self._new_event.value, False)
 
     def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
@@ -306,10 +305,12 @@ class ClDriver:
         name, args = moves.transfer_call(memory, box, address_of(host), up)
         return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
 
-    def transfer(self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any) -> None:
+    def transfer(self, memory: Any, box: Box, host: NDArray, up: bool, queue: Any) -> None:
         # Not a blocking enqueue, with which NVIDIA's threads get in each other's way.
         name, args = moves.transfer_call(memory, box, address_of(host), up)
-        event = enqueue(SLOW, name, None, queue.pointer, *args)
+        with contextlib.nullcontext() if memory.used else self._first_use:
+            event = enqueue(SLOW, name, None, queue.pointer, *args)
+            memory.used = True
         try:
             call(SLOW, "WaitForEvents", 1, pointers([event]))
         finally:
@@ -369,7 +370,7 @@ class ClDriver:
         self._check_ours(queue, cl.CommandQueue)
         device, flags = self._cl_devices.index(queue.device), queue.properties
         call(QUICK, "RetainCommandQueue", queue.int_ptr)
-        handle = self._own(Handle("CommandQueue", queue.int_ptr, queue))
+        handle = self._own(Handle("CommandQueue", queue.int_ptr, queue, device))
         return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
 
     def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
-from .._backend import Memory
+from .._backend import Memory, Window
 from .._types import NDArray
 from .api import QUICK, SLOW, call, cl, create, sizes
 
@@ -17,12 +18,14 @@ _POINTER_SIZE = ctypes.sizeof(c_void_p)
 class Handle:
     """A queue, a sampler or a context, with the pyopencl object that users were given for it."""
 
-    __slots__ = ("argument", "exported", "kind", "pointer")
+    __slots__ = ("argument", "device", "exported", "kind", "pointer", "value")
 
-    def __init__(self, kind: str, pointer: int, exported: Any = None) -> None:
+    def __init__(self, kind: str, pointer: int, exported: Any = None, device: int = 0) -> None:
         self.kind = kind
+        self.device = device
         self.pointer = pointer
-        self.argument = byref(c_void_p(pointer))
+        self.value = c_void_p(pointer)
+        self.argument = byref(self.value)
         self.exported = exported
 
     def export(self) -> Any:
@@ -38,12 +41,13 @@ class Handle:
 class ClMemory(Memory):
     """A buffer or an image. ``base`` is where a user's sub-buffer starts in ``root``."""
 
-    __slots__ = ("argument", "base", "exported", "height", "pointer", "root", "windows")
+    __slots__ = ("argument", "base", "exported", "height", "pointer", "root", "used", "windows")
 
     def __init__(self, pointer: int, host: NDArray | None = None, exported: Any = None) -> None:
         super().__init__(host)
         self.pointer = self.root = pointer
         self.base = 0
+        self.used = False  # by a transfer on a worker
         self.height = 1
         self.argument = byref(c_void_p(pointer))
         self.exported = exported
@@ -117,11 +121,20 @@ class ClKernel:
     def __init__(self, pointer: int, count: int) -> None:
         self.pointer = pointer
         self.values: list[Any] = [self] * count  # which equals no argument
-        self.warm = False  # the first launch may block, and then must not have the GIL
+        self.warm: set[int] = set()  # devices; a first launch may block, so it drops the GIL
         self.grid: Any = None
-        self.grid_arguments: tuple[Any, ...] = ()
+        self.grid_arguments: Any = None
 
-    def set_argument(self, index: int, value: Any) -> None:
+    def set_arguments(self, values: Sequence[Any]) -> None:
+        for index, value in enumerate(values):
+            if type(value) is Window:
+                memory: Any = value.memory
+                memory.prune()
+                value = memory.window(value.offset, value.nbytes)
+            if value != self.values[index]:
+                self._set_argument(index, value)
+
+    def _set_argument(self, index: int, value: Any) -> None:
         self.values[index] = self
         if type(value) is bytes:
             size, argument = len(value), value
@@ -134,7 +147,10 @@ class ClKernel:
 
     def set_grid(self, grid: Any) -> None:
         total, local, offset = (None if part is None else sizes(part) for part in grid)
-        self.grid, self.grid_arguments = grid, (len(grid[0]), offset, total, local)
+        self.grid, self.grid_arguments = (
+            grid,
+            (c_void_p(self.pointer), len(grid[0]), offset, total, local),
+        )
 
 
 class ClProgram:
