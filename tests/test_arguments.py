@@ -83,7 +83,7 @@ async def test_vectors(echo, name, dtype, lanes):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("float2", "c8"), ("cfloat_t", "c8"), ("double2", "c16")]
+    ("name", "dtype"), [("float2", "c8"), ("cfloat_t", "c8"), ("phasor", "c8"), ("double2", "c16")]
 )
 async def test_complex_numbers(echo, name, dtype):
     for value in (1 - 2j, np.complex64(1 - 2j), np.complex128(1 - 2j), (1, -2)):

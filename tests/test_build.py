@@ -82,20 +82,26 @@ async def test_headers_that_are_guarded_circular_or_not_needed(scope, tmp_path):
     assert await answer_of(scope, [source, KERNEL], include_dirs=tmp_path) == 21
 
 
-@pytest.mark.parametrize(
-    ("source", "defines"),
-    [
-        ("#include HEADER", {"HEADER": '"one.h"'}),
-        (
-            '#if ONE\n#define H "one.h"\n#else\n#define H "two.h"\n#endif\n#include H',
-            {"ONE": True},
-        ),
-    ],
-    ids=["from defines", "conditional"],
-)
-async def test_a_header_that_a_macro_names(scope, tmp_path, source, defines):
-    write(tmp_path, {"one.h": "#define ANSWER 1", "two.h": "#define ANSWER 2"})
-    assert await answer_of(scope, [source, KERNEL], defines=defines, include_dirs=[tmp_path]) == 1
+INCLUDES = {
+    "a define": "#include GIVEN",
+    "conditional": '#if 1\n#define H "one.h"\n#else\n#define H "two.h"\n#endif\n#include H',
+    "a macro of a macro": "#define H GIVEN\n#include H",
+    "stringified": "#define QUOTE(name) #name\n#include QUOTE(one.h)",
+    "among comments": '/* a */ #include /* b */ "one.h"',
+    "if it exists": '#if __has_include("one.h")\n#include "one.h"\n#endif',
+}
+
+
+@pytest.mark.parametrize("lines", INCLUDES.values(), ids=INCLUDES)
+async def test_unusual_ways_to_name_a_header(scope, tmp_path, lines):
+    settings = {"defines": {"GIVEN": '"one.h"'}, "include_dirs": [tmp_path]}
+    for answer in (1, 3):  # the second would be stale if the cache did not know the header
+        write(tmp_path, {"one.h": f"#define ANSWER {answer}", "two.h": "#define ANSWER 2"})
+        assert await answer_of(scope, [lines, KERNEL], **settings) == answer
+
+
+async def test_texts_that_the_user_joined_may_each_have_a_byte_order_mark(scope):
+    assert await answer_of(scope, f"\ufeff#define ANSWER 1\n\ufeff{KERNEL}") == 1
 
 
 async def test_defines_keep_their_text_and_their_type(scope):

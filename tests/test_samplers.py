@@ -7,6 +7,7 @@ import pytest
 from aclasync import InvalidArgumentError
 
 from .kit import built, needs_images, noise, one_context, refused
+from .support import IS_OCLGRIND
 
 pytestmark = needs_images
 anyio_backend, root, scope = one_context()
@@ -14,6 +15,11 @@ program = built("""
 __kernel void look(image2d_t image, sampler_t sampler, __global const float2 *places,
                    __global float4 *out)
 { size_t i = get_global_id(0); out[i] = read_imagef(image, sampler, places[i]); }
+
+typedef sampler_t lens;
+typedef __read_only image2d_t picture;
+__kernel void corner(picture image, lens sampler, __global float4 *out)
+{ *out = read_imagef(image, sampler, (float2)(0.01f, 0.01f)); }
 """)
 
 HEIGHT, WIDTH = 4, 8
@@ -31,6 +37,8 @@ MODES += [(name, False) for name in SCIPY_MODES if "repeat" not in name]
 @pytest.mark.parametrize("filter", ["nearest", "linear"])
 @pytest.mark.parametrize(("addressing", "normalized"), MODES)
 async def test_every_mode_against_scipy(scope, program, addressing, normalized, filter):
+    if IS_OCLGRIND and (addressing, filter) == ("none", "linear"):
+        pytest.skip("the simulator does not interpolate without an addressing mode")
     ndimage = pytest.importorskip("scipy.ndimage")
     pixels = noise((HEIGHT, WIDTH, 4))
     # In pixels. Odd eighths lie on no border, and a GPU's 8-bit weights hold them exactly.
@@ -52,6 +60,13 @@ async def test_every_mode_against_scipy(scope, program, addressing, normalized, 
     centres = places.T[::-1] - 0.5
     expected = [ndimage.map_coordinates(pixels[..., c], centres, **options) for c in range(4)]
     np.testing.assert_allclose(await out.read(), np.transpose(expected), atol=0.01)
+
+
+async def test_typedefs_of_images_and_samplers(scope, program):
+    image, out = await scope.image((2, 2), "f4", channels=4), await scope.empty(4, "f4")
+    scope.fill(image, (1, 2, 3, 4))
+    scope.launch(program.corner, image, await scope.sampler(), out, global_size=1)
+    assert (await out.read()).tolist() == [1, 2, 3, 4]
 
 
 async def test_the_defaults_are_normalized_clamp_and_nearest(scope):

@@ -7,6 +7,7 @@ import pytest
 
 from aclasync import Context, InvalidArgumentError
 from aclasync._pinned import INLINE, PIECE
+from aclasync._transfer import _SMALLEST_PIECE
 
 from .kit import TARGETS, assert_holds, assert_same, noise, one_context, ramp, refused
 from .support import until
@@ -17,8 +18,8 @@ anyio_backend, root, scope = one_context(*TARGETS)
 SHAPES = {
     "small": (5, 7, 3),
     "recycled": (3, 211, INLINE // 4096),
-    "pieces": (7, 173, PIECE // 4096),
-    "rows longer than a piece": (2, 1, PIECE // 4 + 3),
+    "pieces": (7, 173, 1024),
+    "rows longer than a piece": (2, 1, _SMALLEST_PIECE // 4 + 3),
 }
 sizes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 small_and_large = pytest.mark.parametrize("size", [5, INLINE + 5])
@@ -83,19 +84,23 @@ async def test_arrays_with_no_axes_or_no_elements(scope, shape):
     await assert_holds(tensor, np.full(shape, 6, "i4"))
 
 
-@pytest.mark.parametrize("nbytes", [n + d for n in (1 << 16, INLINE, PIECE) for d in (-1, 0, 1)])
-async def test_sizes_at_the_border_of_two_paths(scope, nbytes):
-    array = noise(nbytes, np.uint8)
-    await assert_holds(await scope.upload(array), array)
+@pytest.mark.parametrize("border", [1 << 16, INLINE, _SMALLEST_PIECE, 4 * PIECE])
+async def test_sizes_at_the_border_of_two_paths(scope, border):
+    array = noise(border + 5, np.uint8)
+    for nbytes in (border - 1, border, border + 1, border + 5):
+        tensor = await scope.upload(array[-nbytes:])
+        await assert_holds(tensor, array[-nbytes:], nbytes)
+        await tensor.aclose()
 
 
-async def test_more_small_transfers_at_once_than_staging_blocks(scope):
+@pytest.mark.parametrize(("count", "nbytes"), [(200, 100), (16, _SMALLEST_PIECE)])
+async def test_more_transfers_at_once_than_staging_blocks(scope, count, nbytes):
     async def round_trip(seed):
-        array = noise(100 + seed, seed=seed)
+        array = noise(nbytes + seed, np.uint8, seed)
         await assert_holds(await scope.upload(array), array)
 
     async with scope.open_scope() as tasks:
-        for seed in range(200):
+        for seed in range(count):
             tasks.start_soon(round_trip, seed)
 
 

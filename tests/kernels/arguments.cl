@@ -6,6 +6,7 @@ typedef float real;
 typedef real metres;
 typedef unsigned char byte;
 typedef float4 quad;
+typedef cfloat_t phasor;
 typedef __global float *floats;
 typedef struct { uchar tag; float mass; int count; } particle;
 struct pair { short a, b; };
@@ -18,7 +19,7 @@ struct opaque;
 ECHO(char) ECHO(uchar) ECHO(short) ECHO(ushort) ECHO(int) ECHO(uint) ECHO(long) ECHO(ulong)
 ECHO(float) ECHO(real) ECHO(metres) ECHO(byte) ECHO(quad) ECHO(state) ECHO(either)
 ECHO(float2) ECHO(float3) ECHO(float4) ECHO(uchar3) ECHO(int8) ECHO(short16)
-ECHO(cfloat_t) ECHO(particle)
+ECHO(cfloat_t) ECHO(phasor) ECHO(particle)
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
