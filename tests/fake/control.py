@@ -49,15 +49,17 @@ class Injection:
 class Fake:
     """A machine with ``devices`` GPUs, each of which claims ``memory`` bytes.
 
-    With ``contagious``, a command fails if one in its wait list did, as OpenCL allows.
+    With ``contagious``, a command fails if one in its wait list did, as OpenCL allows. With
+    ``sluggish``, none ends while only the loop polls, so every wait goes to sleep.
     """
 
-    def __init__(self, seed=0, devices=1, memory=1 << 30, contagious=False):
+    def __init__(self, seed=0, devices=1, memory=1 << 30, contagious=False, sluggish=False):
         self.random = random.Random(seed)
         self.devices = devices
         self.memory = memory
         self.capacity = memory  # what can really be allocated: lower it to play another process
         self.contagious = contagious
+        self.sluggish = sluggish
         self.changed = threading.Condition()  # also the lock of the whole fake
         self.violations = []
         self.calls = []  # the name of each call that can fail, in order
@@ -72,7 +74,7 @@ class Fake:
         """Hold commands or slow calls by name; with no name, all commands.
 
         A command has its kernel's name, or is a "copy", "fill", "upload", "download" or "marker".
-        The slow calls are "open", "compile", "load", "pin", "release", "lend" and "close".
+        The slow calls are "open", "compile", "load", "pin", "release", "finish", "lend" and "close".
         """
         with self.changed:
             self.holds.append(hold := Hold(self, names))

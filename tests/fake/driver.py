@@ -21,7 +21,7 @@ from .objects import FakeEvent, FakeMemory, FakeQueue, Lent, Thing, lies_within
 
 ALIGNMENT = 512
 QUEUE_DEPTH = 340  # a further enqueue blocks
-STACK = 1024  # a kernel with more private memory stalls at its first launch
+STACK = 1024  # a kernel with more private memory stalls at its first launch on each device
 _IMAGE_KINDS = {"1d": 1, "1d_buffer": 1, "2d": 2, "1d_array": 2, "3d": 3, "2d_array": 3}
 
 
@@ -162,6 +162,9 @@ class FakeDriver:
                 self.fake.violate("a buffer of no bytes")
             return self._create("create_buffer", FakeMemory(nbytes))
 
+    def share_array(self, array):
+        self.fake.violate("share_array, though the device shares no memory with the host")
+
     def create_image(self, spec, backing):
         nbytes = math.prod(spec.shape) * spec.channels * spec.dtype.itemsize
         with self._gated("create_image", *[backing.memory] if backing else []):
@@ -205,7 +208,7 @@ class FakeDriver:
         with self._exclusive("load"):
             program = Thing("program")
             program.kernels = [
-                Thing("kernel", name=info.name, program=program, cold=info.private_bytes > STACK)
+                Thing("kernel", name=info.name, program=program, warm_on=set())
                 for info in compiled.kernels
             ]
             return self._create("load", program)
@@ -262,7 +265,8 @@ class FakeDriver:
 
     def launch(self, kernel, values, grid, queue, after):
         definition = KERNELS[kernel.name]
-        with self._exclusive("launch", "loop") if kernel.cold else self._gated("launch"):
+        is_cold = definition.private_bytes > STACK and queue.device not in kernel.warm_on
+        with self._exclusive("launch", "loop") if is_cold else self._gated("launch"):
             args, touches, uses = [], [], [kernel.program]
             for value, declared, writes in zip(
                 values, definition.declarations, definition.writes, strict=True
@@ -285,7 +289,7 @@ class FakeDriver:
                 return definition.function(*args)
 
             event = self._event("launch", kernel.name, queue, after, work, touches, uses)
-            kernel.cold = False
+            kernel.warm_on.add(queue.device)
             return event
 
     def _items(self, value, grid, itemsize, writes):
@@ -299,6 +303,8 @@ class FakeDriver:
     def copy(self, dst, to, src, at, queue, after):
         with self._gated("copy", dst, src):
             target, source = self._touch(dst, to, True), self._touch(src, at, False)
+            if None not in (dst.format, src.format) and dst.format != src.format:
+                self.fake.violate("a copy between images of two formats")
             if to.extent != at.extent or np.shares_memory(target.view, source.view):
                 self.fake.violate(f"a copy from {at} to {to} overlaps, or changes its extent")
 
@@ -360,6 +366,7 @@ class FakeDriver:
 
     def finish(self, queue):
         with self._slow("finish"):
+            self._check_alive("finish", queue)
             self.fake.count("finish")
             ours = [op for op in self.device.pending if op.queue is queue]
             self.device.flush(queue)
@@ -369,8 +376,9 @@ class FakeDriver:
     def is_done(self, event):
         with self.fake.changed:
             op = event.op
-            for _ in range(0 if op.ended else self.fake.random.choice((0, 0, 1, 1, 2, 8))):
-                self.device.step()
+            if not (op.ended or (self.fake.sluggish and on_loop())):
+                for _ in range(self.fake.random.choice((0, 0, 1, 1, 2, 8))):
+                    self.device.step()
             if op.ended:
                 self._outcome(op)
             return op.ended
@@ -401,6 +409,7 @@ class FakeDriver:
 
     def lend(self, window, shape, dtype, queue):
         with self._slow("lend"):
+            self._check_gate("lend", threading.current_thread())
             self._check_alive("lend", queue, *[window.memory] if window.nbytes else [])
             self.fake.count("lend")
             return Lent(self, window, dtype, queue)
@@ -408,7 +417,8 @@ class FakeDriver:
     def fill_for_user(self, window, pattern, queue):
         with self.fake.changed:
             box = Box(window.offset, window.nbytes)
-            self._enqueue("user", "fill", queue, None, *self._filling(window.memory, box, pattern))
+            filling = self._filling(window.memory, box, pattern)
+            return self._event("user", "fill", queue, None, *filling)
 
     def disarm(self, array):
         array.queue = None

@@ -40,6 +40,7 @@ class FakeMemory(Memory):
         else:
             self.bytes = backing.memory.bytes[backing.offset :][: backing.nbytes]
         if spec is not None:
+            self.format = (spec.dtype, spec.channels, spec.normalized)
             self.pixel = spec.channels * spec.dtype.itemsize
             self.row = spec.shape[-1] * self.pixel
 
@@ -78,7 +79,7 @@ class Lent:
 
     def fill(self, value):
         pattern = np.array(value, self._dtype).tobytes()
-        self._driver.fill_for_user(self._window, pattern, self.queue)
+        self.events.append(self._driver.fill_for_user(self._window, pattern, self.queue))
 
 
 def lies_within(inner, outer):
