@@ -103,8 +103,8 @@ class Array(Resource):
         source = self._same_shape(array, "the array")
         # Python's ints have no signedness of their own, so a list of them goes by value.
         by_value = isinstance(array, (int, list, tuple)) and source.dtype.kind == "i"
-        checked = (by_value and self.dtype.kind == "u") or cast_may_overflow(
-            source.dtype, self.dtype
+        checked = source.size > 0 and (
+            (by_value and self.dtype.kind == "u") or cast_may_overflow(source.dtype, self.dtype)
         )
         if checked and source.nbytes <= INLINE:
             check_fit(source, self.dtype)

@@ -129,7 +129,7 @@ class Driver(Backend, Protocol):
     """Queues, kernels and images. ``after`` lists events that the work must follow."""
 
     def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
-        """Gated on the loop; free on a worker."""
+        """Gated on the loop, but for a user who asks for ``cl_queue``; free on a worker."""
 
     def flush(self, queue: Any) -> None:
         """Gated."""

@@ -50,7 +50,7 @@ class Dispatcher:
         self.abandoned = False  # whether busy work was given up on, and may still be running
         self.wreckage: list[object] = []  # what such work may still touch
         # Set by the runtime. Asked when a command found no memory: will trying again help?
-        self.make_room: Callable[[Command, bool], bool] = lambda command, unprepared: False
+        self.make_room: Callable[[Command, Any], bool] = lambda command, error: False
         self.on_failure: Callable[[Command], None] = lambda command: None
         self.on_loss: Callable[[], None] = lambda: None
         self._ready: deque[Command] = deque()
@@ -60,6 +60,7 @@ class Dispatcher:
         self._starved: list[Command] = []
         self._ghosts: list[tuple[Command, Any]] = []
         self._finished: deque[Command] = deque()
+        self._flushers = Crew("driver calls", 4)
         self._allowance = _BURST
         self._busy = False
         self._nudged = False
@@ -216,7 +217,7 @@ class Dispatcher:
                     continue
             except Exception as unprepared:
                 self.gate.release()
-                self._refused(command, unprepared, unprepared=True)
+                self._refused(command, unprepared)
                 continue
             self._allowance -= 1 + command.weight
             try:
@@ -272,8 +273,9 @@ class Dispatcher:
         try:
             lane.flush(lane.queue)
         except AclError as error:
-            command.error = error
-            self.workers.run(partial(self._flush_by_waiting, lane))
+            command.error = error.with_traceback(None)  # which would keep the event alive
+            flush = Command("flush a queue", partial(self._flush_by_waiting, lane), self._flushers)
+            self.post(partial(self.place, flush))
         if not self.watcher.alert:
             self.watcher.rouse()
         if self.trace is not None:
@@ -294,9 +296,9 @@ class Dispatcher:
             loss = DeviceLostError(f"a queue is stuck: {error}", getattr(error, "code", None))
             self.post(partial(self.lose, loss))
 
-    def _refused(self, command: Command, error: Exception, *, unprepared: bool = False) -> None:
+    def _refused(self, command: Command, error: Exception) -> None:
         error.__traceback__ = error.__context__ = None  # they would keep driver objects alive
-        if isinstance(error, OutOfMemoryError) and self.make_room(command, unprepared):
+        if isinstance(error, OutOfMemoryError) and self.make_room(command, error):
             self._starved.append(command)
         else:
             command.error = error
@@ -332,7 +334,12 @@ class Dispatcher:
     def _worked(self, command: Command, crew: Crew, error: Any, seconds: float) -> None:
         crew.running -= 1
         command.duration = seconds
-        self.finish(command, error)
+        may_repeat = crew.repeatable and command.state == RUNNING and self.loss is None
+        if may_repeat and isinstance(error, OutOfMemoryError) and self.make_room(command, error):
+            command.state, command.vital = HELD, True  # it may have written a part
+            self._starved.append(command)
+        else:
+            self.finish(command, error)
         self._feed_crew(crew)
 
     # Other threads' way in

@@ -67,10 +67,11 @@ class Lane:
 class Crew:
     """A limit on how many commands of one kind have a thread at a time."""
 
-    __slots__ = ("backlog", "name", "running", "share")
+    __slots__ = ("backlog", "name", "repeatable", "running", "share")
 
-    def __init__(self, name: str, share: int) -> None:
+    def __init__(self, name: str, share: int, *, repeatable: bool = False) -> None:
         self.name = name
+        self.repeatable = repeatable  # its commands may be run again if they found no memory
         self.share = share
         self.running = 0
         self.backlog: deque[Command] = deque()

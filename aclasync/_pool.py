@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +17,7 @@ from ._backend import Backend, Memory
 from ._budget import Account
 from ._command import Command
 from ._dispatch import Dispatcher
-from ._errors import AclError, OutOfMemoryError
+from ._errors import AclError, DeviceLostError, OutOfMemoryError
 from ._lanes import Crew
 from ._loop import Signal
 from ._types import MIB, format_bytes
@@ -27,6 +28,10 @@ IDLE_AGE = 1.0  # seconds for which unused memory is kept if the device is idle
 BUSY_AGE = 5.0  # and if it is not
 _MAX_BLOCKS = 4096  # in the pool, and also among the handles that wait to be released
 _MAX_TRASH = 256 * MIB  # that may wait for a good moment
+
+
+class _NoScratchError(OutOfMemoryError):
+    fits = False  # once unused memory has gone back
 
 
 class Block:
@@ -123,29 +128,34 @@ class Pool:
     def take_scratch(self, sizes: Sequence[int], account: Account) -> list[Block]:
         """Return buffers for the length of one command: all of them, or an error."""
         blocks: list[Block] = []
-        self._scratch += 1
         try:
             for nbytes in sizes:
                 if (block := self.take_buffer(nbytes, account)) is None:
-                    raise self.no_room(sum(sizes), "a temporary copy", account)
+                    break
                 blocks.append(block)
-        except BaseException:
-            self._scratch -= 1
+            else:
+                self._scratch += 1
+                taken, blocks = blocks, []
+                return taken
+        finally:
             for block in blocks:
                 self.give(block, quietly=True)
-            raise
-        return blocks
+        error = _NoScratchError(*self.no_room(sum(sizes), "a temporary copy", account).args)
+        error.fits = sum(sizes) <= account.room()
+        raise error
 
     def give_scratch(self, blocks: list[Block]) -> None:
         self._scratch -= 1
         while blocks:
             self.give(blocks.pop())
 
-    def make_room(self, command: Command, wants_scratch: bool) -> bool:
+    def make_room(self, command: Command, error: OutOfMemoryError) -> bool:
         """Free what can be freed for a command that found no memory; say whether to retry."""
-        if wants_scratch and self._scratch:
+        if isinstance(error, _NoScratchError):
+            return self.lends_scratch or (error.fits and self.give_way())
+        if self.releasing:
             return True
-        command.tries += 1
+        command.tries += 1  # the driver refused, and may go on refusing
         return command.tries <= 2 and self.give_way()
 
     def give_way(self) -> bool:
@@ -224,6 +234,8 @@ class Pool:
                 for handle in handles:
                     try:
                         self._backend.release(handle)
+                    except DeviceLostError as error:
+                        self._dispatcher.post(partial(self._dispatcher.lose, error))
                     except AclError as error:
                         _log.warning("the driver did not take an object back: %s", error)
 

@@ -19,6 +19,7 @@ from ._command import Command, Failure, behind
 from ._dispatch import Dispatcher
 from ._errors import (
     ClosedError,
+    DeviceLostError,
     InvalidArgumentError,
     InvalidObjectStateError,
     InvalidTargetError,
@@ -66,7 +67,7 @@ class Runtime:
         self.dispatcher.on_failure = self._report
         self.dispatcher.on_loss = self._wake_after_loss
         self.waiter = Waiter(self.dispatcher, settings.close_timeout)
-        self.waiter.movers = Crew("transfer threads", THREADS)
+        self.waiter.movers = Crew("transfer threads", THREADS, repeatable=True)
         self.chores = Crew("driver calls", 4)
         self.compilers = Crew("compiler", 4)
         self.host_tasks = Crew("host tasks", HOST_TASK_THREADS)
@@ -157,7 +158,13 @@ class Runtime:
                 return fn()
 
         self.check()
-        handle: T = await self.waiter.offload(self.chores, label, call, pool.discard)
+        try:
+            handle: T = await self.waiter.offload(self.chores, label, call, pool.discard)
+        except OutOfMemoryError:
+            if not await self._empty_pool():
+                raise
+            self.check()
+            handle = await self.waiter.offload(self.chores, label, call, pool.discard)
         try:
             self.check()
             owner.check()
@@ -225,11 +232,12 @@ class Runtime:
                 else:
                     block = pool.take(key, nbytes, account)
             except OutOfMemoryError:
-                if refused or not pool.give_way():
+                if refused or not await self._empty_pool():
                     raise
                 refused = True
-                while pool.releasing:
-                    await pool.changed.wait()
+                continue
+            except DeviceLostError as error:
+                self.dispatcher.lose(error)
                 continue
             if block is not None:
                 return block
@@ -242,6 +250,13 @@ class Runtime:
                     ring = partial(self.dispatcher.post, pool.changed.wake)
                     self.dispatcher.watcher.call_later(deadline - perf_counter(), ring)
             await pool.changed.wait()
+
+    async def _empty_pool(self) -> bool:
+        """The driver has refused memory. Give it all that is unused; say whether there was any."""
+        had_some = self.pool.give_way()
+        while self.pool.releasing:
+            await self.pool.changed.wait()
+        return had_some
 
     def _is_coming(self, nbytes: int, account: Account) -> bool:
         """Whether enough memory will come back with no help from any user's task."""

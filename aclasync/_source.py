@@ -23,8 +23,8 @@ from ._errors import InvalidArgumentError
 
 _STAND_IN = "aclasync_file_{}_"
 _HEADER_FOLDER = "@aclasync_headers@"
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include\b[ \t]*)("[^"\n]+"|<[^>\n]+>|\w+)', re.M)
-_PATH_MACRO = re.compile(r'^([ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+)("[^"\n]+"|<[^>\n]+>)', re.M)
+_BLANK = r"(?:[ \t]|/\*(?:(?!\*/).)*\*/)*"
+_INCLUDE = re.compile(rf'^({_BLANK}#{_BLANK}include\b{_BLANK})("[^"\n]+"|<[^>\n]+>)?', re.M)
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
 _QUOTED_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|/\*.*?\*/|//.*""")
 
@@ -36,17 +36,39 @@ class Source(NamedTuple):
     headers: Sequence[str]
     options: str
     names: Sequence[str]
-    is_whole: bool = True  # False if the compiler may find a header that is not among `headers`
+    # Empty unless a macro or __has_include names a header, which only the compiler can follow.
+    # It then searches these folders itself, and the result must not be cached.
+    folders: Sequence[Path] = ()
 
-    def write_headers(self, folder: Path) -> str:
-        """Put the headers into ``folder``, and return the text that includes them from there."""
+    def write_headers(self, scratch: Path) -> tuple[str, str]:
+        """Put the headers into ``scratch``. Return the text and the options that find them."""
         for index, header in enumerate(self.headers):
-            text = header.replace(_HEADER_FOLDER, str(folder))
-            (folder / f"{index}.h").write_text(text, "utf-8", "replace")
-        return self.text.replace(_HEADER_FOLDER, str(folder))
+            text = header.replace(_HEADER_FOLDER, str(scratch))
+            (scratch / f"{index}.h").write_text(text, "utf-8", "replace")
+        text, options = self.text.replace(_HEADER_FOLDER, str(scratch)), self.options
+        for index, folder in enumerate(self.folders):
+            (link := scratch / f"aclasync_folder_{index}_").symlink_to(folder.absolute())
+            options += f" -I {link}"  # a new path each time, which drivers' own caches notice
+        return text, options
 
     def restore_names(self, log: str) -> str:
-        return re.sub(_STAND_IN.format(r"(\d+)"), lambda match: self.names[int(match[1])], log)
+        # Oclgrind ignores #line, and names the text and the copies of the headers instead.
+        log = re.sub(r"\binput\.cl:(\d+)", lambda m: _locate(self.text, int(m[1])), log)
+        log = re.sub(
+            r"\S*/aclasync_build_\w+/(\d+)\.h:(\d+)",
+            lambda m: _locate(self.headers[int(m[1])], int(m[2])),
+            log,
+        )
+        log = re.sub(r"\S*/aclasync_folder_(\d+)_", lambda m: str(self.folders[int(m[1])]), log)
+        return re.sub(_STAND_IN.format(r"(\d+)"), lambda m: self.names[int(m[1])], log)
+
+
+def _locate(text: str, line: int) -> str:
+    """Return the stand-in name and the line that the ``#line`` directives of ``text`` give."""
+    for distance, earlier in enumerate(reversed(text.split("\n")[: line - 1]), 1):
+        if match := re.fullmatch(f'#line 1 "({_STAND_IN.format("[0-9]+")})"', earlier):
+            return f"{match[1]}:{distance}"
+    return f"line {line}"
 
 
 def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> Source:
@@ -59,28 +81,23 @@ def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> S
     pieces = source if isinstance(source, (list, tuple)) else [source]
     if not pieces:
         raise InvalidArgumentError("the list of sources is empty")
-    macros: dict[str, Path | None] = {}
-    while True:  # again whenever a macro that was passed over turns out to name a header
-        known = len(macros)
-        reader = _Reader(searched, macros)
-        parts = [reader.prepare("".join(lines), "<defines>", None)]
-        for index, piece in enumerate(pieces):
-            parts.append(reader.take(piece, f"<source {index}>" if pieces[1:] else "<source>"))
-        if len(macros) == known:
-            is_whole = macros.keys() <= reader.resolved
-            return Source("".join(parts), reader.headers, " ".join(flags), reader.names, is_whole)
+    reader = _Reader(searched)
+    parts = [reader.prepare("".join(lines), "<defines>", None)]
+    for index, piece in enumerate(pieces):
+        parts.append(reader.take(piece, f"<source {index}>" if pieces[1:] else "<source>"))
+    left = [*reader.unfollowed, *searched] if reader.unfollowed else []
+    return Source("".join(parts), reader.headers, " ".join(flags), reader.names, left)
 
 
 class _Reader:
     """Follows ``#include`` lines. The compiler still decides which of them count."""
 
-    def __init__(self, folders: Sequence[Path], macros: dict[str, Path | None]) -> None:
+    def __init__(self, folders: Sequence[Path]) -> None:
         self.headers: list[str] = []
         self.names: list[str] = []
-        self.resolved: set[str] = set()
+        self.unfollowed: dict[Path, None] = {}  # the folders of files that name headers indirectly
         self._folders = folders
         self._indices: dict[Path, int] = {}
-        self._macros = macros  # those that follow an #include, with the folder of its file
 
     def take(self, piece: Any, name: str) -> str:
         if isinstance(piece, os.PathLike):
@@ -93,7 +110,7 @@ class _Reader:
             raise InvalidArgumentError(
                 f"a str is source text, but {piece!r} looks like a file name: pass Path({piece!r})"
             )
-        return self.prepare(piece.removeprefix("\ufeff"), name, None)
+        return self.prepare(piece, name, None)
 
     def read(self, path: Path) -> str:
         try:
@@ -107,24 +124,21 @@ class _Reader:
             line = text.count("\n", 0, text.index("\0")) + 1
             raise InvalidArgumentError(
                 f"{name}, line {line}, holds a NUL character, where the compiler would stop reading"
+                " (a file saved as UTF-16 is full of them: save it as UTF-8)"
             )
+        text = text.replace("\ufeff", "")  # also from files that were joined
         stand_in = _STAND_IN.format(len(self.names))
         self.names.append(name)
-        text = _PATH_MACRO.sub(self._redirect_macro, text)
+        if "__has_include" in text:
+            self.unfollowed[home or Path()] = None
         text = _INCLUDE.sub(lambda match: match[1] + self._redirect(match[2], home), text)
         return f'#line 1 "{stand_in}"\n{text}\n\n'
 
-    def _redirect_macro(self, match: re.Match[str]) -> str:
-        if match[2] not in self._macros:
-            return match[0]
-        self.resolved.add(match[2])
-        return match[1] + self._redirect(match[3], self._macros[match[2]])
-
-    def _redirect(self, target: str, home: Path | None) -> str:
-        """Return what to include instead of ``target``: a quoted path, or a macro's name."""
-        if target[0] not in '"<':
-            self._macros.setdefault(target, home)
-            return target
+    def _redirect(self, target: str | None, home: Path | None) -> str:
+        """Return what to include instead of ``target``, a path in quotes or angle brackets."""
+        if target is None:
+            self.unfollowed[home or Path()] = None
+            return ""
         beside = [home] if home is not None and target[0] == '"' else []
         # Compilers look in the working directory last; a header there must reach the cache key.
         for folder in (*beside, *self._folders, Path()):

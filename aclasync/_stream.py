@@ -82,7 +82,7 @@ class Stream(Generic[R]):
     @atomic
     async def __aexit__(
         self, kind: Any, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
+    ) -> bool | None:
         self._closed = True
         self._news.wake()
         self._nursery.cancel_scope.cancel()

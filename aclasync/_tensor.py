@@ -93,6 +93,7 @@ class Tensor(Array):
         ``array`` is a ``pyopencl.array.Array`` on the queue of the scope that owns the tensor.
         The block begins when earlier commands on the tensor have ended, and ends when the work on
         that queue and the array's events have. The array is unusable afterwards.
+        Keep no slice of it: its memory may go to another tensor.
 
         Cancellation: as for `map`.
         """

@@ -103,6 +103,11 @@ QUICK = _bind(ctypes.PyDLL(cl._cl.__file__))
 SLOW = _bind(ctypes.CDLL(cl._cl.__file__))
 
 
+def keep_gil_in_all_calls() -> None:
+    """For Oclgrind, a simulator that crashes when two threads are inside it."""
+    SLOW.update(QUICK)
+
+
 def failure(what: str, code: int, *, fatal: bool = False) -> AclError:
     message = f"{what} failed with {cl.status_code.to_string(code, 'error %d')}"
     if fatal or code in _FATAL:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import os
 import re
+import shutil
 import struct
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from typing import Any
 
 from .. import _cache
 from .._backend import Compiled
-from .._errors import BuildError
+from .._errors import BuildError, DeviceError
 from .._signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
 from .._source import Source
 from .api import SLOW, call, cl, create, failure, pointers, query, sizes
@@ -36,6 +37,15 @@ _FLAG_VARIABLES = (  # through which drivers take further build options
     "POCL_EXTRA_BUILD_FLAGS",
 )
 _PROBE = "aclasync_probe"
+# So that the probe can name pyopencl's complex types in a source that does not have them.
+_COMPLEX_TYPES = """
+#ifndef PYOPENCL_DECLARE_COMPLEX_TYPE
+#define cfloat_t void
+#endif
+#if !defined(PYOPENCL_DECLARE_COMPLEX_TYPE) || !defined(PYOPENCL_DEFINE_CDOUBLE)
+#define cdouble_t void
+#endif
+"""
 _compiling: set[threading.Event] = set()
 
 
@@ -62,7 +72,7 @@ def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
         finally:
             _compiling.remove(finished)
             finished.set()
-        if source.is_whole:
+        if not source.folders:
             _cache.store(entry, compiled)
     return compiled._replace(log=source.restore_names(compiled.log))
 
@@ -83,7 +93,10 @@ class _Scratch:
         self._source = source
         self._stack = stack
         self._ids = pointers([device.int_ptr for device in devices])
-        self._text = source.write_headers(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        # Not a TemporaryDirectory, which Python would remove at exit under a running compiler.
+        scratch = tempfile.mkdtemp(prefix="aclasync_build_")
+        stack.callback(shutil.rmtree, scratch)
+        self._text, self._options = source.write_headers(Path(scratch))
         self._context = self._create("Context", "", None, len(devices), self._ids, None, None)
 
     def _create(self, kind: str, suffix: str, *args: Any) -> int:
@@ -93,7 +106,12 @@ class _Scratch:
 
     def compile(self) -> Compiled:
         program, log = self._build(self._text)
-        symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
+        try:
+            symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
+        except DeviceError as error:
+            if error.code != cl.status_code.INVALID_PROGRAM_EXECUTABLE:
+                raise
+            symbols = ""  # which is how Intel says that there are no kernels
         kernels = [self._inspect(program, symbol) for symbol in symbols.split(";") if symbol]
         names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
         types = dict(self._resolve(sorted(filter(needs_probe, names))))
@@ -107,7 +125,7 @@ class _Scratch:
         program = self._create(
             "Program", "WithSource", self._context, 1, ctypes.byref(source), None
         )
-        options = f"-cl-kernel-arg-info {self._source.options}".strip()
+        options = f"-cl-kernel-arg-info {self._options}".strip()
         code = SLOW["BuildProgram"](program, 0, None, options.encode(), None, None)
         logs = [
             _text(query("GetProgramBuildInfo", program, d.int_ptr, cl.program_build_info.LOG))
@@ -123,7 +141,12 @@ class _Scratch:
         return program, log
 
     def _inspect(self, program: int, symbol: str) -> KernelInfo:
-        kernel = self._create("Kernel", "", program, symbol.encode())
+        try:
+            kernel = self._create("Kernel", "", program, symbol.encode())
+        except DeviceError as error:
+            if error.code != cl.status_code.INVALID_KERNEL_NAME:
+                raise
+            raise BuildError(f"kernel {symbol} calls a function that is not defined") from None
 
         def per_device(name: str) -> list[bytes]:
             code = getattr(cl.kernel_work_group_info, name)
@@ -184,6 +207,7 @@ class _Scratch:
             for width in (WIDTHS[:1] if scalar == "half" else WIDTHS)
             if scalar != "double" or has_doubles
         ]
+        candidates += ["sampler_t", "cfloat_t", "cdouble_t"]
         lengths = []
         for name in names:
             tests = [
@@ -196,7 +220,7 @@ class _Scratch:
             for n, length in enumerate(lengths)
         ]
         try:
-            program, _ = self._build("\n".join([self._text, *probes]))
+            program, _ = self._build("\n".join([self._text, _COMPLEX_TYPES, *probes]))
         except BuildError:  # some type has no size, as an incomplete struct has none
             if len(names) > 1:
                 yield from self._resolve(names[::2])

@@ -24,7 +24,7 @@ from .._signature import Grid
 from .._source import Source
 from .._types import DType, NDArray, Shape
 from . import compiler, discovery, images, moves
-from .api import QUICK, SLOW, call, cl, create, enqueue, failure, pointers
+from .api import QUICK, SLOW, call, cl, create, enqueue, failure, keep_gil_in_all_calls, pointers
 from .foreign import flush_foreign
 from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
 
@@ -69,6 +69,8 @@ class ClDriver:
     """See `Driver`."""
 
     def __init__(self, context: Handle, devices: Sequence[Any]) -> None:
+        if devices[0].platform.name == "Oclgrind":
+            keep_gil_in_all_calls()
         self._context = context
         self._cl_devices = devices
         self._live: dict[Any, None] = {context: None}  # all that `close` must release

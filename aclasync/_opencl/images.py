@@ -38,6 +38,8 @@ def _object_type(kind: str) -> int:
 def formats(context: Any, kind: str) -> set[tuple[DType, int, bool]]:
     listed = cl.get_supported_image_formats(context, cl.mem_flags.READ_WRITE, _object_type(kind))
     offered = {(format.channel_order, format.channel_data_type) for format in listed}
+    if "PoCL 3." in context.devices[0].platform.version:  # it lists this, and reads it wrongly
+        offered.discard((_ORDERS[1], cl.channel_type.HALF_FLOAT))
     return {
         (dtype, channels, normalized)
         for (dtype, normalized), data_type in _TYPES.items()
