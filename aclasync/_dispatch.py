@@ -1,10 +1,9 @@
-"""The dispatcher: orders commands, hands them over when they may start, and retires them.
+"""The dispatcher: hands commands to the driver or to threads, and finds out when they end.
 
 A device command goes to the driver once the driver has everything that it depends on; events
 keep the order from there. Any other command starts once its dependencies have ended. Until then
-a command is held, and can be withdrawn. Commands retire in dependency order, which is when
-failures spread. Everything here runs on the loop's thread and never waits; other threads get in
-through `Dispatcher.post` and `Dispatcher.exclusive`.
+a command is held, and can be withdrawn. Everything here runs on the loop's thread and
+never waits; other threads get in through `Dispatcher.post` and `Dispatcher.exclusive`.
 """
 
 from __future__ import annotations
@@ -12,54 +11,44 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from . import _failures
 from ._backend import Driver
-from ._command import DONE, FAILED, HELD, RUNNING, SUBMITTED, WITHDRAWN, WRITES, Command, Failure
+from ._command import DONE, HELD, RUNNING, SUBMITTED, Command
 from ._errors import AclError, DeviceLostError, OutOfMemoryError
 from ._lanes import Crew, Lane
 from ._loop import Loop, atomic
+from ._order import Order
 from ._threads import Watcher, Workers
-from ._trace import Trace
 
 _BURST = 48  # driver calls for held commands in one go, after which other tasks get a turn
 _KEPT_EVENTS = 256  # of finished commands, for `Event.cl_event`
 
 
-class Dispatcher:
+class Dispatcher(Order):
     """The commands of one context."""
 
     def __init__(self, loop: Loop, driver: Driver | None = None, owner: Any = None) -> None:
+        super().__init__(owner)
         self.loop = loop
         self.driver = driver
-        self.owner = owner
-        self.trace: Trace | None = None
         self.workers = Workers()
         self.watcher = Watcher(self._look)
         self.gate = threading.Lock()  # see `_backend`
-        self.pending: dict[Command, None] = {}  # users' commands, in call order
-        self.errands: dict[Command, None] = {}  # aclasync's own
         self.active: dict[Lane, None] = {}  # lanes with commands in flight
         self.parked = 0  # tasks that rely on the watcher
-        self.tainted = False  # whether any command has ever failed
-        self.loss: Failure | None = None
         self.abandoned = False  # whether busy work was given up on, and may still be running
         self.wreckage: list[object] = []  # what such work may still touch
         # Set by the runtime. Asked when a command found no memory: will trying again help?
         self.make_room: Callable[[Command, Any], bool] = lambda command, error: False
-        self.on_failure: Callable[[Command], None] = lambda command: None
         self.on_loss: Callable[[], None] = lambda: None
-        self._ready: deque[Command] = deque()
-        self._later: deque[Callable[[], None]] = deque()
         self._inbox: deque[Callable[[], None]] = deque()
         self._gated: dict[Lane, None] = {}
         self._starved: list[Command] = []
-        self._ghosts: list[tuple[Command, Any]] = []
-        self._finished: deque[Command] = deque()
         self._flushers = Crew("driver calls", 4)
         self._allowance = _BURST
         self._busy = False
@@ -69,20 +58,7 @@ class Dispatcher:
 
     def place(self, command: Command) -> None:
         """Give ``command`` its place in the order, and start it if nothing holds it."""
-        if self._ghosts:
-            self._relink()
-        found: list[Command] = []
-        for storage, lo, hi, mode in command.uses:
-            storage.hazards.add(command, lo, hi, mode & WRITES, found)
-        if command.after:
-            found += [other for other in command.after if other.state < DONE]
-        (self.pending if command.holds else self.errands)[command] = None
-        for lifetime in command.holds:
-            lifetime.commands[command] = None
-        if self.tainted and _failures.cause(command):
-            command.strict = True  # only its dependencies' outcome can tell whether it may run
-        if self.trace is not None:
-            self.trace.placed(command, found)
+        found = self._enter(command)
         lane = command.lane
         if not (command.strict or command.prepare or lane.backlog or lane.out_of_order):
             # The usual launch follows only work that is ahead of it in the same driver queue,
@@ -110,18 +86,6 @@ class Dispatcher:
             self._settle()
         else:
             self.poll()  # so that a loop that never awaits still makes progress
-
-    def _link(self, command: Command, found: Iterable[Command]) -> None:
-        for other in found:
-            if command.deps is None:
-                command.deps = {}
-            elif other in command.deps:
-                continue
-            command.deps[other] = None
-            command.unsubmitted += other.state != SUBMITTED
-            if other.dependants is None:
-                other.dependants = []
-            other.dependants.append(command)
 
     # Starting them
 
@@ -456,95 +420,22 @@ class Dispatcher:
             self._later.append(partial(self._retire, command))
             self._settle()
 
-    def _retire(self, command: Command) -> None:
-        if command.state >= DONE:
-            return
-        error = command.error
-        if error is None and not self.tainted:
-            self._end(command, DONE)
-        elif isinstance(error, _failures.Refusal) and self.loss is None:
-            command.error = error.error
-            self._end(command, WITHDRAWN)
-        else:
-            if isinstance(error, DeviceLostError) and self.loss is None:
-                self.loss = Failure(error, command.label, self.owner)
-                self.owner.record(self.loss, error, None)
-                self._later.appendleft(self._fail_all)
-            failed = _failures.judge(command, self.loss)
-            if failed:
-                self.tainted = True
-                self.on_failure(command)
-            self._end(command, FAILED if failed else DONE)
-
-    def _end(self, command: Command, state: int) -> None:
-        was_submitted = command.state == SUBMITTED
-        command.state = state
-        if command.then is not None:
-            command.then(command)
-        if self.trace is not None:
-            self.trace.ended(command)
-        if command.event is not None:
-            self._finished.append(command)
-        del (self.pending if command.holds else self.errands)[command]
-        for lifetime in command.holds:
-            del lifetime.commands[command]
-            if lifetime.state and not lifetime.commands:
-                self._later.append(lifetime.settle)
-        if command.signal is not None:
-            command.signal.wake()
-        if command.dependants:
-            self._let_go(command, was_submitted)
-        command.run = command.then = command.prepare = command.deps = None
-        command.uses = command.holds = command.after = ()
-
-    def _let_go(self, command: Command, was_submitted: bool) -> None:
-        for dependant in command.dependants or ():
-            if dependant.deps:
-                del dependant.deps[command]
-                dependant.unsubmitted -= not was_submitted
-                if (
-                    not dependant.deps
-                    if dependant.strict
-                    else not (was_submitted or dependant.unsubmitted)
-                ):
-                    self._ready.append(dependant)
-        command.dependants = None
-
     def withdraw(self, command: Command) -> None:
         """Make it as if a held command, or a map that nobody has seen, had never been called."""
-        if command.deps and any(use[3] & WRITES for use in command.uses):
-            # Its dependants may have relied on it to follow earlier commands. They stay held
-            # by its ghost until `_relink`, which serves a whole batch of withdrawals at once.
-            if not self._ghosts:
-                self.post(self._relink)
-            ghost = Command(command.label, None, uses=command.uses)
-            ghost.dependants, command.dependants = command.dependants, None
-            self._ghosts.append((ghost, command))
-        self._end(command, WITHDRAWN)
+        had_ghosts = bool(self._ghosts)
+        self._withdraw(command)
+        if self._ghosts and not had_ghosts:
+            self.post(self._relink)
         self._settle()
 
-    def _relink(self) -> None:
-        """Work out the order afresh in each allocation from which a writer was withdrawn."""
-        ghosts, self._ghosts = self._ghosts, []
-        orphans = {other for ghost, _ in ghosts for other in ghost.dependants or ()}
-        for storage in {use[0]: None for ghost, _ in ghosts for use in ghost.uses}:
-            storage.hazards.clear()
-            for command in storage.commands:
-                found: list[Command] = []
-                for used, lo, hi, mode in command.uses:
-                    if used is storage and command.state < DONE:
-                        storage.hazards.add(command, lo, hi, mode & WRITES, found)
-                if command in orphans:
-                    self._link(command, found)
-        for ghost, command in ghosts:
-            command.dependants = ghost.dependants
-            self._let_go(command, False)
+    def _mark_lost(self, error: DeviceLostError, label: str) -> None:
+        super()._mark_lost(error, label)
+        self._later.appendleft(self._fail_all)
 
     def lose(self, error: DeviceLostError, *, abandon: bool = False) -> None:
         """Fail everything. With ``abandon``, do not even wait for threads."""
         if self.loss is None:
-            self.loss = Failure(error, "the context", self.owner)
-            self.owner.record(self.loss, error, None)
+            super()._mark_lost(error, "the context")
         self.abandoned |= abandon
         self.later(self._fail_all)
 
