@@ -8,6 +8,7 @@ import pytest
 from aclasync import BuildError, InvalidArgumentError
 
 from .kit import answer_of, one_context, refused
+from .support import IS_OCLGRIND
 
 anyio_backend, root, scope = one_context()
 
@@ -163,9 +164,8 @@ async def test_defines_and_options_that_would_leak_are_refused(root, scope, sett
 
 
 async def test_options_reach_the_compiler(scope):
-    source = ["#define ANSWER (__OPENCL_C_VERSION__ + sizeof(1.0))", KERNEL]
-    options = "-cl-std=CL1.2 -cl-single-precision-constant"
-    assert await answer_of(scope, source, options=options) == 120 + 4
+    source = ["#define ANSWER __OPENCL_C_VERSION__", KERNEL]
+    assert await answer_of(scope, source, options="-cl-mad-enable -cl-std=CL1.1") == 110
 
 
 async def test_an_unknown_option_is_named(root, scope):
@@ -215,6 +215,7 @@ async def test_a_missing_header_is_named_with_the_line_that_wants_it(root, scope
         await scope.build('\n\n#include "absent.h"\n' + KERNEL)
 
 
+@pytest.mark.skipif(IS_OCLGRIND, reason="the simulator would put the mistake in its report")
 async def test_a_call_of_a_function_with_no_body_is_a_build_error(root, scope):
     with refused(root, BuildError, "elsewhere"):
         await scope.build(["int elsewhere(void);\n#define ANSWER elsewhere()", KERNEL])
@@ -226,5 +227,11 @@ async def test_a_source_with_no_kernels(scope):
 
 
 async def test_warnings_are_kept_in_the_log(scope):
-    program = await scope.build(["\n#warning mind the gap\n#define ANSWER 1", KERNEL])
+    program = await scope.build(["\n#warning mind the gap\n#define ANSWER 271828", KERNEL])
     assert re.search(r"<source 0>:2:.*mind the gap", program.build_log)
+
+
+async def test_a_log_from_the_drivers_own_cache_may_name_other_files(scope):
+    """PoCL keeps one log for all sources that are the same once they are preprocessed."""
+    source = "#warning mind the gap\n#define ANSWER 314159\n" + KERNEL
+    assert await answer_of(scope, ["", "", "", source]) == await answer_of(scope, source) == 314159

@@ -46,7 +46,7 @@ async def test_whatever_changes_the_program_builds_it_again(scope, tmp_path, com
     main, outer, inner = (tmp_path / name for name in ("main.cl", "outer.h", "lib/inner.h"))
     main.write_text("""#include "outer.h"
         __kernel void answer(__global int *out) {
-            out[0] = INNER + GIVEN + 100 * (sizeof(1.0) == 4);
+            out[0] = INNER + GIVEN + 100 * (__OPENCL_C_VERSION__ == 110);
         }""")
     outer.write_text('#include "inner.h"')
     inner.parent.mkdir()
@@ -60,7 +60,7 @@ async def test_whatever_changes_the_program_builds_it_again(scope, tmp_path, com
     inner.write_text("#define INNER 2")
     assert await answer(10) == 12
     assert await answer(20) == 22
-    assert await answer(20, options="-cl-single-precision-constant") == 122
+    assert await answer(20, options="-cl-std=CL1.1") == 122
     (tmp_path / "inner.h").write_text("#define INNER 1")  # which hides the other
     assert await answer(10) == 11
     assert len(compiles) == 4
