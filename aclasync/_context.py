@@ -325,9 +325,10 @@ async def _shut_down(
     outcome = await patience.outlast(settle, outcome)
     if hasattr(runtime, "backend"):
         if not dispatcher.abandoned:
+            was_sound = dispatcher.loss is None
             closing = _detach(runtime)
             outcome = await patience.outlast(settle, outcome)
-            if closing.error is not None and dispatcher.loss is None:
+            if closing.error is not None and was_sound:
                 errors.append(closing.error)
         if dispatcher.abandoned:
             runtime.pool.close()

@@ -127,17 +127,18 @@ class _Scratch:
         )
         options = f"-cl-kernel-arg-info {self._options}".strip()
         code = SLOW["BuildProgram"](program, 0, None, options.encode(), None, None)
+        statuses = cl.status_code
+        if code not in (0, statuses.BUILD_PROGRAM_FAILURE, statuses.INVALID_BUILD_OPTIONS):
+            raise failure("clBuildProgram", code)
         logs = [
             _text(query("GetProgramBuildInfo", program, d.int_ptr, cl.program_build_info.LOG))
             for d in self._devices
         ]
         log = "\n".join(dict.fromkeys(logs)).strip()
-        if code in (cl.status_code.BUILD_PROGRAM_FAILURE, cl.status_code.INVALID_BUILD_OPTIONS):
+        if code:
             log = self._source.restore_names(log)
             given = f" with the options {self._source.options}" if self._source.options else ""
             raise BuildError(f"the build for {self._devices[0].name}{given} failed:\n{log}", log)
-        if code:
-            raise failure("clBuildProgram", code)
         return program, log
 
     def _inspect(self, program: int, symbol: str) -> KernelInfo:
