@@ -4,10 +4,10 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from aclasync import InvalidArgumentError
+from aclasync import InvalidArgumentError, UnsupportedConfigError
 
 from .kit import built, needs_images, noise, one_context, refused
-from .support import IS_OCLGRIND
+from .support import DEVICE, IS_OCLGRIND, IS_POCL
 
 pytestmark = needs_images
 anyio_backend, root, scope = one_context()
@@ -15,11 +15,6 @@ program = built("""
 __kernel void look(image2d_t image, sampler_t sampler, __global const float2 *places,
                    __global float4 *out)
 { size_t i = get_global_id(0); out[i] = read_imagef(image, sampler, places[i]); }
-
-typedef sampler_t lens;
-typedef __read_only image2d_t picture;
-__kernel void corner(picture image, lens sampler, __global float4 *out)
-{ *out = read_imagef(image, sampler, (float2)(0.01f, 0.01f)); }
 """)
 
 HEIGHT, WIDTH = 4, 8
@@ -62,11 +57,27 @@ async def test_every_mode_against_scipy(scope, program, addressing, normalized, 
     np.testing.assert_allclose(await out.read(), np.transpose(expected), atol=0.01)
 
 
-async def test_typedefs_of_images_and_samplers(scope, program):
+@pytest.mark.parametrize("parameters", ["picture i, sampler_t s", "image2d_t i, lens s"])
+async def test_typedefs_of_images_and_samplers(scope, parameters):
+    source = f"""
+    typedef sampler_t lens;
+    typedef __read_only image2d_t picture;
+    __kernel void corner({parameters}, __global float4 *out)
+    {{ *out = read_imagef(i, s, (float2)(0.01f, 0.01f)); }}
+    """
     image, out = await scope.image((2, 2), "f4", channels=4), await scope.empty(4, "f4")
     scope.fill(image, (1, 2, 3, 4))
-    scope.launch(program.corner, image, await scope.sampler(), out, global_size=1)
-    assert (await out.read()).tolist() == [1, 2, 3, 4]
+
+    async def launch(size):
+        kernel = (await scope.build(source)).corner
+        scope.launch(kernel, image, await scope.sampler(), out, global_size=size)
+
+    if IS_POCL and "PoCL 3" not in DEVICE.platform.version:  # it would crash, or read nonsense
+        with pytest.raises(UnsupportedConfigError, match="typedef"):
+            await launch(0)
+    else:
+        await launch(1)
+        assert (await out.read()).tolist() == [1, 2, 3, 4]
 
 
 async def test_the_defaults_are_normalized_clamp_and_nearest(scope):
