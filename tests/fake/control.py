@@ -74,7 +74,7 @@ class Fake:
         """Hold commands or slow calls by name; with no name, all commands.
 
         A command has its kernel's name, or is a "copy", "fill", "upload", "download" or "marker".
-        The slow calls are "open", "compile", "load", "pin", "release", "finish", "lend" and "close".
+        A slow call has its method's name, such as "compile", "pin" or "release", or is "open".
         """
         with self.changed:
             self.holds.append(hold := Hold(self, names))

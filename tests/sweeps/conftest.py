@@ -1,0 +1,21 @@
+import signal
+
+import pytest
+
+from aclasync import _array, _pinned, _transfer, _waiting
+
+
+@pytest.fixture(autouse=True)
+def _small_scale(monkeypatch):
+    """Have a tensor of 2 KiB take the paths of a large one, and a part of it those of a small."""
+    for module, name in (
+        (_array, "INLINE"),
+        (_transfer, "INLINE"),
+        (_transfer, "PIECE"),
+        (_pinned, "_RECYCLED_FROM"),
+    ):
+        monkeypatch.setattr(module, name, 1024)
+    monkeypatch.setattr(_waiting, "_GRACE", 600)  # a busy machine is not an endless kernel
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

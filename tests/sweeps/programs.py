@@ -1,0 +1,229 @@
+"""Programs that together use every public async call. Each is as short as it can be."""
+
+import contextlib
+import os
+
+import anyio
+import numpy as np
+import pyopencl as cl
+
+import aclasync
+
+from ..fake import KERNELS
+from ..support import DEVICE
+from .lab import LIMIT, SIZE, SOURCE, START, assign
+
+PROGRAMS = {}
+SMALL = slice(0, 16)
+ASKEW = slice(1, 100)  # off every device's alignment
+
+
+def describe(fn, *, kernels=False, bare=False, real=False):
+    """A ``bare`` program opens its own context. A ``real`` one needs pyopencl's objects."""
+    fn.kernels, fn.bare, fn.real = kernels, bare, real
+    return fn
+
+
+def program(**needs):
+    return lambda fn: PROGRAMS.setdefault(fn.__name__, describe(fn, **needs))
+
+
+@program(bare=True)
+async def context(lab):
+    async with lab.context() as ctx:
+        ctx.fill(await ctx.upload(START[SMALL]), 1)
+
+
+@program(bare=True)
+async def lazy_traced_context(lab):
+    async with lab.context(mode="fast_start", trace=os.devnull) as ctx:
+        ctx.fill(await ctx.upload(START), 1)
+
+
+@program(bare=True)
+async def new_cl_context(lab):
+    async with lab.context(mode="fast_start") as ctx:
+        await ctx.set_cl_context(None if lab.fake else cl.Context([DEVICE]))
+        await ctx.zeros(4, np.uint32)
+
+
+@program()
+async def tensors(lab, scope):
+    zeros = await scope.zeros(SIZE, np.uint32)
+    later = await scope.empty(SIZE, np.uint32, allocate=False)
+    await later.allocate()
+    scope.copyto(later, lab.x)
+    lab.changes(scope.copyto(lab.x, zeros), assign(0), replaces=True)
+    await zeros.aclose()
+    lab.expect(await later[SMALL].read(), START[SMALL])
+
+
+@program()
+async def uploads(lab, scope):
+    with lab.lending(START[SMALL].copy()) as array:
+        small = await scope.upload(array)
+    with lab.lending(START.astype(">f8")[::-1]) as array:
+        large = await scope.upload(array, np.uint32)
+    lab.expect(await small.read(), START[SMALL])
+    lab.expect(await large.read(), START[::-1])
+
+
+@program()
+async def writes(lab, scope):
+    lab.changes(scope.fill(lab.x, 5), assign(5), replaces=True)
+    await lab.write(START[SMALL] + 1, SMALL)
+    await lab.write(START + 2)
+    await lab.write(START.astype(np.uint64) + 3)
+
+
+@program()
+async def reads(lab, scope):
+    lab.changes(scope.fill(lab.x[SMALL], 5), assign(5, SMALL))
+    for part, dtype in ((SMALL, np.uint32), (slice(None), np.uint16)):
+        with lab.lending(np.empty_like(START[part], dtype)) as out:
+            lab.expect(await lab.x[part].read(out), lab.value[part])
+    for _ in range(2):  # the second result gets the first one's memory, which is then pinned
+        lab.expect(await lab.x.read(), lab.value)
+
+
+@program()
+async def pinned(lab, scope):
+    source = await scope.empty_pinned(SIZE, np.uint32)
+    source[:] = 7
+    await lab.write(source)
+    with lab.lending(await scope.empty_pinned(SIZE, np.uint32)) as out:
+        lab.expect(await lab.x.read(out), lab.value)
+
+
+@program()
+async def maps(lab, scope):
+    with contextlib.ExitStack() as stack:
+        async with lab.x.map() as array:
+            stack.enter_context(lab.changing(assign(4)))
+            array[:] = 4
+            lab.changes(scope.fill(lab.x[SMALL], 6), assign(6, SMALL))  # held by the map
+            await anyio.lowlevel.checkpoint()
+    array = await lab.x[SMALL].map("r")
+    lab.expect(array, lab.value[SMALL])
+    await lab.x.unmap(array)
+
+
+@program()
+async def borrows(lab, scope):
+    for part in (SMALL, ASKEW):
+        with contextlib.ExitStack() as stack:
+            async with lab.x[part].borrow() as array:
+                stack.enter_context(lab.changing(assign(0, part)))
+                array.fill(0)
+
+
+@program()
+async def builds(lab, scope):
+    lab.kernels = await scope.build(SOURCE)
+    lab.bump(scope, 1)
+    await lab.kernels.aclose()
+
+
+@program(kernels=True)
+async def launches(lab, scope):
+    queue = await scope.queue(out_of_order=True, profiling=True)
+    first = lab.bump(scope, 1)
+    second = lab.bump(queue, 2, ASKEW, wait_for=[first])
+    third = lab.bump(scope, 3, slice(256, None), "big_stack")
+    await aclasync.wait(second, third)
+    await lab.bump(queue, 4)
+    lab.bump(scope, 5)
+    await scope.finish()
+
+
+@program()
+async def copies(lab, scope):
+    def shift(x):
+        x[1:100] = x[:99].copy()
+
+    def corner(x):
+        x.reshape(16, 32)[:4, :4] = 8
+
+    lab.changes(scope.copyto(lab.x[1:100], lab.x[:99]), shift)
+    lab.changes(scope.fill(lab.x.reshape(16, 32).region[:4, :4], 8), corner)
+    lab.expect(await lab.x[:128].read(), lab.value[:128])
+
+
+@program()
+async def host_tasks(lab, scope):
+    def double(x):
+        x *= 2
+
+    lab.changes(scope.run_host(double, writes=[lab.x]), double)
+    await lab.changes(scope.fill(lab.x[SMALL], 1), assign(1, SMALL))
+    lab.changes(scope.run_host(double, writes=[lab.x]), double)
+    lab.changes(scope.fill(lab.x[ASKEW], 2), assign(2, ASKEW))
+
+
+@program()
+async def images(lab, scope):
+    await scope.sampler()
+    image = await scope.image((2, 2), np.uint32, channels=4)
+    scope.copyto(image, lab.x[SMALL].reshape(2, 2, 4))
+    lab.expect((await image.read()).ravel(), START[SMALL])
+
+
+@program()
+async def image_of_a_tensor(lab, scope):
+    image = await scope.image(128, np.uint32, channels=4, tensor=lab.x)
+    lab.changes(scope.fill(image, 3), assign(3), replaces=True)
+
+
+@program(bare=True)
+async def image_kernel(lab):
+    async with lab.context(mode="fast_start") as ctx:
+        kernels = await ctx.build(KERNELS["first_row"].source)
+        image = await ctx.image((2, 2), np.uint32, channels=4)
+        how, y = await ctx.sampler(normalized=False), await ctx.empty(2, np.uint32)
+        ctx.launch(kernels.first_row, image, how, y, global_size=2)
+
+
+@program()
+async def tasks_and_reservations(lab, scope):
+    results = []
+
+    async def job(value, task_status=anyio.TASK_STATUS_IGNORED):
+        async with scope.open_scope(reserve=LIMIT // 2) as child:  # so one at a time
+            task_status.started()
+            result = await child.empty(16, np.uint32)
+            child.fill(result, value)
+            results.append(scope.adopt(result))
+        lab.expect(await result.read(), [value] * 16)
+
+    await scope.start(job, 1)
+    scope.start_soon(job, 2)
+
+
+@program()
+async def memory_pressure(lab, scope):
+    first = await scope.zeros(3 * SIZE, np.uint32)
+    scope.start_soon(first.aclose)
+    await anyio.lowlevel.checkpoint()
+    await scope.zeros(2 * SIZE, np.uint32)  # waits for the close, and then for the release
+
+
+@program()
+async def streams(lab, scope):
+    async def item(child, value):
+        tensor = await child.empty(4, np.uint32)
+        child.fill(tensor, value)
+        return await tensor.read()
+
+    async with scope.stream(item, range(2), depth=2, reserve=16) as results:
+        lab.expect([result[0] async for result in results], [0, 1])
+
+
+@program(real=True)
+async def pyopencl_objects(lab, scope):
+    queue = cl.CommandQueue(scope.cl_context, scope.cl_device)
+    await scope.set_cl_queue(queue)
+    theirs = await scope.empty(SIZE, np.uint32, allocate=False)
+    await theirs.import_memory(cl.Buffer(scope.cl_context, cl.mem_flags.READ_WRITE, START.nbytes))
+    scope.copyto(theirs, lab.x, wait_for=[cl.enqueue_marker(queue)])
+    await aclasync.wait(cl.enqueue_marker(queue))
+    lab.expect(await theirs[SMALL].read(), START[SMALL])
