@@ -8,8 +8,8 @@ from .scenes import SOURCE
 from .support import IS_CPU_DEVICE, IS_POCL, run_python
 
 PRELUDE = '''
-import os, signal, sys, threading, time, traceback, warnings
-import anyio, numpy as np
+import asyncio, os, signal, sys, threading, time, traceback, warnings
+import anyio, numpy as np, trio
 import aclasync
 from aclasync import Context
 
@@ -19,8 +19,14 @@ ENDLESS = "__kernel void spin(volatile __global int *stop) { while (!*stop); }"
 
 def run(main):
     """Run on the chosen loop, as a program would, and print how that ended."""
+
+    async def on_asyncio():
+        # Without a wake-up socket, asyncio misses a signal that comes just as it goes to sleep.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
+        await main()
+
     try:
-        __import__(LOOP).run(main if LOOP == "trio" else main())
+        trio.run(main) if LOOP == "trio" else asyncio.run(on_asyncio())
     except BaseException as error:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
@@ -47,9 +53,10 @@ def ctrl_c(*conditions):
 async def start_endless_work(scope, kind):
     tensor = await scope.zeros(1, np.int32)
     if kind == "host task":
-        return scope.run_host(lambda array: threading.Event().wait(), writes=[tensor])
-    event = scope.launch((await scope.build(ENDLESS)).spin, tensor, global_size=1)
-    while event.cl_event is None:
+        event = scope.run_host(lambda array: threading.Event().wait(), writes=[tensor])
+    else:
+        event = scope.launch((await scope.build(ENDLESS)).spin, tensor, global_size=1)
+    while "held" in repr(event):  # or it would simply be withdrawn
         await anyio.sleep(0)
     return event
 '''

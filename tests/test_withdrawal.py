@@ -218,3 +218,15 @@ async def test_a_failed_scope_does_not_wait_on_the_map_around_it(any_ctx):
     assert not hasattr(caught.value, "__notes__")
     await assert_withdrawn(event)
     assert await values(tensor) == [1]
+
+
+async def test_what_a_survivor_needs_outlasts_a_scope_inside_the_map_that_holds_it(any_ctx):
+    tensor, result = await ints(any_ctx, 1), await ints(any_ctx, 0)
+    async with tensor.map() as array:
+        async with failing_scope(any_ctx) as scope:
+            middle = await ints(scope, 0)
+            scope.copyto(middle, tensor)
+            any_ctx.copyto(result, middle)
+        array[0] = 2
+    assert await values(result) == [2]
+    assert middle.closed
