@@ -141,7 +141,7 @@ class Command:
             if storage.hazards.coarse:  # then an edge may lead through a writer of other bytes
                 later = takewhile(lambda other: other is not self, reversed(storage.commands))
             if mode & WRITES and any(
-                used is storage and a < hi and lo < b and not how & REPLACES
+                used is storage and max(a, lo) < min(b, hi) and not how & REPLACES
                 for other in later
                 for used, a, b, how in other.uses
             ):

@@ -283,6 +283,12 @@ def _reset_queues(owner: Owner, device_count: int) -> None:
         _reset_queues(child, device_count)
 
 
+def _errands(runtime: Runtime) -> list[Command]:
+    """Return the errands that use the back end. A compiler has a context of its own."""
+    runtime.dispatcher.poll()  # which places those that were only posted
+    return [e for e in runtime.dispatcher.errands if e.lane is not runtime.compilers]
+
+
 def _detach(runtime: Runtime) -> Command:
     """Stop using the back end. Returns the command that closes it, after all other errands."""
     dispatcher, backend, host, staging = (
@@ -291,6 +297,7 @@ def _detach(runtime: Runtime) -> Command:
         runtime.host,
         runtime.mover.staging,
     )
+    errands = _errands(runtime)
     runtime.pool.close()
     host.close()
     events = dispatcher.take_events()
@@ -304,7 +311,7 @@ def _detach(runtime: Runtime) -> Command:
                 staging.close()
 
     command = Command("close the back end", close, runtime.chores)
-    command.after = [errand for errand in dispatcher.errands if errand.lane is runtime.chores]
+    command.after = errands
     command.vital = True
     dispatcher.place(command)
     return command
@@ -319,7 +326,7 @@ async def _shut_down(
     patience.extend()
 
     async def settle() -> None:
-        while errands := [e for e in dispatcher.errands if e.lane is not runtime.compilers]:
+        while errands := _errands(runtime):
             await waiter.wait_all(errands, patience)
 
     outcome = await patience.outlast(settle, outcome)
@@ -334,6 +341,8 @@ async def _shut_down(
             runtime.pool.close()
             runtime.host.close()
             _opencl.keep_for_ever(runtime)
+            if runtime.driver is not None:
+                _opencl.skip_drivers_at_exit()
     for errand in tuple(dispatcher.errands):
         dispatcher.finish(errand, ClosedError("the context closed during the build"))
     dispatcher.watcher.stop()

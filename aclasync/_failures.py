@@ -18,7 +18,7 @@ def cause(command: Command) -> tuple[Failure, str] | None:
     for storage, lo, hi, mode in command.uses:
         if mode & READS and storage.spoilage and (failure := storage.spoilage.cause(lo, hi)):
             return failure, f"the contents of {storage.label} are invalid"
-    for other in command.after:
+    for other in () if command.vital else command.after:
         if other.state == FAILED and other.failure is not None:
             return other.failure, "it waits for an event that failed"
     return None

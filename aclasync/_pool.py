@@ -30,10 +30,6 @@ _MAX_BLOCKS = 4096  # in the pool, and also among the handles that wait to be re
 _MAX_TRASH = 256 * MIB  # that may wait for a good moment
 
 
-class _NoScratchError(OutOfMemoryError):
-    fits = False  # once unused memory has gone back
-
-
 class Block:
     """One allocation. Blocks with the same ``key`` can stand in for each other."""
 
@@ -71,6 +67,8 @@ class Pool:
         self._trash_bytes = 0
         self._trash_since = 0.0
         self._scratch = 0
+        # The last error from `take_scratch`, and whether it would fit once the pool gave way.
+        self._denied: tuple[OutOfMemoryError | None, bool] = (None, False)
         self.will_trim = False
         self._closed = False
 
@@ -140,8 +138,8 @@ class Pool:
         finally:
             for block in blocks:
                 self.give(block, quietly=True)
-        error = _NoScratchError(*self.no_room(sum(sizes), "a temporary copy", account).args)
-        error.fits = sum(sizes) <= account.room()
+        error = self.no_room(sum(sizes), "a temporary copy", account)
+        self._denied = (error, sum(sizes) <= account.room())
         raise error
 
     def give_scratch(self, blocks: list[Block]) -> None:
@@ -151,8 +149,9 @@ class Pool:
 
     def make_room(self, command: Command, error: OutOfMemoryError) -> bool:
         """Free what can be freed for a command that found no memory; say whether to retry."""
-        if isinstance(error, _NoScratchError):
-            return self.lends_scratch or (error.fits and self.give_way())
+        denial, fits = self._denied
+        if error is denial:
+            return self.lends_scratch or (fits and self.give_way())
         if self.releasing:
             return True
         command.tries += 1  # the driver refused, and may go on refusing

@@ -1,6 +1,6 @@
 """The OpenCL back end, and the only importer of pyopencl."""
 
-from .api import FORK_ADVICE, keep_for_ever
+from .api import FORK_ADVICE, keep_for_ever, skip_drivers_at_exit
 from .compiler import INCLUDE_DIR
 from .discovery import devices, read_properties
 from .driver import open_context, share_context
@@ -20,4 +20,5 @@ __all__ = [
     "open_context",
     "read_properties",
     "share_context",
+    "skip_drivers_at_exit",
 ]

@@ -9,6 +9,7 @@ that users see.
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 from collections.abc import Sequence
 from ctypes import byref, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
@@ -158,6 +159,14 @@ def sizes(values: Sequence[int]) -> Any:
 def keep_for_ever(thing: object) -> None:
     """Never free ``thing``, not even at exit: work that cannot be stopped may still use it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+@functools.cache
+def skip_drivers_at_exit() -> None:
+    """Have the process end as soon as Python has: Intel's exit handler waits for every kernel."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc calls the last of these first, with the exit status
+        libc.on_exit(libc._exit, None)
 
 
 _first_user: list[int] = []  # the process that loaded the drivers

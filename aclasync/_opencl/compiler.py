@@ -22,7 +22,7 @@ from .._errors import BuildError, DeviceError
 from .._signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
 from .._source import Source
 from .api import SLOW, call, cl, create, failure, pointers, query, sizes
-from .pocl import check_linker, is_pocl
+from .pocl import check_linker, check_typedefs, is_pocl
 
 INCLUDE_DIR = Path(cl.__file__).with_name("cl")  # pyopencl-complex.h and the like
 
@@ -65,6 +65,8 @@ def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
     flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
     entry = _cache.entry_for(source.text, source.headers, source.options, identity, flags)
     if (compiled := _cache.load(entry)) is None:
+        # PoCL's own cache goes by the preprocessed text, and would give another source's log.
+        source = source._replace(text=f"{source.text}typedef int aclasync_{entry.stem};\n")
         _compiling.add(finished := threading.Event())
         try:
             with contextlib.ExitStack() as stack:
@@ -106,19 +108,26 @@ class _Scratch:
 
     def compile(self) -> Compiled:
         program, log = self._build(self._text)
-        try:
+        symbols = ""
+        if self._has_kernels(program):
             symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
-        except DeviceError as error:
-            if error.code != cl.status_code.INVALID_PROGRAM_EXECUTABLE:
-                raise
-            symbols = ""  # which is how Intel says that there are no kernels
         kernels = [self._inspect(program, symbol) for symbol in symbols.split(";") if symbol]
         names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
         types = dict(self._resolve(sorted(filter(needs_probe, names))))
         for index, kernel in enumerate(kernels):
             resolved = [d._replace(**types.get(d.type_name, {})) for d in kernel.declarations]
             kernels[index] = kernel._replace(declarations=resolved)
+        check_typedefs(self._devices[0], kernels)
         return Compiled(kernels, self._binaries(program), log, self._source.options)
+
+    def _has_kernels(self, program: int) -> bool:
+        """NVIDIA crashes if it is asked for the names of no kernels, and Intel refuses to count."""
+        try:
+            return _number(query("GetProgramInfo", program, cl.program_info.NUM_KERNELS)) > 0
+        except DeviceError as error:
+            if error.code != cl.status_code.INVALID_PROGRAM_EXECUTABLE:
+                raise
+            return False
 
     def _build(self, text: str) -> tuple[int, str]:
         source = ctypes.c_char_p(text.encode(errors="replace"))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .._errors import UnsupportedConfigError
+from .._signature import KernelInfo
 from .api import cl
 
 # The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
@@ -28,6 +30,19 @@ def check_linker(device: Any) -> None:
         raise UnsupportedConfigError(
             "PoCL links every kernel with `ld`, which is not on PATH: install binutils and gcc"
         )
+
+
+def check_typedefs(device: Any, kernels: Sequence[KernelInfo]) -> None:
+    """PoCL 7 crashes on a sampler, and misreads an image, whose type has another name."""
+    if not is_pocl(device) or "PoCL 3." in device.platform.version:
+        return
+    for kernel in kernels:
+        for declared in kernel.declarations:
+            if declared.resolved in ("image_t", "sampler_t"):
+                raise UnsupportedConfigError(
+                    f"this PoCL mishandles a typedef of an image or a sampler: in kernel "
+                    f"{kernel.name}, declare `{declared.name}` with its own type"
+                )
 
 
 def name_unknown_cpu(device: Any) -> None:
