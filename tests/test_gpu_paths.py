@@ -183,14 +183,14 @@ async def test_a_thousand_launches_do_not_fill_the_queue(gpu, out_of_order):
     assert await equals(gpu.x, wanted)
 
 
-@pytest.mark.parametrize(("copies", "steps"), [(20, 30), (2, 400)])
-async def test_copies_of_many_steps_do_not_fill_the_queue(gpu, copies, steps):
+@pytest.mark.parametrize(("copies", "steps", "depth"), [(20, 30, 128), (1, 400, 340)])
+async def test_copies_of_many_steps_do_not_fill_the_queue(gpu, copies, steps, depth):
     array = np.arange(steps * 27, dtype=np.uint32).reshape(steps, 3, 3, 3)
     source, target = await gpu.ctx.upload(array), await gpu.ctx.empty((steps, 2, 2, 2), np.uint32)
-    with gpu.fake.hold("copy") as hold:
+    with gpu.fake.hold("copy"):
         for _ in range(copies):
             gpu.ctx.copyto(target, source.region[:, :2, :2, :2])
-        await until(hold.entered.is_set)
+        await until(lambda: len(gpu.driver.device.pending) >= depth)
     assert await equals(target, array[:, :2, :2, :2])
 
 

@@ -12,9 +12,11 @@ def _small_scale(monkeypatch):
         (_array, "INLINE"),
         (_transfer, "INLINE"),
         (_transfer, "PIECE"),
+        (_pinned, "PIECE"),
         (_pinned, "_RECYCLED_FROM"),
     ):
         monkeypatch.setattr(module, name, 1024)
+    monkeypatch.setattr(_pinned, "_INLINE_SLOTS", ((1024, 4),))
     monkeypatch.setattr(_waiting, "_GRACE", 600)  # a busy machine is not an endless kernel
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield

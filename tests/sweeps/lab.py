@@ -172,7 +172,8 @@ def sweep(attempt):
             reached = attempt(n)
             for thread in set(threading.enumerate()) - before:
                 if thread.name.startswith("aclasync"):
-                    thread.join()
+                    thread.join(30)
+                    assert not thread.is_alive()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):  # which would end the whole test run
                 raise AssertionError(f"a stray KeyboardInterrupt at step {n}") from error

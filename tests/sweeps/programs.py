@@ -114,7 +114,10 @@ async def borrows(lab, scope):
         with contextlib.ExitStack() as stack:
             async with lab.x[part].borrow() as array:
                 stack.enter_context(lab.changing(assign(0, part)))
-                array.fill(0)
+                if lab.fake:
+                    array.fill(0)
+                else:  # pyopencl's own fill would build a kernel in each context
+                    cl.enqueue_fill_buffer(array.queue, array.data, np.uint32(0), 0, array.nbytes)
 
 
 @program()

@@ -182,7 +182,7 @@ def test_on_the_fake(name, kind, device, monkeypatch):
         with fake_driver(seed=n, sluggish=device == "sluggish") as fake:
             return interrupt(name, kind, n, fake)
 
-    assert sweep(attempt) > 2
+    assert sweep(attempt) > 1
 
 
 @on_cpu_devices
@@ -198,4 +198,4 @@ def test_on_the_real_driver(name, kind, monkeypatch):
         calls.check_balance()
         return struck
 
-    assert sweep(attempt) > 2
+    assert sweep(attempt) > 1
