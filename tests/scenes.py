@@ -6,6 +6,9 @@ import sys
 import anyio
 import numpy as np
 
+from aclasync._opencl.api import failure
+from aclasync._opencl.driver import ClDriver
+
 from .support import Gate, until
 
 SOURCE = """
@@ -19,6 +22,24 @@ __kernel void add_to(__global int *sum, __global const int *x)
 
 class Boom(Exception):
     """An error that nothing but a test raises."""
+
+
+class DriverStatus:
+    """Stands between aclasync and the driver's status of commands."""
+
+    def __init__(self, monkeypatch):
+        self.code = 0
+        self.stalled = False
+        is_done = ClDriver.is_done
+
+        def read(driver, event):
+            if not is_done(driver, event) or self.stalled:
+                return False
+            if self.code:
+                raise failure("the command", self.code)
+            return True
+
+        monkeypatch.setattr(ClDriver, "is_done", read)
 
 
 def explode(*arrays):

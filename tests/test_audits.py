@@ -100,7 +100,8 @@ async def test_the_driver_gets_everything_back_with_no_garbage_collection(device
                 await ctx.run_host(explode, writes=[tensor])
             kept += [build_error, task_error]
             assert cl_context.reference_count > 2
-        assert cl_context.reference_count == 1
+        # Another thread may drop its last reference to a finished command a moment later.
+        await until(lambda: cl_context.reference_count == 1)
     finally:
         gc.enable()
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from aclasync import Context, DeviceError, InvalidObjectStateError
-from aclasync._opencl.api import failure
-from aclasync._opencl.driver import ClDriver
 
 from .scenes import (
     SOURCE,
     Boom,
+    DriverStatus,
     affine,
     explode,
     held,
@@ -240,26 +239,8 @@ async def test_what_on_error_raises_comes_out_of_the_scope(any_options):
         assert await values(await ints(ctx, 1)) == [1]
 
 
-class Status:
-    """Stands between aclasync and the driver's status of commands."""
-
-    def __init__(self, monkeypatch):
-        self.code = 0
-        self.stalled = False
-        is_done = ClDriver.is_done
-
-        def read(driver, event):
-            if not is_done(driver, event) or self.stalled:
-                return False
-            if self.code:
-                raise failure("the command", self.code)
-            return True
-
-        monkeypatch.setattr(ClDriver, "is_done", read)
-
-
 async def test_a_kernel_that_fails_spoils_its_output_alone(device_options, monkeypatch):
-    status = Status(monkeypatch)
+    status = DriverStatus(monkeypatch)
     async with Context(**device_options) as ctx:
         program, a, b = await ctx.build(SOURCE), await ints(ctx, 1), await ints(ctx, 2)
         status.code = OUT_OF_RESOURCES
@@ -280,7 +261,7 @@ async def test_a_lost_device_fails_every_waiter_and_later_call(device_options, m
             await call()
         assert caught.value.code == ILLEGAL_ACCESS
 
-    status = Status(monkeypatch)
+    status = DriverStatus(monkeypatch)
     async with Context(**device_options, memory_limit=1024) as ctx, other_tasks() as tasks:
         tensor = await ints(ctx, 1)
         status.stalled = True
@@ -298,7 +279,7 @@ async def test_a_lost_device_fails_every_waiter_and_later_call(device_options, m
 
 
 async def test_a_loss_that_nobody_saw_is_raised_when_the_context_ends(monkeypatch):
-    status = Status(monkeypatch)
+    status = DriverStatus(monkeypatch)
     with pytest.raises(DeviceError) as caught:
         async with Context() as ctx:
             tensor = await ints(ctx, 1)

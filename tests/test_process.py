@@ -159,6 +159,9 @@ def test_ctrl_c_in_a_build(loop, compiler, tmp_path):
 
         async def main():
             began = threading.Event()
+            # An interrupted compiler may print errors itself. Python's stderr is still checked.
+            sys.stderr = open(os.dup(2), "w", buffering=1, closefd=False)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             if COMPILER == "stuck":
                 ClDriver.compile = lambda *args: began.set() or threading.Event().wait()
             async with Context() as ctx:

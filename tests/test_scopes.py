@@ -297,15 +297,6 @@ async def test_an_adopted_queue_works_on_and_reports_to_its_new_scope(any_ctx):
     assert queue.closed
 
 
-async def test_adopted_zeros_are_zeros_though_their_scope_failed(any_ctx):
-    await (await ints(any_ctx, 7, 7)).aclose()  # its memory is the next to be used
-    with pytest.raises(Boom):
-        async with any_ctx.open_scope() as child:
-            tensor = any_ctx.adopt(await child.zeros(2, np.int32))
-            raise Boom
-    assert await values(tensor) == [0, 0]
-
-
 async def test_adopt_takes_only_an_open_resource_from_below(cpu_ctx):
     above = await ints(cpu_ctx, 1)
     async with cpu_ctx.open_scope() as scope, cpu_ctx.open_scope() as sibling:

@@ -1,15 +1,18 @@
 """A scope that ends early takes back its held commands, as if they had never been called."""
 
 import contextlib
+from functools import partial
 
 import anyio
 import pytest
 
-from aclasync import InvalidObjectStateError
+from aclasync import Context, InvalidObjectStateError
+from aclasync._lanes import SHARE
 
 from .scenes import (
     SOURCE,
     Boom,
+    DriverStatus,
     affine,
     explode,
     held,
@@ -230,3 +233,19 @@ async def test_what_a_survivor_needs_outlasts_a_scope_inside_the_map_that_holds_
         array[0] = 2
     assert await values(result) == [2]
     assert middle.closed
+
+
+async def test_a_full_queues_backlog_is_withdrawn_but_adopted_zeros_are_made(monkeypatch):
+    status = DriverStatus(monkeypatch)
+    async with Context() as ctx, other_tasks() as tasks:
+        counter = await ints(ctx, 0)
+        await (await ints(ctx, 7, 7)).aclose()  # its memory is the next to be used
+        async with failing_scope(ctx) as scope:
+            status.stalled = True
+            fills = [scope.fill(counter, number) for number in range(SHARE + 5)]
+            await until(lambda: fills[SHARE - 1].cl_event is not None)
+            zeros = ctx.adopt(await scope.zeros(2, "i4"))
+            resume = partial(setattr, status, "stalled", False)
+            tasks.start_soon(once, lambda: is_closing(scope), resume)
+        await assert_withdrawn(*fills[SHARE:])
+        assert (await values(counter), await values(zeros)) == ([SHARE - 1], [0, 0])
