@@ -2,14 +2,14 @@
 
 Everything public is here. The private modules import one way, from the top of this list down:
 
-- plain values and pure logic: ``_errors``, ``_types``, ``_values``, ``_layout``, ``_signature``,
-  ``_source``, ``_command``, ``_hazards``, ``_failures``, ``_budget``, ``_owner``
+- plain values and pure logic: ``_errors``, ``_types``, ``_values``, ``_layout``, ``_source``,
+  ``_signature``, ``_command``, ``_hazards``, ``_failures``, ``_budget``, ``_owner``
 - the outside world: ``_loop``, ``_threads``, ``_backend``, ``_cache``, ``_opencl``, ``_host``
 - the path of a command: ``_lanes``, ``_trace``, ``_order``, ``_dispatch``, ``_waiting``
 - memory: ``_pool``, ``_pinned``, ``_transfer``, and ``_runtime``, which joins all of the above
 - resources: ``_resource``, ``_storage``, ``_steps``, ``_access``, ``_array``, ``_tensor``,
   ``_image``, ``_program``
-- calls: ``_launch``, ``_copy``, ``_hosttask``, ``_event``, ``_queue``
+- calls: ``_launch``, ``_hosttask``, ``_copy``, ``_event``, ``_queue``
 - scopes: ``_teardown``, ``_nursery``, ``_stream``, ``_scope``, ``_describe``, ``_context``
 """
 

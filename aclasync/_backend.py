@@ -66,10 +66,11 @@ class ImageSpec(NamedTuple):
 class Memory:
     """A buffer or an image. ``host`` is its bytes, where host and device share them."""
 
-    __slots__ = ("format", "host", "pixel", "row")
+    __slots__ = ("format", "host", "is_copyable", "pixel", "row")
 
     def __init__(self, host: NDArray | None = None, row: int | None = None, pixel: int = 1):
         self.host = host
+        self.is_copyable = True  # by the driver; if not, copies go through the host
         self.format: object = None  # equal for images that can be copied to each other directly
         self.row = row  # the bytes in one row of an image; None for a buffer
         self.pixel = pixel  # the bytes in one of its pixels

@@ -12,8 +12,10 @@ from ._array import Array, check_array
 from ._backend import Driver, Enqueue, Memory
 from ._command import READ, REPLACE, Command, Use
 from ._errors import InvalidArgumentError
+from ._hosttask import make_host_task
 from ._layout import Box, Layout
 from ._steps import Side, can_copy_directly, copy_steps, plan
+from ._types import NDArray
 from ._values import packer
 
 _WIDEST_PATTERN = 16
@@ -47,6 +49,8 @@ def make_copy(channel: Any, dst: Any, src: Any) -> Command:
     driver: Driver | None = runtime.driver
     if driver is None:
         command.run = target._mover(source._layout.over(at[0].host), up=True)
+    elif not (to[0].is_copyable and at[0].is_copyable):
+        command.run = make_host_task(channel, _assign, [source], [target]).run
     elif not can_copy_directly(to, at):
         _give_to_driver(channel, command, None)
         plan(runtime, command, partial(_through_scratch, driver, to, at), [target.nbytes])
@@ -56,6 +60,10 @@ def make_copy(channel: Any, dst: Any, src: Any) -> Command:
         _give_to_driver(channel, command, None)
         plan(runtime, command, lambda buffers: steps)
     return command
+
+
+def _assign(source: NDArray, target: NDArray) -> None:
+    target[...] = source.copy()  # they may overlap
 
 
 def _through_scratch(driver: Driver, to: Side, at: Side, buffers: list[Memory]) -> list[Enqueue]:

@@ -37,7 +37,7 @@ class Kernel:
         self._info = info
         self._handle = handle
         self._label = f"kernel {info.name}"
-        self._parameters = [Parameter(declared) for declared in info.declarations]
+        self._parameters = [Parameter(declared) for declared in info.parameters]
         self._grids: dict[Any, Grid] = {}
         is_deep = info.private_bytes > _ROOMY_STACK and not life.runtime.backend.shared
         # The devices on which its next launch may block.

@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from ._errors import InvalidArgumentError
+from ._source import FILLER
 from ._types import DType, Shape, wholes
 from ._values import packer
 
@@ -65,6 +66,11 @@ class KernelInfo(NamedTuple):
     max_group: Sequence[int]
     local_bytes: Sequence[int]
     private_bytes: int
+
+    @property
+    def parameters(self) -> list[Declaration]:
+        """The declarations that the user wrote."""
+        return [declared for declared in self.declarations if declared.name != FILLER]
 
 
 def needs_probe(type_name: str) -> bool:

@@ -21,10 +21,15 @@ import numpy as np
 
 from ._errors import InvalidArgumentError
 
+FILLER = "aclasync_filler"
 _STAND_IN = "aclasync_file_{}_"
 _HEADER_FOLDER = "@aclasync_headers@"
 _BLANK = r"(?:[ \t]|/\*(?:(?!\*/).)*\*/)*"
 _INCLUDE = re.compile(rf'^({_BLANK}#{_BLANK}include\b{_BLANK})("[^"\n]+"|<[^>\n]+>)?', re.M)
+_NO_PARAMETERS = re.compile(
+    r"(\b(?:__)?kernel\b[^;{}]{0,200}?\bvoid\s+(?:__attribute__[^;{}]{0,200}?\)\)\s*)?[\w#]+\s*\()"
+    r"(\s*+)(?:void\b)?(\s*\))"
+)
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
 _QUOTED_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|/\*.*?\*/|//.*""")
 
@@ -51,9 +56,19 @@ class Source(NamedTuple):
             options += f" -I {link}"  # a new path each time, which drivers' own caches notice
         return text, options
 
+    def with_filler_parameters(self) -> Source:
+        """Give a parameter called `FILLER` to each kernel that has none."""
+
+        def fill(text: str) -> str:
+            return _NO_PARAMETERS.sub(rf"\1int {FILLER}\2\3", text)
+
+        return self._replace(text=fill(self.text), headers=list(map(fill, self.headers)))
+
     def restore_names(self, log: str) -> str:
-        # Oclgrind ignores #line, and names the text and the copies of the headers instead.
-        log = re.sub(r"\binput\.cl:(\d+)", lambda m: _locate(self.text, int(m[1])), log)
+        # NVIDIA and Oclgrind ignore #line in the text, and Oclgrind also in the headers' copies.
+        log = re.sub(
+            r"(?:<kernel>|\binput\.cl):(\d+)", lambda m: _locate(self.text, int(m[1])), log
+        )
         log = re.sub(
             r"\S*/aclasync_build_\w+/(\d+)\.h:(\d+)",
             lambda m: _locate(self.headers[int(m[1])], int(m[2])),

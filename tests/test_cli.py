@@ -15,13 +15,13 @@ from aclasync.cli import main
 from .support import IS_POCL, ROOT
 
 needs_linker = pytest.mark.skipif(not IS_POCL, reason="only PoCL links kernels with ld")
-NO_DRIVER = {"OCL_ICD_VENDORS": "/nonexistent"}
+NO_DRIVER = {"OCL_ICD_VENDORS": "/nonexistent", "OCL_ICD_FILENAMES": None}
 
 
 def command(*args, env=None):
     return subprocess.run(
         [sys.executable, "-W", "error", "-m", "aclasync", *args],
-        env=os.environ | (env or {}),
+        env={k: v for k, v in (os.environ | (env or {})).items() if v is not None},
         cwd=ROOT,
         timeout=150,
         capture_output=True,

@@ -49,6 +49,10 @@ async def test_fast_rerun_prepares_what_fast_start_leaves_to_first_use(any_optio
     ids=["by name", "by number", "pairs"],
 )
 async def test_properties_reach_the_driver(properties):
+    if "NVIDIA" in DEVICE.platform.name:  # whose driver does not have this property
+        with pytest.raises(UnsupportedConfigError, match="does not take the properties"):
+            await Context(properties=properties).__aenter__()
+        return
     async with Context(properties=properties) as ctx:
         assert ctx.properties == {USER_SYNC: 1}
         # pyopencl cannot decode this property, so ask the driver itself.

@@ -67,6 +67,8 @@ def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
     if (compiled := _cache.load(entry)) is None:
         # PoCL's own cache goes by the preprocessed text, and would give another source's log.
         source = source._replace(text=f"{source.text}typedef int aclasync_{entry.stem};\n")
+        if needs_filler(devices[0]):
+            source = source.with_filler_parameters()
         _compiling.add(finished := threading.Event())
         try:
             with contextlib.ExitStack() as stack:
@@ -77,6 +79,11 @@ def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
         if not source.folders:
             _cache.store(entry, compiled)
     return compiled._replace(log=source.restore_names(compiled.log))
+
+
+def needs_filler(device: Any) -> bool:
+    """NVIDIA's assembler fails on the argument info of a kernel that has no parameters."""
+    return "NVIDIA" in device.platform.name
 
 
 def _text(raw: bytes) -> str:

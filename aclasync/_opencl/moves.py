@@ -14,9 +14,9 @@ def _rectangle(box: Box) -> tuple[Any, Any, int, int]:
     """Return the origin, region, row pitch and slice pitch of a box in a buffer."""
     pitches = [stride for _, stride in reversed(box.repeats)]
     row, layer = pitches[0], pitches[1] if len(pitches) > 1 else 0
-    z, rest = divmod(box.offset, layer) if layer else (0, box.offset)
-    y, x = divmod(rest, row)
-    return sizes([x, y, z]), sizes((*box.extent, 1)[:3]), row, layer
+    # The whole offset goes into x: NVIDIA refuses an origin from which the buffer does not have
+    # whole rows and slices left, as in a view that ends before the buffer's last row would.
+    return sizes([box.offset, 0, 0]), sizes((*box.extent, 1)[:3]), row, layer
 
 
 def _pixels(image: Any, box: Box) -> tuple[Any, Any]:
