@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from . import _opencl
-from ._command import DONE, STATE_NAMES, SUBMITTED, Command
+from ._command import DONE, HELD, STATE_NAMES, SUBMITTED, Command
 from ._dispatch import Dispatcher
 from ._errors import InvalidArgumentError, InvalidObjectStateError
 from ._failures import refuse_if_doomed
@@ -182,6 +182,10 @@ async def wait(*events: Any) -> None:
             await waiter.wait_all(commands.values())
         finally:
             interest.state = DONE
+            for command in commands.values():
+                if command.state == HELD:
+                    dispatcher.withdraw(command)
+            dispatcher.poll()  # which ends the other watches, even if the loop stops next
     await loop.checkpoint()
     for event in events:
         if isinstance(event, Event) and event._command.state < DONE:

@@ -19,6 +19,13 @@ _SLEEP_SHARE = 1 / 16  # of the time waited so far, which bounds how late a wait
 _LINGER = 0.02  # how long it keeps watching after the last command, since more tend to follow
 
 
+def _join_briefly(threads: list[threading.Thread]) -> None:
+    """See threads out that were told to end, but never hold the loop for one that is busy."""
+    deadline = perf_counter() + 0.002
+    for thread in tuple(threads):
+        thread.join(max(deadline - perf_counter(), 0))
+
+
 class Workers:
     """Runs each job at once, on an idle thread or a new one. Callers limit their number."""
 
@@ -64,6 +71,7 @@ class Workers:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().put(None)
+        _join_briefly(self.threads)
 
 
 class Watcher:
@@ -81,6 +89,7 @@ class Watcher:
         self._timers: dict[Callable[[], None], float] = {}
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
         self._alive = False
         self._stopped = False
 
@@ -90,7 +99,9 @@ class Watcher:
             if self._alive:
                 self._bell.put(None)
             elif not self._stopped:
-                threading.Thread(target=self._run, name="aclasync watcher", daemon=True).start()
+                thread = threading.Thread(target=self._run, name="aclasync watcher", daemon=True)
+                thread.start()
+                self._threads = [thread]
                 self._alive = True
 
     def hurry(self, since: float) -> None:
@@ -109,6 +120,7 @@ class Watcher:
     def stop(self) -> None:
         self._stopped = True
         self._bell.put(None)
+        _join_briefly(self._threads)
 
     def _run(self) -> None:
         last_busy = perf_counter()

@@ -65,6 +65,7 @@ _PROTOTYPES = {
     "EnqueueWriteImage": f"e ppuppzzp{_LIST}",
     "Finish": "e p",
     "Flush": "e p",
+    "GetCommandQueueInfo": "e puzpp",
     "GetDeviceInfo": "e puzpp",
     "GetKernelArgInfo": "e puuzpp",
     "GetKernelInfo": "e puzpp",

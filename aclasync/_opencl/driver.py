@@ -27,6 +27,7 @@ from . import compiler, discovery, images, moves
 from .api import QUICK, SLOW, call, cl, create, enqueue, failure, keep_gil_in_all_calls, pointers
 from .foreign import flush_foreign
 from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
+from .pocl import is_pocl, wait_until_let_go
 
 T = TypeVar("T")
 
@@ -139,6 +140,8 @@ class ClDriver:
         events.clear()
         if self._has_lent:  # pyopencl.array keeps kernels for each context that it has seen
             cl.tools.clear_first_arg_caches()
+        if is_pocl(self._cl_devices[0]):
+            wait_until_let_go(self._queues)
         while self._live:
             try:
                 self._live.popitem()[0].release()
@@ -209,6 +212,8 @@ class ClDriver:
             ) from None
         image = ClMemory(pointer, None if base is None else base.host)
         image.format = (spec.dtype, spec.channels, spec.normalized)
+        # NVIDIA refuses or garbles copies of parts of these, but transfers them correctly.
+        image.is_copyable = spec.kind != "image1d_array_t"
         image.pixel = spec.channels * spec.dtype.itemsize
         image.row = spec.shape[-1] * image.pixel
         image.height = spec.shape[-2] if len(spec.shape) > 1 else 1
@@ -235,7 +240,9 @@ class ClDriver:
         try:
             for info in compiled.kernels:
                 kernel = create(SLOW, "CreateKernel", pointer, info.symbol.encode())
-                program.kernels.append(ClKernel(kernel, len(info.declarations)))
+                program.kernels.append(ClKernel(kernel, len(info.parameters)))
+                if len(info.parameters) < len(info.declarations):
+                    call(SLOW, "SetKernelArg", kernel, 0, 4, bytes(4))
         except BaseException:
             program.release()
             raise

@@ -1,16 +1,17 @@
-"""What PoCL needs from this machine before it can build a kernel."""
+"""PoCL's needs and faults."""
 
 from __future__ import annotations
 
 import ctypes
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .._errors import UnsupportedConfigError
 from .._signature import KernelInfo
-from .api import cl
+from .api import SLOW, cl
 
 # The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
 _WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
@@ -43,6 +44,23 @@ def check_typedefs(device: Any, kernels: Sequence[KernelInfo]) -> None:
                     f"this PoCL mishandles a typedef of an image or a sampler: in kernel "
                     f"{kernel.name}, declare `{declared.name}` with its own type"
                 )
+
+
+def wait_until_let_go(queues: Sequence[Any]) -> None:
+    """Give PoCL's threads a moment to drop their references, which outlast ``clFinish``.
+
+    The last release is then ours, and the context's reference count is final when it has closed.
+    A user's own events also hold a queue, hence the bound.
+    """
+    deadline = time.monotonic() + 0.02
+    count = ctypes.c_uint32()
+    for queue in queues:
+        ours = 1 + (queue.exported is not None)
+        question = (queue.pointer, cl.command_queue_info.REFERENCE_COUNT, 4, ctypes.byref(count))
+        while not SLOW["GetCommandQueueInfo"](*question, None) and count.value > ours:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.0002)
 
 
 def name_unknown_cpu(device: Any) -> None:
