@@ -1,0 +1,61 @@
+"""Runs each machine on each back end: seeded and short, or with ``--soak`` unseeded and long.
+
+Only a soak shrinks a failing program. ``MACHINE_SOAK`` sets how many programs each case runs.
+"""
+
+import os
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from aclasync._opencl.driver import ClDriver
+
+from ..conftest import DEVICE_FLAVOURS
+from ..support import IS_POCL
+from .lifetimes import Budget, Resources, Scopes
+from .ordering import Transfers
+
+STEPS = 40
+# Programs for each machine and loop. Other drivers than PoCL are slow to open or to build.
+QUICK = {"fake": 14, "cpu": 6, "device": 5 if IS_POCL else 3, "staged": 5 if IS_POCL else 3}
+SOAK = int(os.environ.get("MACHINE_SOAK", 200))
+
+
+class Ordering(Transfers, Scopes):
+    """Many commands on a few tensors."""
+
+
+class Everything(Transfers, Budget):
+    """Every rule, with a memory limit or without."""
+
+    limits = Resources.limits
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("machine", [Ordering, Budget, Everything])
+@pytest.mark.parametrize("flavour", ["fake", "cpu", *DEVICE_FLAVOURS])
+def test_a_context_follows_the_model(flavour, machine, loop, monkeypatch, request):
+    if flavour == "staged":
+        monkeypatch.setattr(ClDriver, "_shares_memory", lambda self, offset: False)
+    soaks = request.config.getoption("--soak")
+    options = settings(
+        max_examples=SOAK if soaks else QUICK[flavour],
+        stateful_step_count=STEPS,
+        derandomize=False,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        phases=[Phase.generate, Phase.shrink] if soaks else [Phase.generate],
+    )
+    with start_blocking_portal(loop) as portal:
+
+        def make():
+            return machine(portal, flavour)
+
+        # A seed for each case, where ``derandomize`` would give them all the same programs.
+        run_state_machine_as_test(
+            make if soaks else seed(request.node.name)(make), settings=options
+        )

@@ -1,0 +1,219 @@
+"""Checks the power of the state machines: ``python -m tests.mutants [part of a name ...]``.
+
+Plants one bug at a time in a copy of the package, and runs the quick state machines against it.
+The exit status is 1 if they pass with any bug in place, or fail with none.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT = 600  # seconds for one run of the machines
+PATIENCE = 10  # seconds after which a machine calls a wait a hang
+
+
+class Mutant(NamedTuple):
+    name: str
+    module: str
+    old: str
+    new: str
+
+    def applied(self, root):
+        """Return the module's text with the bug in it."""
+        text = (root / "aclasync" / self.module).read_text()
+        if (count := text.count(self.old)) != 1:
+            raise LookupError(f"{self.name}: {self.module} has {self.old!r} {count} times")
+        return text.replace(self.old, self.new)
+
+
+# For each module: the bug, the text that it replaces, and what it puts there.
+_BUGS = {
+    "_hazards.py": [
+        ("missing edge from the last writer", "found.append(writer)", "pass"),
+        ("missing edge from readers", "earlier.append(command)", "pass"),
+        ("a cut forgets the readers", "self._readers[index - 1].copy()", "[]"),
+        ("a sweep forgets the readers", "[r for r in earlier if r.state < DONE]", "[]"),
+        ("disjoint views conflict", "if hi - lo == self._size or self.coarse:", "if True:"),
+        ("devices share parts of a buffer", "self.coarse = coarse", "self.coarse = False"),
+        ("a repair mends the bytes after it", "if hi < last[1]:", "if False:"),
+    ],
+    "_dispatch.py": [
+        ("the fast path crosses queues", " or other.lane is not lane:", ":"),
+        (
+            "the fast path takes unordered queues",
+            "lane.backlog or lane.out_of_order",
+            "lane.backlog",
+        ),
+        ("no events within an unordered queue", "is not lane or lane.out_of_order", "is not lane"),
+        ("a full queue is never fed again", "if lane.backlog:", "if False:"),
+        ("only the last step can fail", "for event in command.earlier:", "for event in ():"),
+    ],
+    "_order.py": [
+        ("wait_for is ignored", "if other.state < DONE]", "if False]"),
+        ("no new edges after a withdrawal", "if command in orphans:", "if False:"),
+    ],
+    "_command.py": [
+        ("a need behind another writer is missed", "if storage.hazards.coarse:", "if False:"),
+    ],
+    "_failures.py": [
+        ("invalid bytes can be read", "if mode & READS and storage.spoilage and", "if False and"),
+        (
+            "a region's write mends its gaps",
+            "(REPLACES if command.failure is None else WRITES)",
+            "WRITES",
+        ),
+        ("a failed event can be followed", "if other.state == FAILED and", "if False and"),
+        ("a pending repair is overlooked", "how & REPLACES and", "False and"),
+    ],
+    "_resource.py": [
+        (
+            "early release under a command",
+            "not (self.commands or self.retains or",
+            "not (self.retains or",
+        ),
+        (
+            "early release while retained",
+            "self.commands or self.retains or self.keepers",
+            "self.commands or self.keepers",
+        ),
+        ("early release under an image", " or self.keepers)", ")"),
+        ("the last release does not close", "life.runtime.dispatcher.later(life.settle)", "pass"),
+        ("aclose hides a leak", "raise life.leak()", "return"),
+    ],
+    "_teardown.py": [
+        ("the oldest closes first", "for life in reversed(lives):", "for life in lives:"),
+        ("a needed command is withdrawn", " and not command.is_needed()", ""),
+        ("nothing is withdrawn", "_withdraw(runtime, _own_commands(lives))", "pass"),
+        ("a normal end withdraws", "if not early:", "if False:"),
+        ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
+        ("a scope hides a failure", "errors.append(error)", "pass"),
+        ("a draining scope takes new work", "life.state = DRAINING", "pass"),
+    ],
+    "_scope.py": [
+        (
+            "adopt leaves an image's tensor",
+            "for part in (life, life.backing):",
+            "for part in (life,):",
+        ),
+    ],
+    "_nursery.py": [
+        ("a reservation outlives its scope", "owner.account.reserve(0)", "pass"),
+        ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
+    ],
+    "_budget.py": [
+        (
+            "the last to ask is served first",
+            "next(iter(self.line.items()))",
+            "next(reversed(self.line.items()))",
+        ),
+        (
+            "adopt leaves the reservation",
+            "account.reserved = max(account.reserved - nbytes, 0)",
+            "pass",
+        ),
+    ],
+    "_pool.py": [
+        (
+            "the pool does not count",
+            "(excess := self.total + nbytes",
+            "(excess := self.in_use + nbytes",
+        ),
+        ("a kept map's memory is reused", "elif block.leases:", "elif False:"),
+        (
+            "reservations do not protect",
+            "if account.room() < nbytes:",
+            "if self.in_use + nbytes > self.root.reserved:",
+        ),
+    ],
+    "_runtime.py": [
+        ("no wait for closing tensors", "return missing <= 0", "return False"),
+    ],
+    "_launch.py": [
+        (
+            "a misaligned view is not copied back",
+            "if modes[storage, lo, hi] == UPDATE:",
+            "if False:",
+        ),
+        ("a launch does not hold its sampler", "holds[arg._life] = None", "pass"),
+    ],
+    "_steps.py": [
+        ("steps are not chained", "step(queue, [event])", "step(queue, None)"),
+        ("temporary copies leak", "pool.give_scratch(blocks)", "pass"),
+    ],
+    "_access.py": [
+        ("a map is not written back", "is_copy = self._writes and", "is_copy = False and"),
+        ("a borrow is not copied back", "steps.append(self._copy(back=True))", "pass"),
+    ],
+    "_transfer.py": [
+        (
+            "a staging block is reused early",
+            "command.then = unstage",
+            "command.then = unstage; self.staging.give_small(block)",
+        ),
+    ],
+    "_waiting.py": [
+        (
+            "a cancelled write is left running",
+            "elif command.state < DONE:\n                with",
+            "elif False:\n                with",
+        ),
+    ],
+}
+MUTANTS = [Mutant(name, module, *edit) for module, bugs in _BUGS.items() for name, *edit in bugs]
+
+
+def run_machines(root):
+    """Return why the machines fail in the tree at ``root``, or ``None`` if they pass."""
+    command = [sys.executable, "-B", "-m", "pytest", "tests/machines", "-xq", "--tb=no", "-rf"]
+    env = os.environ | {"MACHINE_PATIENCE": str(PATIENCE), "COLUMNS": "200"}
+    try:
+        run = subprocess.run(
+            command, cwd=root, env=env, timeout=TIMEOUT, capture_output=True, text=True
+        )
+    except subprocess.TimeoutExpired:
+        return "a hang"
+    if run.returncode < 0:
+        return f"a crash, with signal {-run.returncode}"
+    failures = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    if run.returncode and not failures:
+        raise RuntimeError(f"the machines did not run:\n{run.stdout}{run.stderr}")
+    return failures[0][failures[0].index("[") :] if failures else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="plant only bugs with one of these in their name")
+    names = parser.parse_args().names
+    chosen = [m for m in MUTANTS if not names or any(name in m.name for name in names)]
+    if not chosen:
+        parser.error(f"no bug has any of {names} in its name")
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        for part in ("aclasync", "tests"):
+            shutil.copytree(ROOT / part, root / part, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", root)
+        texts = [mutant.applied(root) for mutant in chosen]
+        if reason := run_machines(root):
+            sys.exit(f"the machines fail with no bug planted: {reason}")
+        caught = 0
+        for mutant, text in zip(chosen, texts, strict=True):
+            path = root / "aclasync" / mutant.module
+            original = path.read_text()
+            path.write_text(text)
+            reason = run_machines(root)
+            path.write_text(original)
+            caught += reason is not None
+            verdict = f"caught    {mutant.name}: {reason}" if reason else f"SURVIVED  {mutant.name}"
+            print(verdict, flush=True)
+    print(f"{caught} of {len(chosen)} bugs were caught")
+    sys.exit(caught < len(chosen))
+
+
+if __name__ == "__main__":
+    main()
