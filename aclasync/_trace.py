@@ -107,6 +107,8 @@ class Trace:
             else r
             for r in self._records
         ]
+        names = sorted({record.track for record in records if isinstance(record, _Span)})
+        first_rows = {name: 2 + _MAX_ROWS * index for index, name in enumerate(names)}
         for record in sorted(records, key=lambda r: r.start if isinstance(r, _Span) else r.time):
             if isinstance(record, _Sample):
                 values = {"in use": record.in_use, "pooled": record.pooled}
@@ -123,7 +125,7 @@ class Trace:
                 yield {"ph": "e", **common, **pair, "ts": start + length}
                 continue
             if row is None:
-                track.append(row := [next(numbers), 0.0])
+                track.append(row := [first_rows[record.track] + len(track), 0.0])
                 suffix = f" ({len(track)})" if len(track) > 1 else ""
                 yield _named("thread_name", row[0], record.track + suffix)
             row[1] = start + length + 0.002
