@@ -16,8 +16,8 @@ from ..support import IS_CPU_DEVICE, IS_POCL
 
 # These report on work that the driver already has, so they wait for it even when they fail.
 _WAITS = ("Finish", "WaitForEvents")
-# Failing these would leak for real, or lie about the machine.
-_NEVER_FAIL = ("Release", "EnqueueUnmap", "GetPlatformIDs")
+# Failing the first two would leak for real. The package rightly does without the others' answers.
+_NEVER_FAIL = ("Release", "EnqueueUnmap", "GetPlatformIDs", "GetCommandQueueInfo")
 
 on_cpu_devices = pytest.mark.skipif(not IS_CPU_DEVICE, reason="needs contexts that open quickly")
 

@@ -77,9 +77,18 @@ class Lab:
             array[...] = 99
             self._returned.append(array)
 
+    async def make(self, call):
+        """Await a call that makes a resource, and check that it leaves none if it raises."""
+        before = self.contexts[0].refcount
+        try:
+            return await call
+        except BaseException:
+            self.expect(self.contexts[0].refcount, before)
+            raise
+
     def expect(self, got, wanted):
         if not np.array_equal(got, wanted):
-            self.wrong.append(f"read {got}, not {wanted}")
+            self.wrong.append(f"got {got}, not {wanted}")
 
     # For sweeps
 

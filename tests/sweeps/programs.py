@@ -49,7 +49,7 @@ async def new_cl_context(lab):
 
 @program()
 async def tensors(lab, scope):
-    zeros = await scope.zeros(SIZE, np.uint32)
+    zeros = await lab.make(scope.zeros(SIZE, np.uint32))
     later = await scope.empty(SIZE, np.uint32, allocate=False)
     await later.allocate()
     scope.copyto(later, lab.x)
@@ -61,9 +61,9 @@ async def tensors(lab, scope):
 @program()
 async def uploads(lab, scope):
     with lab.lending(START[SMALL].copy()) as array:
-        small = await scope.upload(array)
+        small = await lab.make(scope.upload(array))
     with lab.lending(START.astype(">f8")[::-1]) as array:
-        large = await scope.upload(array, np.uint32)
+        large = await lab.make(scope.upload(array, np.uint32))
     lab.expect(await small.read(), START[SMALL])
     lab.expect(await large.read(), START[::-1])
 
@@ -122,14 +122,14 @@ async def borrows(lab, scope):
 
 @program()
 async def builds(lab, scope):
-    lab.kernels = await scope.build(SOURCE)
+    lab.kernels = await lab.make(scope.build(SOURCE))
     lab.bump(scope, 1)
     await lab.kernels.aclose()
 
 
 @program(kernels=True)
 async def launches(lab, scope):
-    queue = await scope.queue(out_of_order=True, profiling=True)
+    queue = await lab.make(scope.queue(out_of_order=True, profiling=True))
     first = lab.bump(scope, 1)
     second = lab.bump(queue, 2, ASKEW, wait_for=[first])
     third = lab.bump(scope, 3, slice(256, None), "big_stack")
@@ -165,15 +165,15 @@ async def host_tasks(lab, scope):
 
 @program()
 async def images(lab, scope):
-    await scope.sampler()
-    image = await scope.image((2, 2), np.uint32, channels=4)
+    await lab.make(scope.sampler())
+    image = await lab.make(scope.image((2, 2), np.uint32, channels=4))
     scope.copyto(image, lab.x[SMALL].reshape(2, 2, 4))
     lab.expect((await image.read()).ravel(), START[SMALL])
 
 
 @program()
 async def image_of_a_tensor(lab, scope):
-    image = await scope.image(128, np.uint32, channels=4, tensor=lab.x)
+    image = await lab.make(scope.image(128, np.uint32, channels=4, tensor=lab.x))
     lab.changes(scope.fill(image, 3), assign(3), replaces=True)
 
 
