@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DRIVERS := $(CURDIR)/.drivers
+REPORT := $(DRIVERS)/oclgrind.report
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 .PHONY: demo test coverage lint docs bench stalls soak mutants clean
@@ -48,9 +49,13 @@ test-pocl7: $(VENV)/.test $(DRIVERS)/pocl7.icd
 test-intel: $(VENV)/.test $(DRIVERS)/intel.icd
 	OCL_ICD_VENDORS=$(DRIVERS)/intel.icd $(PYTEST)
 
-# Oclgrind exits with 0 whatever it finds, and writes its report to standard error.
+# Oclgrind's findings change no exit status, and each context starts its log afresh. So the log is
+# a pipe, which this shell keeps open, and whatever comes through it fails the target.
 test-oclgrind: $(VENV)/.test $(DRIVERS)/oclgrind.icd
-	OCL_ICD_VENDORS=$(DRIVERS)/oclgrind.icd $(PYTEST)
+	rm -f $(REPORT) $(REPORT).pipe && mkfifo $(REPORT).pipe
+	cat $(REPORT).pipe > $(REPORT) & exec 3> $(REPORT).pipe; \
+	OCLGRIND_LOG=$(REPORT).pipe OCL_ICD_VENDORS=$(DRIVERS)/oclgrind.icd $(PYTEST) 3>&-; \
+	status=$$?; exec 3>&-; wait; cat $(REPORT); test $$status = 0 && test ! -s $(REPORT)
 
 $(DRIVERS)/pocl7.icd:
 	micromamba create -q -y -p $(DRIVERS)/pocl7 -c conda-forge 'pocl=7'

@@ -65,7 +65,7 @@ class NoSuchKernelError(InvalidArgumentError, AttributeError, LookupError):
     """The program has no kernel of that name."""
 
 
-class OutOfMemoryError(AclError, MemoryError):
+class OutOfMemoryError(MemoryError, AclError):  # in the other order, Dask cannot unpickle it
     """The memory limit, the device or the host has no room."""
 
     status = Status.OUT_OF_MEMORY

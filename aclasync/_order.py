@@ -115,6 +115,7 @@ class Order:
         command.dependants = None
 
     def _withdraw(self, command: Command) -> None:
+        command.error = None  # the driver may have refused it while it waited for others
         if command.deps and any(use[3] & WRITES for use in command.uses):
             # Its dependants may have relied on it to follow earlier commands. They stay held
             # by its ghost until `_relink`, which serves a whole batch of withdrawals at once.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_void_p
 from typing import Any, TypeVar
 
@@ -132,21 +132,22 @@ class ClDriver:
 
     def close(self, events: list[object]) -> None:
         errors = []
-        for queue in self._queues:
+
+        def attempt(step: Callable[..., None], *args: Any) -> None:
             try:
-                self.finish(queue)
+                step(*args)
             except AclError as error:
                 errors.append(error)
+
+        for queue in self._queues:
+            attempt(self.finish, queue)
         events.clear()
         if self._has_lent:  # pyopencl.array keeps kernels for each context that it has seen
             cl.tools.clear_first_arg_caches()
         if is_pocl(self._cl_devices[0]):
-            wait_until_let_go(self._queues)
+            attempt(wait_until_let_go, self._queues)
         while self._live:
-            try:
-                self._live.popitem()[0].release()
-            except AclError as error:
-                errors.append(error)
+            attempt(self._live.popitem()[0].release)
         if errors:
             raise errors[0]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import UnsupportedConfigError
 from .._signature import KernelInfo
-from .api import SLOW, cl
+from .api import SLOW, call, cl
 
 # The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
 _WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
@@ -57,9 +57,10 @@ def wait_until_let_go(queues: Sequence[Any]) -> None:
     for queue in queues:
         ours = 1 + (queue.exported is not None)
         question = (queue.pointer, cl.command_queue_info.REFERENCE_COUNT, 4, ctypes.byref(count))
-        while not SLOW["GetCommandQueueInfo"](*question, None) and count.value > ours:
-            if time.monotonic() > deadline:
-                return
+        while time.monotonic() < deadline:
+            call(SLOW, "GetCommandQueueInfo", *question, None)
+            if count.value <= ours:
+                break
             time.sleep(0.0002)
 
 
