@@ -354,8 +354,9 @@ class Dispatcher(Order):
         try:
             self._allowance = _BURST
             self.watcher.is_relieved = not self.parked
-            for _ in range(len(self._inbox)):
-                self._inbox.popleft()()
+            if self._inbox:
+                for _ in range(len(self._inbox)):
+                    self._inbox.popleft()()
             if only is not None:
                 self._collect(only)
             else:

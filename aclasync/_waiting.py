@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 GPU_SPIN = 2e-3  # seconds of polling before a task sleeps
 CPU_SPIN = 200e-6  # less on a CPU device, whose kernels need the core
+_TIGHT_SPIN = 15e-6  # with no checkpoint, for the only command: a tiny one ends sooner than that
 _GRACE = 0.25  # what busy work gets to finish after Ctrl-C in a teardown
 _CLOSING_TIME = 10.0  # the least that the driver gets to close an idle context
 
@@ -43,8 +44,13 @@ class Waiter:
         """Wait until ``command`` has reached the state ``goal``. Always a checkpoint."""
         await self.loop.checkpoint()
         if command.state < goal:
-            is_alone = command.state == SUBMITTED and not command.deps
-            self.dispatcher.poll(command.lane if is_alone else None)
+            dispatcher = self.dispatcher
+            lane = command.lane if command.state == SUBMITTED and not command.deps else None
+            dispatcher.poll(lane)
+            if command.state == SUBMITTED and len(dispatcher.pending) == 1:
+                deadline = perf_counter() + _TIGHT_SPIN
+                while command.state < goal and perf_counter() < deadline:
+                    dispatcher.poll(lane)
             if command.state < goal:
                 await self._linger(command, goal, patience)
 
