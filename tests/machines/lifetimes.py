@@ -2,7 +2,6 @@
 
 import contextlib
 
-import anyio
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -324,8 +323,7 @@ class Budget(Resources):
         async with scope.real.stream(work, sizes, depth=depth) as results:
             for rows in sizes[:taken]:
                 with pytest.raises(Boom) if rows is None else contextlib.nullcontext():
-                    with anyio.fail_after(60):
-                        result = await anext(results)
+                    result = await anext(results)
                     expected = numbers((rows, WIDTH), rows)
                     expected[0, :3] = 7
                     np.testing.assert_array_equal(result, expected)

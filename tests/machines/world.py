@@ -8,7 +8,6 @@ or a user event, and every count is known exactly.
 import itertools
 import os
 import time
-import traceback
 import types
 from functools import partial
 
@@ -123,6 +122,9 @@ class World:
                     await call(task)
             except Exception as error:
                 task.error = error
+            except BaseExceptionGroup as group:  # errors beside a parent's cancellation
+                task.error, cancellation = group.split(Exception)
+                raise cancellation from None
             finally:
                 task.done = True
                 self.guarded(then, task)
@@ -356,7 +358,8 @@ class World:
                 is_repeated = f"Boom: {op.error}" in text and str(op.error) in self.seen
                 assert not is_repeated, f"{op.error} was seen, yet raised again"
         for line in text.splitlines():
-            assert self._is_expected(line, scope, leaks), "".join(traceback.format_exception(error))
+            if not self._is_expected(line, scope, leaks):
+                raise AssertionError(f"{scope} raised {line}") from error
 
     def _is_expected(self, line, scope, leaks):
         kind, _, message = line.partition(": ")
@@ -407,6 +410,9 @@ class World:
                 yield f"{scope} closes"
             elif scope.state is None and self._must_stop_waiting(scope):
                 yield f"{scope} stops waiting"
+            count = sum(resource.kind != "own queue" for resource in scope.resources)
+            if scope.state and f", {count} resources," not in repr(scope.real):
+                yield f"{scope.real} has {count} resources"
         for resource in self.resources:
             count = len(history.holding(resource)) + resource.retains
             if resource.state == DOOMED and not count and not self.images_of(resource):
