@@ -86,7 +86,8 @@ class Array(Resource):
             array = self._same_shape(out, "out")
             checked = cast_may_overflow(self.dtype, array.dtype)
         await runtime.loop.check_cancelled()
-        await runtime.waiter.see_through(self._transfer("read", use, array, checked))
+        command = self._place("read", use, self._mover(array, up=False, checked=checked))
+        await runtime.waiter.see_through(command)
         return array if out is None else out
 
     @atomic
@@ -110,7 +111,7 @@ class Array(Resource):
             check_fit(source, self.dtype)
             checked = False
         await runtime.loop.check_cancelled()
-        command = self._transfer("write", use, source, checked)
+        command = self._place("write", use, self._mover(source, up=True, checked=checked))
         await runtime.waiter.see_through(command, must_report=True)
 
     def map(self, mode: str = "rw") -> Mapping:
@@ -170,9 +171,9 @@ class Array(Resource):
         transfer = Transfer(storage.memory, self._layout, storage.device, array, up, checked)
         return partial(storage.runtime.mover.start, transfer)
 
-    def _transfer(self, verb: str, use: Use, array: NDArray, checked: bool = False) -> Command:
+    def _place(self, verb: str, use: Use, run: Any) -> Command:
+        """Place a command that belongs to no queue, for the caller to see through."""
         life = self._life
-        run = self._mover(array, up=use[3] != READ, checked=checked)
         command = Command(f"{verb} of {life.label}", run, None, (use,), self._lives, life.owner)
         life.runtime.place(command)
         return command

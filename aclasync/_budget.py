@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterator
 class Account:
     """The memory of one scope and all below it. The root's reservation is the limit."""
 
-    __slots__ = ("line", "parent", "patience", "peak", "reserved", "used")
+    __slots__ = ("admitted", "line", "parent", "patience", "peak", "reserved", "tenants", "used")
 
     def __init__(self, parent: Account | None, reserved: int = 0) -> None:
         self.parent = parent
         self.reserved = reserved
         self.used = 0
         self.peak = 0
+        self.tenants: set[Account] = set()  # those that have a reservation out of this one
         # Accounts that wait for a reservation out of this one, first come first served.
         self.line: dict[Account, tuple[int, Callable[[], None]]] = {}
+        self.admitted: dict[Account, Callable[[], None]] = {}  # whose tasks have yet to go on
         # For an item of a stream: how many seconds to wait for other items to free memory.
         self.patience: Callable[[], float] | None = None
 
@@ -60,6 +62,12 @@ class Account:
         self.reserved = nbytes
         self.parent.charge(max(self.reserved, self.used) - before)
 
+    def end(self) -> None:
+        """Give up the reservation."""
+        self.reserve(0)
+        for account in self.lineage():
+            account.tenants.discard(self)
+
     def hand_up(self, nbytes: int, heir: Account) -> None:
         """Move used bytes to an ancestor, with the part of each reservation that covered them."""
         for account in self.lineage():
@@ -73,11 +81,23 @@ class Account:
         return next(a for a in self.lineage() if a.reserved or a.parent is None)
 
     def admit(self) -> None:
-        """Grant the reservations at the head of the line, as far as they fit."""
+        """Grant the reservations at the head of the line, as far as they fit.
+
+        Only the first task is woken, and wakes the next as it goes on: trio would shuffle them.
+        """
         while self.line:
             account, (nbytes, wake) = next(iter(self.line.items()))
             if account.room() < nbytes:
-                return
+                if self.is_hopeless():
+                    wake()
+                break
             del self.line[account]
             account.reserve(nbytes)
-            wake()
+            self.tenants.add(account)
+            self.admitted[account] = wake
+        if self.admitted:
+            next(iter(self.admitted.values()))()
+
+    def is_hopeless(self) -> bool:
+        """Whether this is a scope's reservation, of which no child has a part to give back."""
+        return self.parent is not None and not self.tenants

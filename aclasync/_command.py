@@ -41,10 +41,11 @@ Use: TypeAlias = tuple[Any, int, int, int]  # storage, first byte, end, mode
 class Failure:
     """An error, shared by the command that met it and by those that failed because of it."""
 
-    __slots__ = ("error", "label", "origin")
+    __slots__ = ("error", "label", "origin", "traceback")
 
     def __init__(self, error: BaseException, label: str, origin: Any) -> None:
         self.error = error
+        self.traceback = error.__traceback__
         self.label = label
         self.origin = origin  # the owner of the command that failed first
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -54,11 +55,11 @@ def make_copy(channel: Any, dst: Any, src: Any) -> Command:
     elif not can_copy_directly(to, at):
         _give_to_driver(channel, command, None)
         plan(runtime, command, partial(_through_scratch, driver, to, at), [target.nbytes])
-    elif len(steps := list(copy_steps(driver, to, at))) == 1:
+    elif len(steps := list(islice(copy_steps(driver, to, at), 2))) == 1:
         _give_to_driver(channel, command, steps[0])
     else:
         _give_to_driver(channel, command, None)
-        plan(runtime, command, lambda buffers: steps)
+        plan(runtime, command, lambda buffers: copy_steps(driver, to, at))
     return command
 
 
@@ -66,9 +67,12 @@ def _assign(source: NDArray, target: NDArray) -> None:
     target[...] = source.copy()  # they may overlap
 
 
-def _through_scratch(driver: Driver, to: Side, at: Side, buffers: list[Memory]) -> list[Enqueue]:
+def _through_scratch(
+    driver: Driver, to: Side, at: Side, buffers: list[Memory]
+) -> Iterator[Enqueue]:
     middle = (buffers[0], Layout(to[1].shape, to[1].dtype))
-    return [*copy_steps(driver, middle, at), *copy_steps(driver, to, middle)]
+    yield from copy_steps(driver, middle, at)
+    yield from copy_steps(driver, to, middle)
 
 
 def make_fill(channel: Any, tensor: Any, value: Any) -> Command:

@@ -20,12 +20,13 @@ from . import _failures
 from ._backend import Driver
 from ._command import DONE, HELD, RUNNING, SUBMITTED, Command
 from ._errors import AclError, DeviceLostError, OutOfMemoryError
-from ._lanes import Crew, Lane
+from ._lanes import SHARE, Crew, Lane
 from ._loop import Loop, atomic
 from ._order import Order
 from ._threads import Watcher, Workers
 
 _BURST = 48  # driver calls for held commands in one go, after which other tasks get a turn
+_BYTES_PER_CALL = 1 << 17  # copying this much takes about as long as a driver call
 _KEPT_EVENTS = 256  # of finished commands, for `Event.cl_event`
 
 
@@ -146,6 +147,13 @@ class Dispatcher(Order):
             self._feed_crew(lane)
         else:
             self._feed(lane)
+
+    def may_copy(self, nbytes: int) -> bool:
+        """Whether the loop has time left in this go to copy ``nbytes`` itself."""
+        if self._allowance <= 0:
+            return False
+        self._allowance -= nbytes // _BYTES_PER_CALL
+        return True
 
     def grant(self, command: Command) -> None:
         """Leave a command running until somebody calls `finish`."""
@@ -373,11 +381,15 @@ class Dispatcher(Order):
         inflight = lane.inflight
         count = 0
         if lane.out_of_order:
+            if len(inflight) > SHARE and (began := perf_counter()) < lane.rests_until:
+                return 0
             for command in tuple(inflight):
                 if self._has_ended(command, lane):
                     inflight.remove(command)
                     self._retire(command)
                     count += 1
+            if len(inflight) > SHARE:  # only plain pyopencl events come in such numbers
+                lane.rests_until = began + 10 * (perf_counter() - began)
         else:
             while inflight and self._has_ended(inflight[0], lane):
                 self._retire(inflight.popleft())

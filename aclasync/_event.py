@@ -177,6 +177,7 @@ async def wait(*events: Any) -> None:
         lane = next(iter(dispatcher.active), None) or _foreign_lane()
         interest = Command("a wait", None)
         interest.state = SUBMITTED
+        waiter.plain_waits += 1
         try:
             commands = {id(event): _watch(dispatcher, lane, event, interest) for event in plain}
             await waiter.wait_all(commands.values())
@@ -185,6 +186,9 @@ async def wait(*events: Any) -> None:
             for command in commands.values():
                 if command.state == HELD:
                     dispatcher.withdraw(command)
+            waiter.plain_waits -= 1
+            if not waiter.plain_waits:
+                lane.rests_until = 0.0
             dispatcher.poll()  # which ends the other watches, even if the loop stops next
     await loop.checkpoint()
     for event in events:

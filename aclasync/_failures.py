@@ -5,6 +5,8 @@ from __future__ import annotations
 from ._command import FAILED, READS, REPLACES, WRITES, Command, Failure
 from ._errors import AclError, DeviceError, InvalidObjectStateError
 
+_FAILED_EVENT = "it waits for an event that failed"
+
 
 class Refusal(Exception):
     """Raised by a running command that has changed nothing. It ends as withdrawn."""
@@ -20,7 +22,7 @@ def cause(command: Command) -> tuple[Failure, str] | None:
             return failure, f"the contents of {storage.label} are invalid"
     for other in () if command.vital else command.after:
         if other.state == FAILED and other.failure is not None:
-            return other.failure, "it waits for an event that failed"
+            return other.failure, _FAILED_EVENT
     return None
 
 
@@ -50,6 +52,8 @@ def judge(command: Command, loss: Failure | None) -> bool:
     for storage, lo, hi, mode in command.uses:
         if mode & (REPLACES if command.failure is None else WRITES):
             storage.spoilage.mark(lo, hi, command.failure)
+        if command.failure is not None:
+            storage.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
     return command.failure is not None
 
 
@@ -59,10 +63,18 @@ def loss_error(loss: Failure) -> DeviceError:
     return DeviceError(f"the context is lost, and can only be closed: {loss.error}", code)
 
 
-def _consequence(command: Command, failure: Failure, what: str) -> InvalidObjectStateError:
-    error = InvalidObjectStateError(
-        f"{command.label} cannot run: {what}, because {failure.label} failed with "
-        f"{failure.error!r}. write, fill or copyto make a tensor valid again"
+def _consequence(command: Command, failure: Failure, what: str) -> AclError:
+    message = (
+        f"{command.label} cannot run: {what}, because {failure.label} failed with {failure.error!r}"
     )
+    error: AclError
+    if what != _FAILED_EVENT:
+        error = InvalidObjectStateError(
+            f"{message}. write, fill or copyto make a tensor, or a contiguous view, valid again"
+        )
+    elif failure.origin is None and isinstance(failure.error, DeviceError):
+        error = DeviceError(message, failure.error.code)  # a pyopencl event has no error of its own
+    else:
+        error = InvalidObjectStateError(message)
     error.__cause__ = failure.error
     return error

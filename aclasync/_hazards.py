@@ -64,6 +64,9 @@ class Hazards:
                 rest = slice(first + 1, end)
                 del self._starts[rest], writers[rest], readers[rest]
 
+    def sweep_soon(self) -> None:
+        self._budget = -1
+
     def _cut(self, at: int) -> int:
         """Make a stretch start at byte ``at``, and return its index."""
         starts = self._starts

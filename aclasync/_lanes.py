@@ -31,6 +31,7 @@ class Lane:
         "out_of_order",
         "profiling",
         "queue",
+        "rests_until",
         "share",
         "users",
     )
@@ -52,6 +53,7 @@ class Lane:
         self.share = SHARE
         self.load = 0  # driver calls that the commands in flight came to, beyond one each
         self.users = 0
+        self.rests_until = 0.0  # when it may next be searched, if that takes long
         self.inflight: deque[Command] = deque()
         self.backlog: deque[Command] = deque()
 

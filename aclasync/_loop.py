@@ -91,9 +91,11 @@ class Loop:
 
     def check_running(self) -> None:
         """Refuse a task of another event loop in the same thread, which would never be woken."""
-        with contextlib.suppress(RuntimeError):
+        try:
             if self._running() is self.token:
                 return
+        except RuntimeError:  # the running loop is of the other kind
+            pass
         raise InvalidObjectStateError(
             "this context belongs to another event loop: open it in the one that uses it"
         )
@@ -129,6 +131,8 @@ def is_cancellation(error: BaseException) -> bool:
 
 def will_repeat(error: BaseException) -> bool:
     """Whether it is from a cancel scope, and so may be put off: the next checkpoint raises it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(will_repeat, error.exceptions))
     if isinstance(error, trio.Cancelled):
         return True
     return is_cancellation(error) and str(error).startswith("Cancelled via cancel scope")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ._budget import Account
 from ._errors import ClosedError, DeviceError, InvalidObjectStateError
-from ._loop import Signal, atomic, gravest, is_cancellation
+from ._loop import Signal, atomic, gravest, is_cancellation, will_repeat
 from ._owner import Owner
 from ._queue import Channel, Commands
 from ._reporting import combine
@@ -141,9 +141,11 @@ class Nursery(Commands):
         if was_sound and loss is not None and runtime.dispatcher.abandoned and not errors:
             loss.see(None)
             errors.append(loss.error)
-        if runtime.waiter.was_interrupted and outcome is not None and is_cancellation(outcome):
-            # That cancellation is how Ctrl-C travels, so the loss must not take its place.
-            errors = [error for error in errors if not isinstance(error, DeviceError)]
+        timed_out = was_sound and runtime.dispatcher.abandoned
+        if runtime.waiter.was_interrupted:
+            timed_out = False
+            if outcome is not None and is_cancellation(outcome):  # which is how Ctrl-C travels
+                errors = [error for error in errors if not isinstance(error, DeviceError)]
         owner.closed = True
         while self._callbacks:
             try:
@@ -151,6 +153,8 @@ class Nursery(Commands):
             except BaseException as raised:
                 errors.append(raised)
         outcome = self._leave_cancel_scope(outcome)
+        if timed_out and outcome is not None and will_repeat(outcome):
+            outcome = None  # close_timeout raises; the next checkpoint cancels again
         if errors:
             outcome = combine(outcome, errors, group=self._has_tasks)
         if outcome is None and self._evicted:
@@ -211,7 +215,7 @@ class Nursery(Commands):
         del above.children[owner]
         runtime.scopes -= 1
         if owner.account is not above.account:
-            owner.account.reserve(0)
+            owner.account.end()
         runtime.pool.announce()
         if not above.children and self._parent._childless is not None:
             self._parent._childless.wake()

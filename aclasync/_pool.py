@@ -176,7 +176,7 @@ class Pool:
             f"no room for {what} of {format_bytes(nbytes)}: of the memory limit of "
             f"{format_bytes(self.root.reserved)}, {format_bytes(self.in_use)} are in use and "
             f"{format_bytes(account.room())} are free for this scope. Close tensors, or queue "
-            "for memory with open_scope(reserve=...)"
+            "for memory with the reserve= of open_scope() or stream()"
         )
 
     def announce(self) -> None:
@@ -184,7 +184,7 @@ class Pool:
         if self.lines:
             for account in tuple(self.lines):
                 account.admit()
-                if not account.line:
+                if not (account.line or account.admitted):
                     del self.lines[account]
         self.changed.wake()
         self._dispatcher.retry_starved()

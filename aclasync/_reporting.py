@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 from ._loop import gravest, is_cancellation
 
+_log = logging.getLogger("aclasync")
 _MAX_NOTES = 20
 
 
@@ -14,8 +16,8 @@ def combine(
 ) -> BaseException | None:
     """Return what to raise.
 
-    Errors become notes on the exception in flight. A cancellation cannot carry them, since it is
-    caught in silence, so they take its place, as an error in a ``finally`` block does.
+    Errors become notes on the exception in flight, and never replace it. A cancellation is caught
+    in silence, so its notes are logged as well.
     """
     failures = []
     for error in errors:
@@ -25,7 +27,10 @@ def combine(
             failures.append(error)
     if not failures:
         return in_flight
-    if in_flight is None or is_cancellation(in_flight):
+    if in_flight is not None and is_cancellation(in_flight):
+        for error in failures[:_MAX_NOTES]:
+            _log.error("a teardown met an error while it was being cancelled", exc_info=error)
+    if in_flight is None:
         if group:
             return BaseExceptionGroup("errors at the end of a scope", failures)
         in_flight = failures.pop(0)

@@ -221,7 +221,7 @@ class Runtime:
 
     async def allocate(self, owner: Owner, nbytes: int, what: str, key: Hashable = None) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
-        refused, deadline = False, math.inf
+        refused, has_yielded, deadline = False, False, math.inf
         while True:
             self.check()
             owner.check()
@@ -241,6 +241,10 @@ class Runtime:
                 continue
             if block is not None:
                 return block
+            if not has_yielded:  # a task that is about to close something gets its turn
+                has_yielded = True
+                await self.loop.checkpoint()
+                continue
             if not self._is_coming(nbytes, account):
                 seconds = max([a.patience() for a in account.lineage() if a.patience], default=0)
                 deadline = min(deadline, perf_counter() + seconds)
@@ -274,35 +278,36 @@ class Runtime:
         """Wait in line until ``account``, for a new child of ``parent``, has ``nbytes``."""
         await self.loop.check_cancelled()
         sponsor = parent.account.sponsor()
-        if nbytes > sponsor.reserved:
-            # Waiting for more while holding a reservation is how deadlocks start.
-            if sponsor.parent is None or account.room() < nbytes:
-                holder = "memory_limit" if sponsor.parent is None else "an enclosing reservation"
-                raise OutOfMemoryError(
-                    f"reserve={nbytes} is more than {holder} of {format_bytes(sponsor.reserved)}"
-                )
-            account.reserve(nbytes)
+        if nbytes > sponsor.reserved and (sponsor.parent is None or account.room() < nbytes):
+            holder = "memory_limit" if sponsor.parent is None else "an enclosing reservation"
+            raise OutOfMemoryError(
+                f"reserve={nbytes} is more than {holder} of {format_bytes(sponsor.reserved)}"
+            )
         signal = Signal(self.loop)
         parent.applicants[signal] = None
+        sponsor.line[account] = (nbytes, signal.wake)
+        self.pool.lines[sponsor] = None
         try:
-            if not account.reserved:
-                sponsor.line[account] = (nbytes, signal.wake)
-                self.pool.lines[sponsor] = None
-                sponsor.admit()
+            sponsor.admit()
             await self.loop.checkpoint()
             while True:
                 self.check()
                 parent.check_admits()
-                if account not in sponsor.line:
+                if next(iter(sponsor.admitted), None) is account:
                     return
+                # To wait for more while holding memory is how deadlocks start.
+                is_next = next(iter(sponsor.line), None) is account
+                if is_next and sponsor.is_hopeless() and not self._is_coming(nbytes, account):
+                    raise self.pool.no_room(nbytes, "a nested reservation", account)
                 await signal.wait()
         except BaseException:
-            sponsor.line.pop(account, None)
-            account.reserve(0)
-            self.pool.announce()
+            account.end()
             raise
         finally:
             del parent.applicants[signal]
+            sponsor.line.pop(account, None)
+            sponsor.admitted.pop(account, None)
+            self.pool.announce()
 
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mappin
 from functools import partial
 from typing import Any, TypeVar
 
-from ._command import REPLACE
-from ._copy import make_fill
+from ._command import REPLACE, Command
 from ._errors import InvalidArgumentError
 from ._image import Image, Sampler, describe_image, make_image, make_image_over, make_sampler
 from ._layout import Layout
@@ -20,7 +19,7 @@ from ._resource import DOOMED, Resource
 from ._stream import Stream
 from ._tensor import Tensor, make_layout, make_tensor
 from ._types import NDArray, whole
-from ._values import as_array, as_dtype, check_castable
+from ._values import as_array, check_castable
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -91,12 +90,13 @@ class Scope(Nursery):
     @atomic
     async def zeros(self, shape: Any, dtype: Any, *, name: str | None = None) -> Tensor:
         """Make a tensor of zeros."""
-        tensor = await self.empty(shape, dtype, name=name)
-        raw = Tensor(tensor._lives, tensor._storage, Layout((tensor.nbytes,), as_dtype("u1")))
-        command = make_fill(self._channel, raw, 0)
-        command.vital = True  # it is part of making the tensor, which a parent may adopt
-        self._runtime.place(command)
-        return tensor
+
+        def clear(tensor: Tensor) -> Command:
+            storage, nbytes = tensor._storage, tensor.nbytes
+            run = partial(self._runtime.mover.clear, storage.memory, nbytes, storage.device)
+            return tensor._place("zeroing", (storage, 0, nbytes, REPLACE), run)
+
+        return await self._make_filled(make_layout(shape, dtype), name, clear)
 
     @atomic
     async def upload(self, array: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
@@ -105,17 +105,27 @@ class Scope(Nursery):
         ``array`` may have any layout or byte order, and is not touched after the call has
         returned or raised.
         """
-        runtime = self._runtime
         source = as_array(array)
         layout = make_layout(source.shape, source.dtype if dtype is None else dtype)
         check_castable(source.dtype, layout.dtype)
+
+        def send(tensor: Tensor) -> Command:
+            use = (tensor._storage, 0, layout.nbytes, REPLACE)
+            return tensor._place("upload", use, tensor._mover(source, up=True))
+
+        return await self._make_filled(layout, name, send)
+
+    async def _make_filled(
+        self, layout: Layout, name: str | None, fill: Callable[[Tensor], Command]
+    ) -> Tensor:
+        runtime = self._runtime
         runtime.check()
+        runtime.loop.check_running()
         await runtime.loop.check_cancelled()
         tensor = await make_tensor(runtime, self._owner, layout, name)
         storage = tensor._storage
         try:
-            use = (storage, 0, layout.nbytes, REPLACE)
-            await runtime.waiter.see_through(tensor._transfer("upload", use, source))
+            await runtime.waiter.see_through(fill(tensor))
             storage.check()
         except BaseException:
             storage.state = max(storage.state, DOOMED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -42,7 +43,7 @@ def chain(command: Command, steps: Iterable[Enqueue], queue: Any, after: Any) ->
 def plan(
     runtime: Runtime,
     command: Command,
-    make_steps: Callable[[list[Memory]], Sequence[Enqueue]],
+    make_steps: Callable[[list[Memory]], Iterable[Enqueue]],
     scratch: Sequence[int] = (),
     is_slow: Callable[[], bool] = bool,
 ) -> None:
@@ -56,10 +57,11 @@ def plan(
     def prepare() -> bool:
         if scratch and not blocks:
             blocks.extend(pool.take_scratch(scratch, account))
-        steps = make_steps([block.memory for block in blocks])
-        command.run = partial(chain, command, steps)
-        command.weight = len(steps) - 1
-        return len(steps) > _MAX_STEPS_ON_LOOP or is_slow()
+        steps = iter(make_steps([block.memory for block in blocks]))
+        first = list(itertools.islice(steps, _MAX_STEPS_ON_LOOP + 1))
+        command.run = partial(chain, command, itertools.chain(first, steps))
+        command.weight = len(first) - 1
+        return len(first) > _MAX_STEPS_ON_LOOP or is_slow()
 
     def give_back(command: Command) -> None:
         if blocks:

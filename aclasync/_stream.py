@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from ._budget import Account
 from ._errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
-from ._loop import Signal, atomic, gravest, is_cancellation
+from ._loop import Signal, atomic, gravest, is_cancellation, will_repeat
 from ._nursery import Nursery
 from ._reporting import combine
 
@@ -63,6 +63,7 @@ class Stream(Generic[R]):
         self._window: deque[_Item] = deque()  # taken from the input, and not yet consumed
         self._running: dict[_Item, None] = {}
         self._exhausted = False
+        self._is_awaited = False  # whether the consumer waits for a result
         self._room = Signal(runtime.loop)
         self._news = Signal(runtime.loop)
         self._nursery: Any = None
@@ -123,7 +124,13 @@ class Stream(Generic[R]):
         if window[0].ready if window else self._exhausted:
             await self._runtime.loop.checkpoint()
         while not self._closed and not (window[0].ready if window else self._exhausted):
-            await self._news.wait()
+            self._is_awaited = True
+            if self._measures:
+                self._room.wake()  # the consumer may have closed an earlier result
+            try:
+                await self._news.wait()
+            finally:
+                self._is_awaited = False
         if self._closed:
             raise ClosedError("the stream has ended: iterate inside its `async with` block")
         if not window:
@@ -133,7 +140,10 @@ class Stream(Generic[R]):
         if isinstance(item.error, StopAsyncIteration):
             raise RuntimeError("a stream's item raised StopAsyncIteration") from item.error
         if item.error is not None:
-            raise item.error
+            try:
+                raise item.error
+            finally:
+                item.error = None  # its traceback holds the item
         result: R = item.result
         return result
 
@@ -152,21 +162,32 @@ class Stream(Generic[R]):
                 self._start(_Item(index), value)
                 del value
                 await checkpoint()  # so that items start in order
-        except Exception as error:
+        except BaseException as error:
             item = _Item(index)
-            item.error, item.ready = error, True
+            item.error, item.ready = self._as_failure(error), True
             self._window.append(item)
         self._exhausted = True
         self._news.wake()
 
+    def _as_failure(self, error: BaseException) -> Exception:
+        """Return the error to raise in an item's place, or raise what must end the task."""
+        if isinstance(error, Exception):
+            return error
+        if self._closed or not is_cancellation(error) or will_repeat(error):
+            raise error
+        # It awaited a future that was cancelled. Passed on, that would end the stream in silence.
+        failure = RuntimeError("a stream's item was cancelled, though the stream was not")
+        failure.__cause__ = error
+        return failure
+
     def _has_memory(self) -> bool:
         """Whether one more item would fit, were each as large as the largest so far."""
-        if not self._measures or not self._running:
+        if not self._measures or (self._is_awaited and not self._window):
             return True
         if self._largest is None:
-            return False
+            return not self._running
         accounts = [item.account for item in self._running]
-        largest = max(self._largest, *[account.peak for account in accounts])
+        largest = max([self._largest, *[account.peak for account in accounts]])
         to_come = sum([largest - account.used for account in accounts])
         return bool(self._parent._owner.account.room() >= to_come + largest)
 
@@ -195,8 +216,8 @@ class Stream(Generic[R]):
         try:
             async with scope:
                 item.result = await self._fn(scope, value)
-        except Exception as error:
-            item.error = error
+        except BaseException as error:
+            item.error = self._as_failure(error)
         finally:
             del self._running[item]
             item.account.patience = None

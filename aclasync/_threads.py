@@ -133,11 +133,12 @@ class Watcher:
             is_relieved, self.is_relieved = self.is_relieved, False
             if is_relieved or self._look():
                 last_busy = now
+            cost = perf_counter() - now  # which is high only with thousands of pyopencl events
             if is_relieved:
                 pause = _RELIEVED_SLEEP
             elif now - last_busy < _LINGER:
                 pause = (now - self._since) * _SLEEP_SHARE
-                pause = min(max(pause, _SHORTEST_SLEEP), _LONGEST_SLEEP)
+                pause = max(min(pause, _LONGEST_SLEEP), _SHORTEST_SLEEP, min(4 * cost, _LINGER / 2))
             else:
                 with self._lock:
                     self.alert = False  # from here on, new work rouses it

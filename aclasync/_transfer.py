@@ -13,6 +13,7 @@ anything else                          threads copy or stage it, in pieces, side
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import partial
 from queue import SimpleQueue
@@ -26,7 +27,7 @@ from ._dispatch import Dispatcher
 from ._errors import InvalidArgumentError, OutOfMemoryError
 from ._failures import Refusal
 from ._lanes import Crew, Lane, LanePool
-from ._layout import Layout
+from ._layout import Box, Layout
 from ._pinned import INLINE, PIECE, HostPool, Slot, Staging
 from ._types import MIB, NDArray
 from ._values import check_fit
@@ -77,7 +78,7 @@ class Mover:
         if not layout.nbytes:
             dispatcher.finish(command)
             return
-        is_small = layout.nbytes <= INLINE and not checked
+        is_small = layout.nbytes <= INLINE and not checked and dispatcher.may_copy(layout.nbytes)
         if memory.host is not None:
             if is_small:
                 _copy_shared(memory.host, layout, array, up)
@@ -97,6 +98,18 @@ class Mover:
                 dispatcher.route(command, self._lanes[device, up], run)
                 return
         dispatcher.route(command, self._crew, partial(self.run, transfer))
+
+    def clear(self, memory: Memory, nbytes: int, device: int, command: Command) -> None:
+        """The ``run`` of a command that zeroes a new buffer, behind no queue's kernels."""
+        if memory.host is not None:
+            zeros = np.broadcast_to(np.uint8(0), nbytes)
+            self.start(
+                Transfer(memory, Layout((nbytes,), zeros.dtype), device, zeros, True), command
+            )
+        else:
+            pattern = bytes(math.gcd(nbytes, 16))  # drivers fill faster with wide patterns
+            run = partial(self._driver.fill, memory, Box(0, nbytes), pattern)
+            self._dispatcher.route(command, self._lanes[device, True], run)
 
     def _stage(self, transfer: Transfer, block: NDArray, command: Command) -> NDArray:
         _, layout, _, array, up, _ = transfer
@@ -219,12 +232,13 @@ class _Gang:
             if (slot := self._staging.take(wait=False)) is None:
                 return
             self._starting.append(None)
+            self._recruits.append(None)  # before it can finish, or its token would stand for ours
             try:
                 self._workers.run(partial(self._help, slot))
             except RuntimeError:  # the system has no more threads, so go on with fewer
                 self._staging.give(slot)
+                self._finished.put(None)
                 return
-            self._recruits.append(None)
 
     def _help(self, slot: Slot) -> None:
         self._starting.pop()

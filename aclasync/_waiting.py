@@ -30,6 +30,7 @@ class Waiter:
         self.dispatcher = dispatcher
         self.loop = dispatcher.loop
         self.close_timeout = close_timeout
+        self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
         self.was_interrupted = False  # whether Ctrl-C is what lost the context
         self.spin = CPU_SPIN
         self.movers = Crew("transfer threads", 1)
@@ -142,19 +143,22 @@ class Waiter:
         try:
             await self.wait(command)
         except BaseException as interruption:
-            outcome: BaseException | None = interruption
             if command.state == HELD and not command.vital:
                 self.dispatcher.withdraw(command)
             elif command.state < DONE:
-                with Patience(self) as patience:
-                    wait = partial(self.wait_all, [command], patience)
-                    outcome = await patience.outlast(wait, interruption)
-            if outcome is not interruption and outcome is not None:
-                raise outcome from None
+                await self._outlast(command, interruption)
             if not (must_report and command.state == DONE and will_repeat(interruption)):
                 raise
         if command.state != DONE:
             raise_outcome(command)
+
+    async def _outlast(self, command: Command, interruption: BaseException) -> None:
+        """Wait in spite of ``interruption``, and raise any graver one that comes meanwhile."""
+        with Patience(self) as patience:
+            wait = partial(self.wait_all, [command], patience)
+            outcome = await patience.outlast(wait, interruption)
+        if outcome is not interruption and outcome is not None:
+            raise outcome from None
 
     async def offload(
         self, crew: Crew, label: str, fn: Callable[[], T], undo: Callable[[T], Any] | None = None
@@ -187,6 +191,9 @@ def raise_outcome(command: Command) -> None:
     """Raise the error of a command that failed or was withdrawn."""
     if command.failure is not None:
         command.failure.see(command.owner)
+        if command.error is not None:  # or each waiter would add its frames to the last one's
+            is_first = command.error is command.failure.error
+            command.error.__traceback__ = command.failure.traceback if is_first else None
     raise command.error or InvalidObjectStateError(
         f"{command.label} was withdrawn before it started, because its scope ended early"
     )

@@ -144,12 +144,27 @@ async def test_a_timeout_around_a_stream_cancels_its_items(any_ctx):
     assert (any_ctx.refcount, asyncio.current_task().cancelling()) == (0, 0)
 
 
-async def test_a_leak_is_raised_in_place_of_a_timeout(cpu_ctx):
-    with pytest.raises(LeakError):
+async def test_a_leak_does_not_swallow_a_timeout(cpu_ctx, caplog):
+    with pytest.raises(TimeoutError) as caught:
         async with asyncio.timeout(None) as timeout, cpu_ctx.open_scope() as scope:
             (await ints(scope, 1)).retain()
             timeout.reschedule(0)
             await asyncio.Event().wait()
+    assert "LeakError" in caught.value.__context__.__notes__[0]
+    assert [record.exc_info[0] for record in caplog.records] == [LeakError]
+
+
+async def test_an_item_that_awaits_a_cancelled_future_fails_in_its_place(cpu_ctx):
+    async def item(scope, number):
+        future = asyncio.get_running_loop().create_future()
+        future.cancel()
+        return await future if number == 1 else number
+
+    async with cpu_ctx.stream(item, range(3)) as results:
+        assert await anext(results) == 0
+        with pytest.raises(RuntimeError, match="item was cancelled"):
+            await anext(results)
+        assert await anext(results) == 2
 
 
 async def test_a_cancel_during_the_teardown_of_a_failed_scope_keeps_the_error(cpu_ctx):

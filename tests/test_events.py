@@ -174,12 +174,12 @@ async def test_wait_for_holds_one_command_until_the_event(ctx, call, kind):
 
 async def test_wait_for_a_plain_event_that_fails_fails_that_command_alone(ctx):
     tensor, other, plain = await ints(ctx, 1), await ints(ctx, 1), cl.UserEvent(ctx.cl_context)
-    with pytest.raises(InvalidObjectStateError, match="event that failed") as caught:
+    with pytest.raises(DeviceError, match="event that failed") as caught:
         async with ctx.open_scope() as scope:
             scope.fill(tensor, 2, wait_for=[plain])
             scope.fill(other, 2)
             plain.set_status(-5)
-    assert caught.value.__cause__.code == -5
+    assert caught.value.code == caught.value.__cause__.code == -5
     assert await values(other) == [2]
 
 

@@ -162,6 +162,10 @@ def test_reservations_are_granted_in_order_as_far_as_they_fit(wishes):
     for index, nbytes in enumerate(wishes):
         root.line[Account(root)] = (nbytes, lambda index=index: woken.append(index))
     root.admit()
+    while root.admitted:  # each task wakes the next as it goes on
+        assert len(woken) == len(wishes) - len(root.line) - len(root.admitted) + 1
+        del root.admitted[next(iter(root.admitted))]
+        root.admit()
     assert woken == [index for index, total in enumerate(np.cumsum(wishes)) if total <= 100]
     assert root.used == sum(wishes[: len(woken)])
 

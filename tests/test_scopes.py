@@ -193,13 +193,22 @@ async def test_teardown_errors_are_a_group_if_a_task_was_started(new_scope):
             scope.run_host(explode)
 
 
-@pytest.mark.parametrize("whose", ["own", "outer"])
-async def test_a_teardown_error_is_not_lost_with_a_cancellation(new_scope, whose):
-    with pytest.raises(LeakError), anyio.CancelScope() as outer:
+async def test_a_teardown_error_is_raised_once_the_scope_has_caught_its_cancellation(new_scope):
+    with pytest.raises(LeakError):
         async with new_scope() as scope:
             (await ints(scope, 1)).retain()
-            (scope.cancel_scope if whose == "own" else outer).cancel()
+            scope.cancel_scope.cancel()
             await anyio.sleep_forever()
+
+
+async def test_a_teardown_error_is_logged_if_a_cancellation_goes_on(new_scope, caplog):
+    with anyio.CancelScope() as outer:
+        async with new_scope() as scope:
+            (await ints(scope, 1)).retain()
+            outer.cancel()
+            await anyio.sleep_forever()
+    assert outer.cancelled_caught
+    assert [record.exc_info[0] for record in caplog.records] == [LeakError]
 
 
 async def test_a_scope_callback_runs_once_and_its_error_comes_out(new_scope):

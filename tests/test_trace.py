@@ -93,7 +93,7 @@ async def test_commands_appear_in_the_order_they_ran(path):
                     last = queue.fill(x, value)
             await last
     timeline = Timeline(path)
-    spans = sorted(timeline.all("kernel") + timeline.all("fill")[1:], key=lambda span: span["ts"])
+    spans = sorted(timeline.all("kernel") + timeline.all("fill"), key=lambda span: span["ts"])
     assert [span["name"].split()[0] for span in spans] == ["kernel", "fill", "fill", "fill"] * 10
     assert all(end(a) <= b["ts"] + ROUNDING for a, b in itertools.pairwise(spans))
 

@@ -205,6 +205,7 @@ async def tasks_and_reservations(lab, scope):
 @program()
 async def memory_pressure(lab, scope):
     first = await scope.zeros(3 * SIZE, np.uint32)
+    scope.fill(first, 1)
     scope.start_soon(first.aclose)
     await anyio.lowlevel.checkpoint()
     await scope.zeros(2 * SIZE, np.uint32)  # waits for the close, and then for the release
