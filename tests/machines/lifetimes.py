@@ -132,8 +132,13 @@ class Resources(Scopes):
             tensor.charged = real.nbytes
         tensor.memory = Memory(contents)
 
-    @step(scope=picks, rows=rows, backing=st.none() | picks, adopted=st.booleans())
-    async def make_image(self, scope, rows, backing, adopted):
+    @step(
+        scope=picks,
+        rows=rows,
+        backing=st.none() | picks,
+        then=st.sampled_from([None, "adopt", "close its tensor"]),
+    )
+    async def make_image(self, scope, rows, backing, then):
         world, scope = self.world, pick(self.scopes(), scope)
         if not self.has_driver or len(self.arrays()) >= _MAX_ARRAYS:
             return
@@ -145,8 +150,11 @@ class Resources(Scopes):
             except UnsupportedConfigError:  # few devices make 2D images of a buffer
                 real = await scope.real.image(tensor.real.size, "u4", tensor=tensor.real)
             image = world.add("image", real, scope, memory=tensor.memory, backing=tensor)
-            if adopted:
+            if then == "adopt":
                 self._adopt(world.root, image)
+            elif then:
+                tensor.state = DOOMED
+                await tensor.real.aclose()
         elif real := await self._charge(
             scope, rows * ROW_BYTES, lambda: scope.real.image((rows, WIDTH), "u4")
         ):
@@ -175,11 +183,13 @@ class Resources(Scopes):
             scope = pick(self.scopes(), scope)
             self.world.add("program", await scope.real.build(SOURCE), scope)
 
-    @step(number=picks)
-    async def retain(self, number):
+    @step(number=picks, leaks=st.booleans())
+    async def retain(self, number, leaks):
         if resource := pick(self.usable(), number):
             assert resource.real.retain() is resource.real
             resource.retains += 1
+            if leaks:
+                await self._aclose(resource)
 
     @step(number=picks)
     async def release(self, number):
@@ -211,10 +221,11 @@ class Resources(Scopes):
     @step(number=picks, cancelled=st.booleans(), burst=bursts)
     async def aclose(self, number, cancelled, burst):
         """The commands of ``burst`` are still in flight as it begins."""
+        if resource := pick(self.usable(), number):
+            await self._aclose(resource, cancelled, burst)
+
+    async def _aclose(self, resource, cancelled=False, burst=()):
         world = self.world
-        resource = pick(self.usable(), number)
-        if resource is None:
-            return
         is_kept = bool(world.images_of(resource))  # then it closes with the last image
 
         async def close(task):
