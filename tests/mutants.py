@@ -103,7 +103,7 @@ _BUGS = {
         ),
     ],
     "_nursery.py": [
-        ("a reservation outlives its scope", "owner.account.reserve(0)", "pass"),
+        ("a reservation outlives its scope", "owner.account.end()", "pass"),
         ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
     ],
     "_budget.py": [
@@ -160,8 +160,8 @@ _BUGS = {
     "_waiting.py": [
         (
             "a cancelled write is left running",
-            "elif command.state < DONE:\n                with",
-            "elif False:\n                with",
+            "await self._outlast(command, interruption)\n            if not",
+            "pass\n            if not",
         ),
     ],
 }

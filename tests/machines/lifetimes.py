@@ -47,7 +47,7 @@ class Scopes(Commands):
             ahead = [scope for scope in world.line if scope.lender is parent.sponsor()]
             scope = await self.add_scope(parent, reserve, device)
             if ahead and 0 < reserve <= scope.lender.reserved:
-                assert scope in world.line, f"{scope} overtook {ahead}"
+                assert scope.state != OPEN, f"{scope} overtook {ahead}"
 
     @step(number=picks, how=endings, burst=bursts)
     async def end_scope(self, number, how, burst):

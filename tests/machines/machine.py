@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from typing import Any, NamedTuple
 
 import anyio
@@ -147,6 +148,9 @@ class Machine(RuleBasedStateMachine):
             self.devices = len(options["device"])
         coarse = self.devices > 1 and not self.shares_memory
         self.world = world = World(self._tasks, limit=limit, nested=nested, coarse=coarse)
+        logger = logging.getLogger("aclasync")
+        logger.addFilter(world.note_log)
+        self._exits.callback(logger.removeFilter, world.note_log)
         context = Context(**options, on_error=world.see if on_error else None)
         await world.open(world.root, lambda: context)
         await until(lambda: world.root.state or world.faults)

@@ -6,6 +6,7 @@ or a user event, and every count is known exactly.
 """
 
 import itertools
+import logging
 import os
 import time
 import types
@@ -89,6 +90,7 @@ class World:
         self.waits = {}  # tasks that wait, each with a function that says whether it must end
         self.kept = []  # arrays that must never change again, each with a copy
         self.seen = ""  # every error that has been raised to the user
+        self.logged = []  # errors of a teardown that a cancellation cannot carry
         self.faults = []  # failed checks in tasks and callbacks
         self._serials = itertools.count(1)
         self._tightest = self.root.reserved  # the least room that any scope had in this step
@@ -101,6 +103,10 @@ class World:
 
     def see(self, error):
         self.seen += text_of(error)
+
+    def note_log(self, record):
+        if record.levelno >= logging.ERROR and record.exc_info:
+            self.logged.append(record.exc_info[1])
 
     def keep(self, array):
         self.kept.append((array, array.copy()))
@@ -331,7 +337,9 @@ class World:
             scope.parent.children.remove(scope)
 
     def _left(self, scope, leaks, error):
-        text = text_of(error)
+        logged, self.logged = self.logged, []
+        assert scope.early or not logged, f"{scope} logged what it should raise: {logged}"
+        text = "\n".join(filter(None, map(text_of, [error, *logged])))
         if scope.state is None:
             if scope.parent is None:
                 raise error
@@ -339,7 +347,11 @@ class World:
                 self.line.remove(scope)
             scope.parent.children.remove(scope)
             scope.state = CLOSED
-            assert scope.early or scope.parent.state != OPEN, f"{scope} did not open: {text}"
+            if isinstance(error, OutOfMemoryError):  # a nested reserve does not always queue
+                assert scope.lender is not self.root, f"{scope} did not wait its turn: {text}"
+                assert scope.reserved > min(self._tightest, scope.parent.room()), text
+            else:
+                assert scope.early or scope.parent.state != OPEN, f"{scope} did not open: {text}"
             return
         assert scope.state == CLOSED, f"{scope} was left without closing: {text}"
         assert scope.real.closed
@@ -360,6 +372,7 @@ class World:
         for line in text.splitlines():
             if not self._is_expected(line, scope, leaks):
                 raise AssertionError(f"{scope} raised {line}") from error
+        self.seen += text
 
     def _is_expected(self, line, scope, leaks):
         kind, _, message = line.partition(": ")
