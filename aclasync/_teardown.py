@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from ._command import DONE, HELD, Command
@@ -57,30 +57,31 @@ async def _drain(
         except BaseException as interruption:
             outcome = gravest(outcome, interruption)
             patience.notice(interruption)
-    _withdraw(runtime, _own_commands(lives))
+    _withdraw(runtime, _own_commands(runtime, lives))
     return await patience.outlast(lambda: drain(runtime, lives, patience), outcome)
 
 
-def _own_commands(lives: Iterable[Lifetime]) -> list[Command]:
-    return [command for life in lives if type(life) is Channel for command in life.commands]
+def _own_commands(runtime: Runtime, lives: Iterable[Lifetime]) -> list[Command]:
+    """Return the commands of the scope's queues, in call order."""
+    queues = [life.commands for life in lives if type(life) is Channel and life.commands]
+    if len(queues) <= 1:
+        return [command for commands in queues for command in commands]
+    ours = set().union(*queues)
+    return [command for command in runtime.dispatcher.pending if command in ours]
 
 
-def _withdraw(runtime: Runtime, commands: Collection[Command]) -> None:
+def _withdraw(runtime: Runtime, commands: Sequence[Command]) -> None:
     """Withdraw those of ``commands`` that are held, unless a surviving command needs them."""
-    ours = set(commands)
-    candidates = dict.fromkeys(commands)
     with runtime.dispatcher.paused():  # or withdrawing one could start the next
-        while candidates:
-            command = candidates.popitem()[0]
+        for command in reversed(commands):
             if command.state == HELD and not command.vital and not command.is_needed():
-                candidates.update((dep, None) for dep in command.deps or () if dep in ours)
                 runtime.dispatcher.withdraw(command)
 
 
 def _unstick(runtime: Runtime, lives: Collection[Lifetime]) -> list[BaseException]:
     """Withdraw the scope's commands that wait for a map which will not end before it does."""
     errors: list[BaseException] = []
-    own = _own_commands(lives)
+    own = _own_commands(runtime, lives)
     behind_caller = runtime.waiter.stuck_on_caller()
     for life in lives:
         culprit = next((c for c in life.commands if c in behind_caller and c.state == HELD), None)
