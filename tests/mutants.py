@@ -89,7 +89,7 @@ _BUGS = {
     "_teardown.py": [
         ("the oldest closes first", "for life in reversed(lives):", "for life in lives:"),
         ("a needed command is withdrawn", " and not command.is_needed()", ""),
-        ("nothing is withdrawn", "_withdraw(runtime, _own_commands(lives))", "pass"),
+        ("nothing is withdrawn", "_withdraw(runtime, _own_commands(runtime, lives))", "pass"),
         ("a normal end withdraws", "if not early:", "if False:"),
         ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
         ("a scope hides a failure", "errors.append(error)", "pass"),
