@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._access import Mapping, is_writing
-from ._command import PATCH, READ, REPLACE, WRITES, Command, Use
+from ._command import PATCH, READ, REPLACE, UPDATE, WRITES, Command, Use
 from ._errors import InvalidArgumentError
 from ._layout import Layout
 from ._loop import atomic
@@ -24,7 +24,7 @@ from ._values import as_array, cast_may_overflow, check_fit
 class Array(Resource):
     """Elements in a context's memory: the base of `Tensor`, `Image` and `Region`."""
 
-    __slots__ = ("_layout", "_lives", "_readonly", "_storage")
+    __slots__ = ("_layout", "_lives", "_readonly", "_storage", "_uses")
 
     def __init__(
         self, lives: tuple[Lifetime, ...], storage: Storage, layout: Layout, readonly: bool = False
@@ -34,6 +34,7 @@ class Array(Resource):
         self._storage = storage
         self._layout = layout
         self._readonly = readonly
+        self._uses: tuple[Use, Use] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -156,6 +157,12 @@ class Array(Resource):
             if mode == REPLACE and not layout.dense:
                 mode = PATCH
         return storage, layout.offset, layout.end, mode
+
+    def _remember_uses(self) -> tuple[Use, Use]:
+        """Return how a kernel uses it through a const pointer, and through any other."""
+        span = (self._storage, self._layout.offset, self._layout.end)
+        self._uses = ((*span, READ), (*span, READ if self._readonly else UPDATE))
+        return self._uses
 
     def _same_shape(self, value: Any, what: str) -> NDArray:
         array = as_array(value)

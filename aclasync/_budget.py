@@ -7,6 +7,7 @@ then on what nobody has reserved.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 
@@ -22,8 +23,9 @@ class Account:
         self.peak = 0
         self.tenants: set[Account] = set()  # those that have a reservation out of this one
         # Accounts that wait for a reservation out of this one, first come first served.
-        self.line: dict[Account, tuple[int, Callable[[], None]]] = {}
-        self.admitted: dict[Account, Callable[[], None]] = {}  # whose tasks have yet to go on
+        self.line: dict[Account, tuple[int, Callable[[], None]]] = OrderedDict()
+        # Those that have it, and whose tasks have yet to go on.
+        self.admitted: dict[Account, Callable[[], None]] = OrderedDict()
         # For an item of a stream: how many seconds to wait for other items to free memory.
         self.patience: Callable[[], float] | None = None
 

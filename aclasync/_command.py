@@ -113,7 +113,7 @@ class Command:
         self.strict = strict  # starts after its dependencies end, not once the driver has them
         self.state = HELD
         self.after: Sequence[Command] = ()  # from wait_for
-        self.deps: dict[Command, None] | None = None  # those that have not ended
+        self.deps: list[Command] | set[Command] | None = None  # those that have not ended
         self.unsubmitted = 0  # how many of them the driver does not have
         self.dependants: list[Command] | None = None
         self.then: Callable[[Command], None] | None = None  # called once, however it ends

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from ._command import HELD, Command
 from ._lanes import Crew
@@ -53,8 +52,7 @@ def _why(command: Command) -> str:
     if command.state != HELD:
         return ""
     if command.deps:
-        deps: Any = reversed(command.deps)
-        return f", waits for {', '.join(dep.label for dep in itertools.islice(deps, 3))}"
+        return f", waits for {', '.join(sorted(dep.label for dep in command.deps)[:3])}"
     if isinstance(command.lane, Crew):
         return ", waits for a thread"
     return ", waits for room in its queue, for memory or for a slow driver call"

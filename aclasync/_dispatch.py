@@ -370,7 +370,7 @@ class Dispatcher(Order):
             else:
                 # Retiring in one lane can clear the way in another.
                 while sum(map(self._collect, tuple(self.active))):
-                    if not any(lane.inflight[0].deps == {} for lane in self.active):
+                    if not any(_was_set_free(lane.inflight[0]) for lane in self.active):
                         break
         finally:
             self._busy = False
@@ -472,6 +472,10 @@ class Dispatcher(Order):
             events += (old.event, old.earlier)
             old.event, old.earlier = None, ()
         return events
+
+
+def _was_set_free(command: Command) -> bool:
+    return command.deps is not None and not command.deps
 
 
 def _events_before(command: Command, lane: Lane) -> list[Any] | None:

@@ -68,8 +68,8 @@ def make_launch(
                     and layout.dtype in parameter.accepted
                     and not layout.nbytes % parameter.size
                 ):
-                    mode = READ if parameter.read_only or arg._readonly else UPDATE
-                    uses.append((storage, 0, layout.end, mode))
+                    reads, updates = arg._uses or arg._remember_uses()
+                    uses.append(reads if parameter.read_only else updates)
                     holds[storage] = None
                     values.append(storage.memory)
                     continue

@@ -7,13 +7,15 @@ builds on it, and starts the commands that it finds ready.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _failures
 from ._command import DONE, FAILED, SUBMITTED, WITHDRAWN, WRITES, Command, Failure
 from ._errors import DeviceLostError
 from ._trace import Trace
+
+_FEW = 8  # dependencies, which a list holds in less memory than a set
 
 
 class Order:
@@ -50,17 +52,21 @@ class Order:
             self.trace.placed(command, found)
         return found
 
-    def _link(self, command: Command, found: Iterable[Command]) -> None:
+    def _link(self, command: Command, found: Sequence[Command]) -> None:
+        """Add edges. A million commands may be held, so what one keeps is made small."""
+        command.uses, command.holds = tuple(command.uses), tuple(command.holds)
+        if not found:
+            return
+        known = set(command.deps or ())
         for other in found:
-            if command.deps is None:
-                command.deps = {}
-            elif other in command.deps:
-                continue
-            command.deps[other] = None
-            command.unsubmitted += other.state != SUBMITTED
-            if other.dependants is None:
-                other.dependants = []
-            other.dependants.append(command)
+            if other not in known:
+                known.add(other)
+                command.unsubmitted += other.state != SUBMITTED
+                if other.dependants is None:
+                    other.dependants = [command]
+                else:
+                    other.dependants.append(command)
+        command.deps = known if len(known) > _FEW else list(known)
 
     def _retire(self, command: Command) -> None:
         if command.state >= DONE:
@@ -104,7 +110,7 @@ class Order:
     def _let_go(self, command: Command, was_submitted: bool) -> None:
         for dependant in command.dependants or ():
             if dependant.deps:
-                del dependant.deps[command]
+                dependant.deps.remove(command)
                 dependant.unsubmitted -= not was_submitted
                 if (
                     not dependant.deps

@@ -8,6 +8,7 @@ been unused for long, or when an allocation needs the room.
 from __future__ import annotations
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import perf_counter
@@ -62,7 +63,7 @@ class Pool:
         self._chores = chores
         self._cap = min(device.memory for device in backend.devices) // 4
         self._free: dict[Hashable, dict[Block, None]] = {}
-        self._by_age: dict[Block, None] = {}
+        self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._trash: list[Any] = []
         self._trash_bytes = 0
         self._trash_since = 0.0

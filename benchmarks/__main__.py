@@ -17,13 +17,13 @@ from .harness import KERNELS, Plain, Rig, Row
 GROUPS = {
     group.__name__: group
     for group in (
+        growth.memory,  # first, while nothing else is still giving memory back
         launches.tiny,
         launches.waits,
         transfers.large,
         pipelines.streams,
         growth.builds,
         growth.scaling,
-        growth.memory,
         launches.idle,
     )
 }

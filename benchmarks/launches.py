@@ -152,7 +152,8 @@ async def waits(rig: Rig) -> AsyncIterator[Row]:
         began, cpu_before = perf_counter(), _cpu_seconds(rig)
         await event
         waited = perf_counter() - began
-        shares.append(100 * (_cpu_seconds(rig) - cpu_before) / waited)
+        used = sum(now - cpu_before.get(who, 0) for who, now in _cpu_seconds(rig).items())
+        shares.append(100 * used / waited)
         profile = event.cl_event.profile
         delays.append(1e3 * (waited - (profile.end - profile.queued) * 1e-9))
         await trio.sleep(0.1)
@@ -165,12 +166,15 @@ async def waits(rig: Rig) -> AsyncIterator[Row]:
     yield row
 
 
-def _cpu_seconds(rig: Rig) -> float:
+def _cpu_seconds(rig: Rig) -> dict[object, float]:
     """The whole process's on a GPU; on a CPU device, that of all but the driver's threads."""
     if rig.is_gpu:
-        return time.process_time()
-    idents = [thread.ident for thread in threading.enumerate() if thread.ident]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in idents)
+        return {"process": time.process_time()}
+    return {
+        thread: time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        for thread in threading.enumerate()
+        if thread.ident
+    }
 
 
 class _WakeUps(trio.abc.Instrument):
