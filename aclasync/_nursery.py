@@ -146,7 +146,7 @@ class Nursery(Commands):
             timed_out = False
             if outcome is not None and is_cancellation(outcome):  # which is how Ctrl-C travels
                 errors = [error for error in errors if not isinstance(error, DeviceError)]
-        owner.closed = True
+        owner.closed, owner.channel = True, None
         while self._callbacks:
             try:
                 self._callbacks.pop()()

@@ -72,11 +72,15 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
             scope.fill(shared, 0)
         check((await table.read()).sum() == n, "readers")
 
-    def each(work: Callable[[Scope, int], Awaitable[None]], n: int) -> Contestant:
+    def each(
+        work: Callable[[Scope, int], Awaitable[None]], n: int, *, collect: bool = True
+    ) -> Contestant:
         async def run() -> float:
+            (gc.enable if collect else gc.disable)()
             began = perf_counter()
             async with rig.ctx.open_scope() as scope:
                 await work(scope, n)
+            gc.enable()
             return (perf_counter() - began) / n
 
         return run
@@ -89,9 +93,12 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
         "live tensors": tensors,
     }.items():
         sizes = {"5,000": each(work, 5_000), "50,000": each(work, 50_000)}
-        row = await compare(f"{name}, for each", "µs", 3, sizes)
+        sizes["50,000, collector off"] = each(work, 50_000, collect=False)
+        row = await compare(f"{name}, for each", "µs", 3, sizes, warm_up=1)
         growth = row.median("50,000") / row.median("5,000")
         row.goals.append(Goal("cost of each at 10 times as many", growth, most=2))
+        growth = row.median("50,000, collector off") / row.median("5,000")
+        row.goals.append(Goal("at 10 times as many, with the collector off", growth))
         yield row
 
 

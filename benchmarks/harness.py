@@ -61,15 +61,17 @@ class Row:
         )
 
 
-async def compare(name: str, unit: str, rounds: int, contestants: Mapping[str, Contestant]) -> Row:
-    """Run the contestants in turn, ``rounds`` times after two rounds that are not counted."""
+async def compare(
+    name: str, unit: str, rounds: int, contestants: Mapping[str, Contestant], warm_up: int = 2
+) -> Row:
+    """Run the contestants in turn, ``rounds`` times after some rounds that are not counted."""
     scale = {"s": 1, "ms": 1e3, "µs": 1e6}[unit]
     samples: dict[str, list[float]] = {contestant: [] for contestant in contestants}
-    for index in range(rounds + 2):
+    for index in range(rounds + warm_up):
         gc.collect()
         for contestant, run in contestants.items():
             seconds = await run()
-            if index >= 2:
+            if index >= warm_up:
                 samples[contestant].append(seconds * scale)
     return Row(name, unit, samples)
 
