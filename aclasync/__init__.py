@@ -4,7 +4,8 @@ Everything public is here. The private modules import one way, from the top of t
 
 - plain values and pure logic: ``_errors``, ``_types``, ``_values``, ``_layout``, ``_source``,
   ``_signature``, ``_command``, ``_hazards``, ``_failures``, ``_budget``, ``_owner``
-- the outside world: ``_loop``, ``_threads``, ``_backend``, ``_cache``, ``_opencl``, ``_host``
+- the outside world: ``_loop``, ``_reporting``, ``_threads``, ``_backend``, ``_cache``,
+  ``_opencl``, ``_host``
 - the path of a command: ``_lanes``, ``_trace``, ``_order``, ``_dispatch``, ``_waiting``
 - memory: ``_pool``, ``_pinned``, ``_transfer``, and ``_runtime``, which joins all of the above
 - resources: ``_resource``, ``_storage``, ``_steps``, ``_access``, ``_array``, ``_tensor``,

@@ -17,7 +17,6 @@ from ._reporting import combine
 from ._resource import Lifetime, caller
 from ._steps import chain
 from ._storage import Storage
-from ._transfer import Transfer
 from ._types import NDArray
 from ._waiting import raise_outcome
 
@@ -149,9 +148,7 @@ class Mapping(Access):
         return array
 
     def _mover(self, array: NDArray, *, up: bool) -> Any:
-        storage = self._storage
-        transfer = Transfer(storage.memory, self._layout, storage.device, array, up)
-        return partial(self._runtime.mover.start, transfer)
+        return self._storage.mover(self._layout, array, up=up)
 
     def _disarm(self, array: NDArray) -> None:
         array.flags.writeable = False

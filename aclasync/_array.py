@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from ._pinned import INLINE
 from ._resource import Lifetime, Resource
 from ._runtime import Runtime
 from ._storage import Storage
-from ._transfer import Transfer
 from ._types import DType, NDArray, Shape
 from ._values import as_array, cast_may_overflow, check_fit
 
@@ -174,9 +172,7 @@ class Array(Resource):
 
     def _mover(self, array: NDArray, *, up: bool, checked: bool = False) -> Any:
         """Return the ``run`` of a command that moves these elements."""
-        storage = self._storage
-        transfer = Transfer(storage.memory, self._layout, storage.device, array, up, checked)
-        return partial(storage.runtime.mover.start, transfer)
+        return self._storage.mover(self._layout, array, up=up, checked=checked)
 
     def _place(self, verb: str, use: Use, run: Any) -> Command:
         """Place a command that belongs to no queue, for the caller to see through."""

@@ -209,7 +209,6 @@ class Context(Scope):
             if self._mode is ExecutionMode.FAST_RERUN:
                 await runtime.waiter.offload(runtime.chores, "prepare", partial(_warm_up, runtime))
         except BaseException as error:
-            outcome: BaseException | None = error
             with Patience(runtime.waiter) as patience:
                 patience.notice(error)
                 outcome = await _shut_down(runtime, patience, error, [])
@@ -291,12 +290,8 @@ def _errands(runtime: Runtime) -> list[Command]:
 
 def _detach(runtime: Runtime) -> Command:
     """Stop using the back end. Returns the command that closes it, after all other errands."""
-    dispatcher, backend, host, staging = (
-        runtime.dispatcher,
-        runtime.backend,
-        runtime.host,
-        runtime.mover.staging,
-    )
+    dispatcher, backend = runtime.dispatcher, runtime.backend
+    host, staging = runtime.host, runtime.mover.staging
     errands = _errands(runtime)
     runtime.pool.close()
     host.close()

@@ -15,8 +15,8 @@ _MAX_COMMANDS = 10  # shown for each resource
 
 
 def describe(owner: Owner, indent: str = "") -> Iterator[str]:
-    notes = ["closed" if owner.closed else "closing" if owner.closing else "open"]
-    if owner.parent is not None and owner.account is not owner.parent.account:
+    notes = [owner.state]
+    if owner.has_account:
         account = owner.account
         notes.append(
             f"uses {format_bytes(account.used)}, reserved {format_bytes(account.reserved)}"

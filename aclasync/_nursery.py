@@ -123,6 +123,7 @@ class Nursery(Commands):
     async def __aexit__(
         self, kind: Any, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
+        __tracebackhide__ = True
         runtime, owner = self._runtime, self._owner
         outcome = await self._join_tasks(kind, error, traceback)
         was_sound = not runtime.dispatcher.abandoned
@@ -138,10 +139,10 @@ class Nursery(Commands):
             outcome, errors = await tear_down(runtime, owner, patience, outcome, early)
             outcome = await self._finish(outcome, errors, patience)
         loss = runtime.dispatcher.loss
-        if was_sound and loss is not None and runtime.dispatcher.abandoned and not errors:
+        timed_out = was_sound and runtime.dispatcher.abandoned
+        if timed_out and loss is not None and not errors:
             loss.see(None)
             errors.append(loss.error)
-        timed_out = was_sound and runtime.dispatcher.abandoned
         if runtime.waiter.was_interrupted:
             timed_out = False
             if outcome is not None and is_cancellation(outcome):  # which is how Ctrl-C travels
@@ -214,7 +215,7 @@ class Nursery(Commands):
         runtime, owner, above = self._runtime, self._owner, self._parent._owner
         del above.children[owner]
         runtime.scopes -= 1
-        if owner.account is not above.account:
+        if owner.has_account:
             owner.account.end()
         runtime.pool.announce()
         if not above.children and self._parent._childless is not None:

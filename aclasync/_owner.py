@@ -43,6 +43,14 @@ class Owner:
         # For each failure that nobody has seen: the error to raise, and the command's queue.
         self.unseen: dict[Failure, tuple[BaseException, Any]] = {}
 
+    @property
+    def has_account(self) -> bool:
+        return self.parent is not None and self.account is not self.parent.account
+
+    @property
+    def state(self) -> str:
+        return "closed" if self.closed else "closing" if self.closing else "open"
+
     def lineage(self) -> Iterator[Owner]:
         owner: Owner | None = self
         while owner is not None:

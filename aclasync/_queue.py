@@ -147,6 +147,12 @@ class Commands:
             runtime.check()
 
     @property
+    def cl_device(self) -> Any:
+        """The ``pyopencl.Device`` that runs its commands."""
+        self._channel.runtime.need_driver("cl_device")
+        return self._channel.runtime.devices[self._channel.kind[0]].handle
+
+    @property
     @atomic
     def cl_queue(self) -> Any:
         """The ``pyopencl.CommandQueue``. aclasync does not order what you enqueue on it."""
@@ -207,12 +213,6 @@ class Queue(Resource, Commands):
 
     def __init__(self, channel: Channel) -> None:
         self._life = self._channel = channel
-
-    @property
-    def cl_device(self) -> Any:
-        """The ``pyopencl.Device`` that runs its commands."""
-        self._channel.runtime.need_driver("cl_device")
-        return self._channel.runtime.devices[self._channel.kind[0]].handle
 
     def _details(self) -> tuple[str, ...]:
         device, out_of_order, profiling = self._channel.kind

@@ -66,8 +66,8 @@ class Runtime:
         self.dispatcher.trace = settings.trace
         self.dispatcher.on_failure = self._report
         self.dispatcher.on_loss = self._wake_after_loss
-        self.waiter = Waiter(self.dispatcher, settings.close_timeout)
-        self.waiter.movers = Crew("transfer threads", THREADS, repeatable=True)
+        self.movers = Crew("transfer threads", THREADS, repeatable=True)
+        self.waiter = Waiter(self.dispatcher, self.movers, settings.close_timeout)
         self.chores = Crew("driver calls", 4)
         self.compilers = Crew("compiler", 4)
         self.host_tasks = Crew("host tasks", HOST_TASK_THREADS)
@@ -101,7 +101,7 @@ class Runtime:
         self.lanes = None if driver is None else LanePool(driver, profile_all=tracing)
         self.pool = Pool(self.dispatcher, backend, self.root.account, self.chores)
         self.host = HostPool(self.dispatcher, self.pool, None if backend.shared else driver)
-        self.mover = Mover(self.dispatcher, backend, self.lanes, self.host, self.waiter.movers)
+        self.mover = Mover(self.dispatcher, backend, self.lanes, self.host, self.movers)
         self.dispatcher.make_room = self.pool.make_room
 
     def check(self) -> None:

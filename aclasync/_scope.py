@@ -54,12 +54,6 @@ class Scope(Nursery):
     _spreads = True  # whether streams may use every device, since none was chosen
 
     @property
-    def cl_device(self) -> Any:
-        """The ``pyopencl.Device`` of the scope's own queue."""
-        self._runtime.need_driver("cl_device")
-        return self._runtime.devices[self._channel.kind[0]].handle
-
-    @property
     def cl_context(self) -> Any:
         """The ``pyopencl.Context``."""
         driver = self._runtime.need_driver("cl_context")
@@ -281,6 +275,6 @@ class Scope(Nursery):
         if "_owner" not in vars(self):
             return f"<{type(self).__name__}: not open>"
         owner = self._owner
-        state = "closed" if owner.closed else "closing" if owner.closing else "open"
+        state = owner.state
         count = sum(life.counted for life in owner.lives)
         return f"<{owner.label}: {state}, {count} resources, {len(owner.children)} child scopes>"

@@ -17,6 +17,7 @@ from ._pinned import Lease, lease_under
 from ._pool import Block
 from ._resource import Lifetime
 from ._runtime import Runtime
+from ._transfer import Transfer
 from ._types import NDArray, format_bytes
 from ._values import as_array
 
@@ -88,6 +89,11 @@ class Storage(Lifetime):
         self.block.leases.add(token)
         lease = Lease(self.memory.host, None, partial(self.block.leases.discard, token))
         return layout.over(np.asarray(lease))
+
+    def mover(self, layout: Layout, array: NDArray, *, up: bool, checked: bool = False) -> Any:
+        """Return the ``run`` of a command that moves the elements at ``layout``."""
+        transfer = Transfer(self.memory, layout, self.device, array, up, checked)
+        return partial(self.runtime.mover.start, transfer)
 
     def share(self, source: Any) -> None:
         """Use a NumPy array's or a pyopencl buffer's memory."""

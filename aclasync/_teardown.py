@@ -30,11 +30,10 @@ async def tear_down(
             busy = True
     errors: list[BaseException] = []
     if busy:
-        has_account = owner.parent is not None and owner.account is not owner.parent.account
-        runtime.closing[owner] = (lives, owner.account if has_account else None)
+        runtime.closing[owner] = (lives, owner.account if owner.has_account else None)
         outcome = await _drain(runtime, lives, patience, outcome, early)
         del runtime.closing[owner]
-        if not owner.closed and any(life.commands for life in lives):
+        if any(life.commands for life in lives):
             errors += _unstick(runtime, lives)
     errors += _close(runtime, owner, lives)
     for failure, (error, _) in tuple(owner.unseen.items()):

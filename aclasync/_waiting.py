@@ -20,20 +20,23 @@ GPU_SPIN = 2e-3  # seconds of polling before a task sleeps
 CPU_SPIN = 200e-6  # less on a CPU device, whose kernels need the core
 _TIGHT_SPIN = 15e-6  # with no checkpoint, for the only command: a tiny one ends sooner than that
 _GRACE = 0.25  # what busy work gets to finish after Ctrl-C in a teardown
+_CTRL_C = "Ctrl-C came while a teardown waited for running work"
 _CLOSING_TIME = 10.0  # the least that the driver gets to close an idle context
 
 
 class Waiter:
     """The async face of a dispatcher."""
 
-    def __init__(self, dispatcher: Dispatcher, close_timeout: float | None = None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, movers: Crew | None = None, close_timeout: float | None = None
+    ) -> None:
         self.dispatcher = dispatcher
         self.loop = dispatcher.loop
         self.close_timeout = close_timeout
         self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
         self.was_interrupted = False  # whether Ctrl-C is what lost the context
         self.spin = CPU_SPIN
-        self.movers = Crew("transfer threads", 1)
+        self._movers = movers or Crew("no threads", 0)
         # The `async with` maps and borrows that each task has open.
         self.own_maps: dict[object, list[Command]] = {}
         self._poller: object = None  # the one wait that polls between checkpoints, for all
@@ -68,7 +71,7 @@ class Waiter:
                 command.state < goal
                 and dispatcher.active
                 and command.state != RUNNING
-                and not self.movers.running  # they need the GIL, and the cores
+                and not self._movers.running  # they need the GIL, and the cores
                 and perf_counter() - began < self.spin
             ):
                 if self._poller is None:
@@ -237,7 +240,7 @@ class Patience:
 
     def extend(self) -> None:
         """Users' work has ended. Start the clock afresh for the driver's own closing."""
-        if self._timeout is not None and not self._reason.startswith("Ctrl-C"):
+        if self._timeout is not None and self._reason != _CTRL_C:
             self.__exit__()
             self._timeout = max(self._timeout, _CLOSING_TIME)
 
@@ -247,8 +250,8 @@ class Patience:
 
     def _interrupted(self) -> None:
         self.arm()
-        if not self._reason.startswith("Ctrl-C"):
-            self._set(_GRACE, "Ctrl-C came while a teardown waited for running work")
+        if self._reason != _CTRL_C:
+            self._set(_GRACE, _CTRL_C)
 
     async def outlast(
         self, wait: Callable[[], Awaitable[None]], caught: BaseException | None
@@ -278,5 +281,5 @@ class Patience:
     def _give_up(self) -> None:
         if self._armed and perf_counter() >= self._deadline:
             error = DeviceLostError(f"{self._reason}; its memory is left until the process ends")
-            self._waiter.was_interrupted |= self._reason.startswith("Ctrl-C")
+            self._waiter.was_interrupted |= self._reason == _CTRL_C
             self._waiter.dispatcher.lose(error, abandon=True)

@@ -235,16 +235,16 @@ async def test_what_a_survivor_needs_outlasts_a_scope_inside_the_map_that_holds_
     assert middle.closed
 
 
-async def test_a_full_queues_backlog_is_withdrawn_but_adopted_zeros_are_made(monkeypatch):
+async def test_a_full_queues_backlog_is_withdrawn(monkeypatch):
     status = DriverStatus(monkeypatch)
     async with Context() as ctx, other_tasks() as tasks:
         counter = await ints(ctx, 0)
         await (await ints(ctx, 7, 7)).aclose()  # its memory is the next to be used
         async with failing_scope(ctx) as scope:
+            zeros = ctx.adopt(await scope.zeros(2, "i4"))
             status.stalled = True
             fills = [scope.fill(counter, number) for number in range(SHARE + 5)]
             await until(lambda: fills[SHARE - 1].cl_event is not None)
-            zeros = ctx.adopt(await scope.zeros(2, "i4"))
             resume = partial(setattr, status, "stalled", False)
             tasks.start_soon(once, lambda: is_closing(scope), resume)
         await assert_withdrawn(*fills[SHARE:])

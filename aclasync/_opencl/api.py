@@ -170,13 +170,14 @@ def skip_drivers_at_exit() -> None:
         libc.on_exit(libc._exit, None)
 
 
-_first_user: list[int] = []  # the process that loaded the drivers
+@functools.cache
+def _first_user() -> int:
+    """The process that loaded the drivers."""
+    return os.getpid()
 
 
 def load_drivers() -> None:
     """Load them without the GIL, which takes NVIDIA half a second. Refuse a forked child."""
-    if not _first_user:
-        _first_user.append(os.getpid())
-    if _first_user[0] != os.getpid():
+    if _first_user() != os.getpid():
         raise InvalidObjectStateError(FORK_ADVICE)
     SLOW["GetPlatformIDs"](0, None, byref(c_uint32()))
