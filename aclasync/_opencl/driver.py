@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_void_p
@@ -24,13 +25,26 @@ from .._signature import Grid
 from .._source import Source
 from .._types import DType, NDArray, Shape
 from . import compiler, discovery, images, moves
-from .api import QUICK, SLOW, call, cl, create, enqueue, failure, keep_gil_in_all_calls, pointers
+from .api import (
+    QUICK,
+    SLOW,
+    call,
+    cl,
+    create,
+    enqueue,
+    failure,
+    keep_gil_in_all_calls,
+    pointers,
+    skip_drivers_at_exit,
+)
 from .foreign import flush_foreign
 from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
 from .pocl import is_pocl, wait_until_let_go
 
 T = TypeVar("T")
 
+_log = logging.getLogger("aclasync")
+_LAST_RELEASE_SECONDS = 3.0
 _wrap_event = cl.Event.from_int_ptr
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
@@ -146,8 +160,15 @@ class ClDriver:
             cl.tools.clear_first_arg_caches()
         if is_pocl(self._cl_devices[0]):
             attempt(wait_until_let_go, self._queues)
-        while self._live:
+        while len(self._live) > 1:
             attempt(self._live.popitem()[0].release)
+        # NVIDIA never lets go of a context in which a user dropped a user event without setting it.
+        last = threading.Thread(target=attempt, args=[self._live.popitem()[0].release], daemon=True)
+        last.start()
+        last.join(_LAST_RELEASE_SECONDS)
+        if last.is_alive():
+            _log.warning("the driver keeps the empty context; was a pyopencl.UserEvent never set?")
+            skip_drivers_at_exit()
         if errors:
             raise errors[0]
 
