@@ -22,3 +22,4 @@ html_title = f"aclasync {release}"
 html_show_copyright = False
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
+exclude_patterns = ["figures"]  # benchmark output, which performance.md includes
