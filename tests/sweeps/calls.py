@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from aclasync._opencl import compiler
 from aclasync._opencl.api import QUICK, SLOW
 
 from ..fake import FAULTS
@@ -49,7 +50,14 @@ class Calls:
 
     def check_balance(self):
         """Check that all that was created or retained has been released, and start afresh."""
-        assert not {key: count for key, count in self._references.items() if count}
+        while True:  # a cancelled build finishes on its thread, in a context of its own
+            with self._lock:
+                compiling = tuple(compiler._compiling)
+                unbalanced = {key: count for key, count in self._references.items() if count}
+            if not compiling:
+                break
+            compiling[0].wait()
+        assert not unbalanced, unbalanced
         self._injection = None
 
     def _call(self, name, function, *args):
