@@ -33,7 +33,8 @@ stalls: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.stalls $(ARGS)
 
 soak: $(VENV)/.test
-	$(PYTEST) --soak --timeout=0 tests/machines
+	$(PYTEST) --soak --timeout=0 tests/machines \
+		tests/test_process.py::
 
 mutants: $(VENV)/.test
 	$(BIN)/python -m tests.mutants $(ARGS)
