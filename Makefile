@@ -34,7 +34,7 @@ stalls: $(VENV)/.demo
 
 soak: $(VENV)/.test
 	$(PYTEST) --soak --timeout=0 tests/machines \
-		tests/test_process.py::
+		tests/test_process.py::test_exit_straight_after_a_first_launch
 
 mutants: $(VENV)/.test
 	$(BIN)/python -m tests.mutants $(ARGS)
