@@ -117,7 +117,7 @@ class Command:
         self.unsubmitted = 0  # how many of them the driver does not have
         self.dependants: list[Command] | None = None
         self.then: Callable[[Command], None] | None = None  # called once, however it ends
-        self.vital = False  # never withdrawn
+        self.vital = False  # never withdrawn, and runs even if a command in `after` failed
         # Called just before the enqueue. True if that may block, so that a thread must make it.
         self.prepare: Callable[[], bool] | None = None
         self.weight = 0  # the driver calls that it takes, beyond one
