@@ -17,7 +17,7 @@ from ._backend import Compiled
 from ._signature import Declaration, KernelInfo
 
 _log = logging.getLogger("aclasync")
-_FORMAT = 3  # raise it whenever the same source would be inspected or stored differently
+_FORMAT = 4  # raise it whenever the same source would be inspected or stored differently
 _MAX_ENTRIES = 512
 
 

@@ -67,6 +67,7 @@ def make_launch(
                     and not (storage.state or layout.offset or parameter.constant)
                     and layout.dtype in parameter.accepted
                     and not layout.nbytes % parameter.size
+                    and not (parameter.has_row_rule and parameter.straddles_rows(layout))
                 ):
                     reads, updates = arg._uses or arg._remember_uses()
                     uses.append(reads if parameter.read_only else updates)
@@ -133,7 +134,7 @@ def _bind(
 
 def _bind_tensor(runtime: Runtime, device: int, parameter: Parameter, arg: Tensor, use: Use) -> Any:
     storage, layout = arg._storage, arg._layout
-    parameter.check_elements(layout.dtype, layout.nbytes)
+    parameter.check_elements(layout)
     if parameter.constant and layout.nbytes > (most := runtime.devices[device].constant_memory):
         raise ValueError(f"the device has {most} bytes of constant memory, not {layout.nbytes}")
     if not layout.nbytes:

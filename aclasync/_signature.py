@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from ._errors import InvalidArgumentError
+from ._layout import Layout
 from ._source import FILLER
 from ._types import DType, Shape, wholes
 from ._values import packer
@@ -27,10 +28,13 @@ SCALARS: Final[Mapping[str, DType]] = {
         "half": "f2",
         "float": "f4",
         "double": "f8",
+        "bool": "?",
     }.items()
 }
 WIDTHS: Final = ("", "2", "3", "4", "8", "16")
-_BUILT_IN = re.compile(f"({'|'.join(SCALARS)})({'|'.join(WIDTHS)})")
+# OpenCL has no vectors of bool, so a name such as bool4 is the user's own.
+_BUILT_IN = re.compile(rf"(?!bool\d)({'|'.join(SCALARS)})({'|'.join(WIDTHS)})")
+_IMAGE = re.compile(r"image[123]d(_array|_buffer)?(_msaa)?(_depth)?_t")
 # Types that are structs to the compiler, or that it will not compare, but hold plain numbers.
 _ALIASES = {"cfloat_t": "float2", "cdouble_t": "double2"} | {
     f"atomic_{name}": name for name in ("int", "uint", "long", "ulong", "float", "double")
@@ -52,8 +56,9 @@ class Declaration(NamedTuple):
     type_name: str  # as written, without the star
     space: str  # global, constant, local or private
     read_only: bool
-    resolved: str | None = None  # the built-in type that a typedef stands for
+    resolved: str | None = None  # the built-in type that a typedef stands for, or an array holds
     size: int | None = None  # of a type that is not built in, where the compiler tells
+    alignment: int | None = None  # likewise
 
 
 class KernelInfo(NamedTuple):
@@ -78,8 +83,12 @@ def needs_probe(type_name: str) -> bool:
     return not (
         _BUILT_IN.fullmatch(type_name)
         or type_name in ("void", "sampler_t", *_ALIASES)
-        or re.fullmatch(r"image\w*_t", type_name)
+        or _IMAGE.fullmatch(type_name)
     )
+
+
+def _vector_size(scalar: DType, lanes: int) -> int:
+    return scalar.itemsize * (4 if lanes == 3 else lanes)
 
 
 class Parameter:
@@ -87,7 +96,10 @@ class Parameter:
 
     __slots__ = (
         "accepted",
+        "alignment",
         "constant",
+        "element",
+        "has_row_rule",
         "kind",
         "lanes",
         "pack",
@@ -100,18 +112,22 @@ class Parameter:
 
     def __init__(self, declared: Declaration) -> None:
         self.type_name = name = declared.resolved or declared.type_name
+        self.element = declared.type_name  # as the user wrote it
         self.read_only = declared.read_only
         self.constant = declared.space == "constant"
-        self.accepted: set[DType] = set()  # dtypes that have passed `check_elements`
+        self.accepted: set[DType] = set()  # the dtypes that have passed `_check_dtype`
         self.scalar: DType | None = None
         self.lanes = 1
         self.size = declared.size or 1
+        self.alignment = declared.alignment  # None where the type has no size, as void has none
         if match := _BUILT_IN.fullmatch(_ALIASES.get(name, name)):
             self.scalar = SCALARS[match[1]]
             self.lanes = int(match[2] or 1)
-            self.size = self.scalar.itemsize * (4 if self.lanes == 3 else self.lanes)
+            self.size = declared.size or _vector_size(self.scalar, self.lanes)
+        # Padding is easy to overlook in these types, and a tensor's shape can give that away.
+        self.has_row_rule = self.lanes == 3 or (self.scalar is None and self.size > 1)
         self.kind: int
-        if re.fullmatch(r"image\w*_t", name):
+        if _IMAGE.fullmatch(name) or declared.resolved == "image_t":
             self.kind = IMAGE
         elif name == "sampler_t":
             self.kind = SAMPLER
@@ -124,30 +140,85 @@ class Parameter:
         if self.scalar is not None:
             self.pack = packer(self.scalar) if self.lanes == 1 else self._pack_vector
 
-    def check_elements(self, dtype: DType, nbytes: int) -> None:
-        """Check a tensor for a pointer."""
-        if self.scalar is not None and not self._holds(dtype):
+    def check_elements(self, layout: Layout) -> None:
+        """Check a tensor for a pointer. `make_launch` repeats these three checks inline."""
+        if layout.dtype not in self.accepted:
+            self._check_dtype(layout.dtype)
+            self.accepted.add(layout.dtype)
+        note = " (a 3-vector is four wide)" if self.lanes == 3 else ""
+        if self.has_row_rule and self.straddles_rows(layout):
             raise ValueError(
-                f"it points to {self.scalar}, but the tensor holds {dtype}; convert the data, "
-                f"or pass tensor.view(dtype) with dtype {self.scalar} to use its bytes as they are"
+                f"each {self.element} has {self.size} bytes{note}, but a row of the tensor, of "
+                f"shape {layout.shape}, has {layout.shape[-1] * layout.dtype.itemsize}; pad the "
+                "rows, or pass tensor.reshape(-1) if the elements do run across them"
             )
-        self.accepted.add(dtype)
-        if nbytes % self.size:
-            note = " (a 3-vector is four wide)" if self.lanes == 3 else ""
+        if layout.nbytes % self.size:
             raise ValueError(
-                f"the tensor's {nbytes} bytes are not a whole number of "
-                f"{self.size}-byte {self.type_name} elements{note}"
+                f"the tensor's {layout.nbytes} bytes are not a whole number of "
+                f"{self.size}-byte {self.element} elements{note}"
+            )
+
+    def straddles_rows(self, layout: Layout) -> bool:
+        """Whether an element would start in the middle of one row and end in another."""
+        if len(layout.shape) < 2:
+            return False
+        row = layout.shape[-1] * layout.dtype.itemsize
+        return bool(row % self.size and self.size % row)
+
+    def _check_dtype(self, dtype: DType) -> None:
+        if self.scalar is not None:
+            if not self._holds(dtype):
+                raise ValueError(
+                    f"it points to {self.scalar}, but the tensor holds {dtype}; convert the data, "
+                    f"or pass tensor.view(dtype) with dtype {self.scalar} to use its bytes as "
+                    "they are"
+                )
+        elif self.alignment is not None and (reason := self._misfit(dtype, self.alignment)):
+            raise ValueError(
+                f"each {self.element} has {self.size} bytes{reason}, or pass "
+                "tensor.view(np.uint8) to use its bytes as they are"
             )
 
     def _holds(self, dtype: DType) -> bool:
         assert self.scalar is not None
         if dtype.names is not None:  # a vector type, as pyopencl.cltypes writes it
-            return dtype.itemsize == self.size and all(
+            return dtype.itemsize in (self.size, _vector_size(self.scalar, self.lanes)) and all(
                 dtype[name].base == self.scalar for name in dtype.names
             )
         if dtype.kind == "c":
-            return self.lanes == 2 and np.finfo(dtype).dtype == self.scalar
-        return dtype == self.scalar or (dtype.kind == "b" and self.scalar.itemsize == 1)
+            is_pair = self.lanes == 2 or self.size == dtype.itemsize
+            return is_pair and np.finfo(dtype).dtype == self.scalar
+        if "b" in (dtype.kind, self.scalar.kind):
+            return dtype.itemsize == self.scalar.itemsize
+        return dtype == self.scalar
+
+    def _misfit(self, dtype: DType, alignment: int) -> str | None:
+        """Say why ``dtype`` cannot make up a type whose fields the compiler does not tell."""
+        if dtype.names is not None:
+            # The vectors of pyopencl.cltypes can be fields, and an array has several records.
+            is_part = dtype.names[:1] == ("s0",) or self.type_name.endswith("]")
+            if dtype.itemsize == self.size or (is_part and not self.size % dtype.itemsize):
+                return None
+            return f", but the tensor's records have {dtype.itemsize}; {self._advise(dtype)}"
+        # No field is wider than its struct's alignment, unless the struct is packed, which makes
+        # the alignment 1. Unsigned integers are exempt, since they often carry raw bits.
+        width = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+        if self.size % width or (1 < alignment < width and dtype.kind != "u"):
+            return (
+                f" and an alignment of {alignment}, so it is not made of the tensor's "
+                f"{dtype.itemsize}-byte {dtype}; convert the data"
+            )
+        return None
+
+    def _advise(self, dtype: DType) -> str:
+        """Say how to bring records of ``dtype`` to the struct's size."""
+        padded = np.dtype([(name, dtype[name]) for name in dtype.names or ()], align=True)
+        if padded.itemsize == self.size and not dtype.isalignedstruct:
+            return "use np.dtype(..., align=True), which pads fields as C does"
+        return (
+            "give the dtype the struct's field types and offsets (a vector is aligned to its "
+            "size, and a 3-vector is four wide)"
+        )
 
     def _pack_vector(self, value: Any) -> bytes:
         assert self.scalar is not None
@@ -173,7 +244,7 @@ class Parameter:
         if value.nbytes != self.size:
             raise ValueError(
                 f"it has {self.size} bytes, but the value has {value.nbytes}; "
-                "np.dtype(..., align=True) pads fields as C does"
+                f"{self._advise(value.dtype)}"
             )
         return bytes(np.asarray(value).astype(value.dtype.newbyteorder("=")).tobytes())
 

@@ -18,7 +18,7 @@ program = built(Path(__file__).with_name("kernels") / "arguments.cl")
 PARTICLE = np.dtype([("tag", "u1"), ("mass", "f4"), ("count", "i4")], align=True)
 INTEGERS = {"char": "i1", "uchar": "u1", "byte": "u1", "short": "i2", "macro": "i2"}
 INTEGERS |= {"ushort": "u2", "int": "i4", "volatile": "i4", "uint": "u4", "spelled": "u4"}
-INTEGERS |= {"long": "i8", "ulong": "u8"}
+INTEGERS |= {"long": "i8", "ulong": "u8", "int8_t": "i1", "side": "i4"}
 
 
 @pytest.fixture
@@ -163,6 +163,120 @@ async def test_a_tensor_must_hold_whole_elements(echo):
         await echo("float3", (1, 2, 3), "f4", 3)
     with pytest.raises(InvalidArgumentError, match=r"16 bytes.*12-byte particle"):
         await echo("particle", np.zeros((), PARTICLE), "u1", 16)
+
+
+POINT = np.dtype("f4,f4")
+WORD = DEVICE.address_bits // 8
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape"),
+    [
+        *[(name, dtype, 4) for name in ("bool", "flag") for dtype in ("?", "u1", "i1")],
+        ("int8_t", "i1", 4),
+        ("size_t", f"u{WORD}", 4),
+        ("ptrdiff_t", f"i{WORD}", 4),
+        ("intptr_t", f"i{WORD}", 4),
+        *[(name, "f4", shape) for name in ("float3", "float4") for shape in (12, (3, 4), (0, 4))],
+        ("float3", cltypes.float3, (4, 3)),
+        ("float4", "f4", (2, 6)),
+        ("triple", "f4", (4, 3)),
+        ("point", POINT, (4, 3)),
+        ("point", "f4", 8),
+        ("point", "f4", (4, 2)),
+        ("point", "c8", 4),
+        ("point", "u8", 4),
+        ("point", "u1", 16),
+        ("points", POINT, (3, 2)),
+        ("body", cltypes.float4, 4),
+        ("body", "f4", (3, 2, 4)),
+        ("tight", "f4", (4, 3)),
+        ("image_t", "i4,i4", 1),
+    ],
+)
+async def test_tensors_that_can_be_made_of_the_type(scope, program, name, dtype, shape):
+    tensor = await scope.zeros(shape, dtype)
+    for _ in range(2):
+        scope.launch(program[f"take_{name}"], tensor, global_size=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "match"),
+    [
+        ("bool", "f8", "points to bool.*float64"),
+        ("flag", "i4", "points to bool.*int32"),
+        ("int8_t", "f4", "points to int8.*float32"),
+        ("side", "i8", "points to int32.*int64"),
+        ("size_t", "f8", "points to uint.*float64"),
+        ("triple", "i4", "points to float32.*int32"),
+        ("point", "f4,i8", "8 bytes.*records have 12.*field types"),
+        ("point", "f2,f2", "8 bytes.*records have 4.*field types"),
+        ("particle", "u1,f4,i4", "12 bytes.*records have 9.*align=True"),
+        ("point", "f8", "8 bytes.*alignment of 4.*8-byte float64"),
+        ("point", "c16", "8 bytes.*alignment of 4.*16-byte complex128"),
+        ("image_t", "i8", "8 bytes.*alignment of 4.*8-byte int64"),
+        ("tight", "f8", "12 bytes.*8-byte float64"),
+    ],
+)
+async def test_tensors_that_cannot_are_refused_with_a_way_out(scope, program, name, dtype, match):
+    kernel, tensor = program[f"take_{name}"], await scope.zeros(24, dtype)
+    for _ in range(2):
+        with pytest.raises(InvalidArgumentError, match=rf"{match}.*tensor\.view\("):
+            scope.launch(kernel, tensor, global_size=1)
+        way_out = kernel._parameters[0].scalar
+        scope.launch(kernel, tensor.view("u1" if way_out is None else way_out), global_size=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "match"),
+    [
+        ("float3", "f4", (4, 3), r"16 bytes.*four wide.*\(4, 3\), has 12"),
+        ("float3", "f4", (2, 6), r"16 bytes.*four wide.*\(2, 6\), has 24"),
+        ("uchar3", "u1", (2, 2, 3), r"4 bytes.*four wide.*\(2, 2, 3\), has 3"),
+        ("body", "f4", (4, 6), r"32 bytes.*\(4, 6\), has 24"),
+    ],
+)
+async def test_rows_without_their_padding_are_refused(scope, program, name, dtype, shape, match):
+    kernel, tensor = program[f"take_{name}"], await scope.zeros(shape, dtype)
+    for _ in range(2):  # the second time, the dtype has been accepted before
+        with pytest.raises(InvalidArgumentError, match=rf"{match}.*reshape\(-1\)"):
+            scope.launch(kernel, tensor, global_size=1)
+        scope.launch(kernel, tensor.reshape(-1), global_size=1)
+
+
+@pytest.mark.parametrize("align", [False, True])
+async def test_alignment_is_not_advised_where_it_would_not_help(echo, align):
+    wide = np.dtype([("tag", "u1"), ("mass", "f8"), ("count", "i4")], align=align)
+    for value, dtype in ((np.zeros((), wide), PARTICLE), (np.zeros((), PARTICLE), wide)):
+        with pytest.raises(InvalidArgumentError, match=f"12 bytes.* {wide.itemsize};") as caught:
+            await echo("particle", value, dtype)
+        assert "align=True" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "macro",
+    ["double float", "float int", "char int", "uint4 float", "real long", "sizeof(x) 1", "void x"],
+)
+async def test_macros_do_not_change_what_a_typedef_stands_for(scope, macro):
+    program = await scope.build(
+        "typedef float real; __kernel void put(__global real *out, real value) { *out = value; }"
+        f"\n#define {macro}"
+    )
+    out = await scope.zeros((), "f4")
+    scope.launch(program.put, out, 2.5, global_size=1)
+    assert await out.read() == 2.5
+    with pytest.raises(InvalidArgumentError, match="points to float32"):
+        scope.launch(program.put, out.view("i4"), 2.5, global_size=1)
+
+
+@pytest.mark.skipif("cl_khr_fp16" not in DEVICE.extensions, reason="the device has no float16")
+async def test_a_typedef_of_a_half_vector(scope):
+    program = await scope.build("""#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+        typedef half4 colour; __kernel void take(__global colour *in) {}""")
+    tensor = await scope.zeros(4, "f2")
+    scope.launch(program.take, tensor, global_size=1)
+    with pytest.raises(InvalidArgumentError, match="points to float16"):
+        scope.launch(program.take, tensor.view("i2"), global_size=1)
 
 
 async def test_a_view_passes_bytes_as_another_type(scope, program):

@@ -37,13 +37,21 @@ _FLAG_VARIABLES = (  # through which drivers take further build options
     "POCL_EXTRA_BUILD_FLAGS",
 )
 _PROBE = "aclasync_probe"
-# So that the probe can name pyopencl's complex types in a source that does not have them.
+# The number types that a typedef may stand for: how C spells each, and what a signature calls it.
+_NUMBERS = {
+    scalar + width: scalar + width
+    for scalar in SCALARS
+    for width in (WIDTHS[:1] if scalar == "bool" else WIDTHS)
+} | {"signed char": "char"}
+_OTHERS = ("sampler_t", "cfloat_t", "cdouble_t")
+# So that the probe can name pyopencl's complex types in a source that does not have them. The
+# first type that matches is the answer, so char never passes for a type that it stands in for.
 _COMPLEX_TYPES = """
 #ifndef PYOPENCL_DECLARE_COMPLEX_TYPE
-#define cfloat_t void
+#define cfloat_t char
 #endif
 #if !defined(PYOPENCL_DECLARE_COMPLEX_TYPE) || !defined(PYOPENCL_DEFINE_CDOUBLE)
-#define cdouble_t void
+#define cdouble_t char
 #endif
 """
 _compiling: set[threading.Event] = set()
@@ -92,6 +100,43 @@ def _text(raw: bytes) -> str:
 
 def _number(raw: bytes) -> int:
     return int.from_bytes(raw, sys.byteorder)
+
+
+def _name_numbers() -> str:
+    """Return a typedef for each of `_NUMBERS`, to go where no macro of the user's is defined."""
+    lines = [
+        f"#ifdef {extension}\n#pragma OPENCL EXTENSION {extension} : enable\n#endif"
+        for extension in ("cl_khr_fp16", "cl_khr_fp64")
+    ]
+    for n, number in enumerate(_NUMBERS):
+        line = f"typedef {number} {_PROBE}_t{n};"
+        if number.startswith(("double", "half")) and number != "half":
+            extension = "cl_khr_fp16" if number.startswith("half") else "cl_khr_fp64"
+            line = f"#ifdef {extension}\n{line}\n#else\ntypedef char {_PROBE}_t{n};\n#endif"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _with_probes(text: str, names: Sequence[str]) -> str:
+    """Add three kernels for each type, which tell its size, its alignment and what it matches.
+
+    The last answer counts through `_NUMBERS` and `_OTHERS` from 2, and is 1 for no match.
+    """
+    lengths = []
+    for name in names:
+        same = f"__builtin_types_compatible_p({name}, "
+        tests = [f"{same}{_PROBE}_t{n}) + {same}{_PROBE}_t{n}[])" for n in range(len(_NUMBERS))]
+        tests += [f"{same}{other})" for other in _OTHERS]
+        match = "".join(f"{test} ? {n} : " for n, test in enumerate(tests, 2)) + "1"
+        lengths += [f"sizeof({name})", f"__alignof__({name})", match]
+    probes = [
+        f"__kernel void {_PROBE}{n}(__global char (*{_PROBE}_p)[{length}]) {{}}"
+        for n, length in enumerate(lengths)
+    ]
+    # The compiler reports names with macros expanded, so no macro may apply to them again.
+    words = re.findall(r"\b(?!__)[^\W\d]\w*", " ".join([*names, *_OTHERS, "char sizeof void"]))
+    undefines = [f"#undef {word}" for word in dict.fromkeys(words)]
+    return "\n".join([_name_numbers(), text, *undefines, _COMPLEX_TYPES, *probes])
 
 
 class _Scratch:
@@ -210,48 +255,31 @@ class _Scratch:
         return declarations
 
     def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Have the compiler tell each type's size, and which built-in type it stands for.
+        """Have the compiler tell each type's size and alignment, and its built-in type.
 
         It reports no more than a typedef's name, but it does evaluate the length of an array that
         a parameter points to. So a kernel is appended whose array lengths are the answers.
         """
         if not names:
             return
-        has_doubles = all(device.double_fp_config for device in self._devices)
-        candidates = [
-            scalar + width
-            for scalar in SCALARS
-            for width in (WIDTHS[:1] if scalar == "half" else WIDTHS)
-            if scalar != "double" or has_doubles
-        ]
-        candidates += ["sampler_t", "cfloat_t", "cdouble_t"]
-        lengths = []
-        for name in names:
-            tests = [
-                f"{n} * __builtin_types_compatible_p({name}, {candidate})"
-                for n, candidate in enumerate(candidates, 1)
-            ]
-            lengths += [f"sizeof({name})", " + ".join(["1", *tests])]
-        probes = [
-            f"__kernel void {_PROBE}{n}(__global char (*{_PROBE}_p)[{length}]) {{}}"
-            for n, length in enumerate(lengths)
-        ]
         try:
-            program, _ = self._build("\n".join([self._text, _COMPLEX_TYPES, *probes]))
+            program, _ = self._build(_with_probes(self._text, names))
         except BuildError:  # some type has no size, as an incomplete struct has none
             if len(names) > 1:
                 yield from self._resolve(names[::2])
                 yield from self._resolve(names[1::2])
             return
         answers = []
-        for n in range(len(probes)):
+        for n in range(3 * len(names)):
             kernel = self._create("Kernel", "", program, f"{_PROBE}{n}".encode())
             reported = query("GetKernelArgInfo", kernel, 0, cl.kernel_arg_info.TYPE_NAME)
             match = re.search(rb"\[(\d+)\]", reported)
             answers.append(int(match[1]) if match else 0)
-        choices = dict(enumerate(candidates, 2))
-        for name, size, choice in zip(names, answers[::2], answers[1::2], strict=True):
-            yield name, {"size": size or None, "resolved": choices.get(choice)}
+        choices = dict(enumerate([*_NUMBERS.values(), *_OTHERS], 2))
+        for index, name in enumerate(names):
+            size, alignment, choice = answers[3 * index : 3 * index + 3]
+            if size:
+                yield name, {"size": size, "alignment": alignment, "resolved": choices.get(choice)}
 
     def _binaries(self, program: int) -> list[bytes]:
         raw = query("GetProgramInfo", program, cl.program_info.BINARY_SIZES)

@@ -12,6 +12,14 @@ typedef struct { uchar tag; float mass; int count; } particle;
 struct pair { short a, b; };
 typedef union { int i; float f; } either;
 typedef enum { OFF, ON } state;
+typedef enum { LEFT = -1, RIGHT = 1 } side;
+typedef signed char int8_t;
+typedef bool flag;
+typedef float triple[3];
+typedef struct { float x, y; } point;
+typedef struct { float4 place, speed; } body;
+typedef struct __attribute__((packed)) { float x, y, z; } tight;
+typedef struct { int width, height; } image_t;
 struct opaque;
 
 #define ECHO(T) \
@@ -19,7 +27,7 @@ struct opaque;
 ECHO(char) ECHO(uchar) ECHO(short) ECHO(ushort) ECHO(int) ECHO(uint) ECHO(long) ECHO(ulong)
 ECHO(float) ECHO(real) ECHO(metres) ECHO(byte) ECHO(quad) ECHO(state) ECHO(either)
 ECHO(float2) ECHO(float3) ECHO(float4) ECHO(uchar3) ECHO(int8) ECHO(short16)
-ECHO(cfloat_t) ECHO(phasor) ECHO(particle)
+ECHO(cfloat_t) ECHO(phasor) ECHO(particle) ECHO(int8_t) ECHO(side)
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -35,6 +43,13 @@ __kernel void echo_rows(__global float (*out)[2], float value) { out[0][0] = val
 __kernel void echo_half(__global half *out, float value) { vstore_half(value, 0, out); }
 __kernel void echo_void(__global void *out, int value) { *(__global int *)out = value; }
 __kernel void echo_opaque(__global struct opaque *out, int value) { *(__global int *)out = value; }
+
+// These only have their argument checked.
+#define TAKE(T) __kernel void take_##T(__global const T *in) {}
+TAKE(bool) TAKE(flag) TAKE(int8_t) TAKE(side) TAKE(size_t) TAKE(ptrdiff_t) TAKE(intptr_t)
+TAKE(float3) TAKE(uchar3) TAKE(float4) TAKE(triple)
+TAKE(point) TAKE(particle) TAKE(body) TAKE(tight) TAKE(image_t)
+__kernel void take_points(__global point (*in)[2]) {}
 
 #define FIRST(name, parameter) \
     __kernel void name(__global float *out, parameter) { out[0] = in ? in[0] : -1; }
