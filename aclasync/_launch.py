@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,14 @@ def make_launch(
         )
     try:
         grid = kernel._grids[sizes]
-        if type(sizes[0]) is float:  # 4.0 finds what 4 left there
-            raise KeyError
+        if type(sizes[0]) is not int or sizes[1] is not None or sizes[2] is not None:
+            # 4.0 equals 4, and so finds its entry. For what is no integer, index() raises.
+            for size in sizes:
+                if type(size) is tuple:
+                    for number in size:
+                        index(number)
+                elif size is not None:
+                    index(size)
     except (KeyError, TypeError):
         grid = kernel._grid(sizes)
     values: list[Any] = []
@@ -61,12 +68,14 @@ def make_launch(
                 continue
             if type(arg) is Tensor and parameter.kind == POINTER:
                 storage, layout = arg._storage, arg._layout
+                # This is a short cut for the tensors that `_bind_tensor` would pass as they are.
                 if (
                     storage.plain
                     and storage.runtime is runtime
                     and not (storage.state or layout.offset or parameter.constant)
                     and layout.dtype in parameter.accepted
-                    and not layout.nbytes % parameter.size
+                    and (nbytes := layout.nbytes)
+                    and not nbytes % parameter.size
                     and not (parameter.has_row_rule and parameter.straddles_rows(layout))
                 ):
                     reads, updates = arg._uses or arg._remember_uses()
@@ -141,7 +150,8 @@ def _bind_tensor(runtime: Runtime, device: int, parameter: Parameter, arg: Tenso
         return None
     if layout.offset % runtime.alignment or storage.skew % (parameter.size & -parameter.size):
         return _Bounce(use)
-    if layout.nbytes == storage.layout.nbytes:
+    # A view that starts at 0 needs no sub-buffer, unless its base might overflow constant memory.
+    if layout.nbytes == storage.layout.nbytes or not (layout.offset or parameter.constant):
         return storage.memory
     return Window(storage.memory, layout.offset, layout.nbytes)
 

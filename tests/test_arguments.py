@@ -1,5 +1,6 @@
 """Kernel arguments and launch sizes, checked against the kernel's signature."""
 
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -293,6 +294,28 @@ async def test_none_is_a_null_pointer(scope, program, name):
         assert await out.read() == expected
 
 
+async def test_views_are_bound_alike_at_the_first_launch_and_at_later_ones(scope):
+    source = """__kernel void first(__global float *out, __global const float *in)
+    { *out = in ? *in : -1; }"""
+    out, tensor = await scope.empty((), "f4"), await scope.upload(ramp(200, "f4") + 1)
+    for view, expected in ((tensor[:0], -1), (tensor[5:5], -1), (tensor[:4], 1)):
+        kernel, bound = (await scope.build(source)).first, []
+        for _ in range(2):
+            scope.launch(kernel, out, view, global_size=1)
+            assert await out.read() == expected
+            bound.append(kernel._handle.values[1])
+        assert bound[0] is bound[1]
+
+
+async def test_a_small_view_of_a_large_tensor_fits_in_constant_memory(scope, program):
+    out = await scope.empty(1, "f4")
+    table = await scope.zeros(DEVICE.max_constant_buffer_size // 4 + 1, "f4")
+    scope.fill(table[:4], 7)
+    for _ in range(2):
+        scope.launch(program.from_constant, out, table[:4], global_size=1)
+        assert await out.read() == 7
+
+
 @pytest.mark.parametrize(
     ("name", "readonly", "writes"),
     [
@@ -424,6 +447,18 @@ async def test_impossible_sizes_are_refused_by_number(root, scope, program, name
     total, local, offset = sizes
     with refused(root, InvalidArgumentError, match):
         scope.launch(program[name], out, global_size=total, local_size=local, global_offset=offset)
+
+
+@pytest.mark.parametrize("keyword", ["global_size", "local_size", "global_offset"])
+@pytest.mark.parametrize("one", [1.0, np.float32(1), np.float64(1), Fraction(1), 1 + 0j], ids=repr)
+async def test_a_size_that_only_equals_an_earlier_one_is_refused(scope, program, keyword, one):
+    out = await scope.empty(9, np.int32)
+    for form in (lambda n: n, lambda n: (n,), lambda n: (1, n)):
+        sizes = {"global_size": form(1), keyword: form(1)}
+        for integer in (1, np.int64(1), True):
+            scope.launch(program.grid, out, **sizes | {keyword: form(integer)})
+            with pytest.raises(InvalidArgumentError, match=f"{keyword} must be an integer"):
+                scope.launch(program.grid, out, **sizes | {keyword: form(one)})
 
 
 async def test_kernels_with_the_names_of_built_ins_and_methods(scope):
