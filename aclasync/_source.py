@@ -9,11 +9,17 @@ directive under a stand-in name, which `Source.restore_names` swaps back in the 
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import functools
 import math
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,14 +30,26 @@ from ._errors import InvalidArgumentError
 FILLER = "aclasync_filler"
 _STAND_IN = "aclasync_file_{}_"
 _HEADER_FOLDER = "@aclasync_headers@"
-_BLANK = r"(?:[ \t]|/\*(?:(?!\*/).)*\*/)*"
-_INCLUDE = re.compile(rf'^({_BLANK}#{_BLANK}include\b{_BLANK})("[^"\n]+"|<[^>\n]+>)?', re.M)
+_SCRATCH = r"/proc/self/fd/\d+/aclasync_build_\w+"  # as `make_scratch` names it
+_MAX_TEXT = 1 << 26  # characters in all sources, headers and defines together
+_MAX_OPTION = 1 << 16  # characters in one option, since shlex takes quadratic time over a word
+
+# Repeats are possessive, because re keeps about 130 bytes for each step that it may take back.
+# The empty (?!) keeps Python 3.11.4 and older from losing their place after a failed repeat.
+_BLANK = r"(?:[ \t]++|/\*.*?\*/|(?!))*+"
+_INCLUDE = re.compile(rf'^({_BLANK}#{_BLANK}include\b{_BLANK})("[^"\n]++"|<[^>\n]++>)?', re.M)
 _NO_PARAMETERS = re.compile(
-    r"(\b(?:__)?kernel\b[^;{}]{0,200}?\bvoid\s+(?:__attribute__[^;{}]{0,200}?\)\)\s*)?[\w#]+\s*\()"
-    r"(\s*+)(?:void\b)?(\s*\))"
+    r"(\b(?:__)?kernel\b[^;{}]{0,200}?\bvoid\s++"
+    r"(?:__attribute__[^;{}]{0,200}?\)\)\s*+)?[\w#]++\s*+\()(\s*+)(?:void\b)?(\s*+\))"
 )
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
-_QUOTED_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|/\*.*?\*/|//.*""")
+# The group takes all from a quote or a comment that is never closed, so that it is read only once.
+_QUOTED_OR_COMMENT = re.compile(
+    r""""(?:\\.|[^"\\]|(?!))*+"|'(?:\\.|[^'\\]|(?!))*+'|/\*.*?\*/|//.*|((?:["']|/\*).*)"""
+)
+_FILE_START = re.compile(f'^#line 1 "({_STAND_IN.format("[0-9]+")})"$', re.M)
+# How UTF-16 and UTF-32 begin when read as UTF-8: perhaps a byte-order mark, then padded ASCII.
+_WIDE_TEXT = re.compile(r"\0{0,2}\ufffd{0,2}\0{0,3}(?:[\t-~]\0{1,3}){2}")
 
 
 class Source(NamedTuple):
@@ -65,24 +83,56 @@ class Source(NamedTuple):
         return self._replace(text=fill(self.text), headers=list(map(fill, self.headers)))
 
     def restore_names(self, log: str) -> str:
+        starts = functools.cache(_file_starts)
         # NVIDIA and Oclgrind ignore #line in the text, and Oclgrind also in the headers' copies.
         log = re.sub(
-            r"(?:<kernel>|\binput\.cl):(\d+)", lambda m: _locate(self.text, int(m[1])), log
+            r"(?:<kernel>|\binput\.cl):(\d+)", lambda m: _locate(starts(self.text), int(m[1])), log
         )
         log = re.sub(
-            r"\S*/aclasync_build_\w+/(\d+)\.h:(\d+)",
-            lambda m: _locate(self.headers[int(m[1])], int(m[2])),
+            rf"{_SCRATCH}/(\d+)\.h:(\d+)",
+            lambda m: _locate(starts(self.headers[int(m[1])]), int(m[2])),
             log,
         )
-        log = re.sub(r"\S*/aclasync_folder_(\d+)_", lambda m: str(self.folders[int(m[1])]), log)
+        log = re.sub(
+            rf"{_SCRATCH}/aclasync_folder_(\d+)_", lambda m: str(self.folders[int(m[1])]), log
+        )
         return re.sub(_STAND_IN.format(r"(\d+)"), lambda m: self.names[int(m[1])], log)
 
 
-def _locate(text: str, line: int) -> str:
-    """Return the stand-in name and the line that the ``#line`` directives of ``text`` give."""
-    for distance, earlier in enumerate(reversed(text.split("\n")[: line - 1]), 1):
-        if match := re.fullmatch(f'#line 1 "({_STAND_IN.format("[0-9]+")})"', earlier):
-            return f"{match[1]}:{distance}"
+@contextlib.contextmanager
+def make_scratch() -> Iterator[Path]:
+    """Make a folder for `Source.write_headers`, and name it with plain characters only.
+
+    No quoting gets a space through PoCL's options, or a quote through ``#include``. So the path
+    leads through a descriptor of the temporary folder, whatever that is called.
+    """
+    parent = os.open(tempfile.gettempdir(), os.O_PATH)
+    try:
+        # Not a TemporaryDirectory, which Python would remove at exit under a running compiler.
+        scratch = Path(tempfile.mkdtemp(prefix="aclasync_build_"))
+        try:
+            yield Path(f"/proc/self/fd/{parent}", scratch.name)
+        finally:
+            shutil.rmtree(scratch)
+    finally:
+        os.close(parent)
+
+
+def _file_starts(text: str) -> list[tuple[int, str]]:
+    """Return the line of each ``#line`` directive that `_Reader` wrote, and its stand-in name."""
+    starts, line, position = [], 1, 0
+    for match in _FILE_START.finditer(text):
+        line += text.count("\n", position, match.start())
+        position = match.start()
+        starts.append((line, match[1]))
+    return starts
+
+
+def _locate(starts: Sequence[tuple[int, str]], line: int) -> str:
+    """Return the stand-in name and the line that the ``#line`` directives at ``starts`` give."""
+    if before := bisect.bisect_left(starts, (line, "")):
+        start, stand_in = starts[before - 1]
+        return f"{stand_in}:{line - start}"
     return f"line {line}"
 
 
@@ -99,7 +149,8 @@ def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> S
     reader = _Reader(searched)
     parts = [reader.prepare("".join(lines), "<defines>", None)]
     for index, piece in enumerate(pieces):
-        parts.append(reader.take(piece, f"<source {index}>" if pieces[1:] else "<source>"))
+        parts.append(reader.take(piece, f"<source {index}>" if len(pieces) > 1 else "<source>"))
+    reader.read_headers()
     left = [*reader.unfollowed, *searched] if reader.unfollowed else []
     return Source("".join(parts), reader.headers, " ".join(flags), reader.names, left)
 
@@ -113,6 +164,8 @@ class _Reader:
         self.unfollowed: dict[Path, None] = {}  # the folders of files that name headers indirectly
         self._folders = folders
         self._indices: dict[Path, int] = {}
+        self._unread: deque[Path] = deque()
+        self._room = _MAX_TEXT
 
     def take(self, piece: Any, name: str) -> str:
         if isinstance(piece, os.PathLike):
@@ -129,17 +182,32 @@ class _Reader:
 
     def read(self, path: Path) -> str:
         try:
-            text = path.read_text("utf-8-sig", "replace")
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(self._room + 1)
         except (OSError, ValueError) as error:
             raise InvalidArgumentError(f"cannot read the source file {path}: {error}") from None
         return self.prepare(text, str(path), path.parent)
 
+    def read_headers(self) -> None:
+        """Read each header that was named so far, and those that they name, in that order."""
+        while self._unread:
+            self.headers.append(self.read(self._unread.popleft()))
+
     def prepare(self, text: str, name: str, home: Path | None) -> str:
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
+            advice = "remove it, or if this is a compiled binary, pass its OpenCL C source instead"
+            if _WIDE_TEXT.match(text):
+                advice = "the text looks like UTF-16 or UTF-32, so save it as UTF-8"
             raise InvalidArgumentError(
-                f"{name}, line {line}, holds a NUL character, where the compiler would stop reading"
-                " (a file saved as UTF-16 is full of them: save it as UTF-8)"
+                f"{name}, line {line}, holds a NUL character, where the compiler would stop "
+                f"reading: {advice}"
+            )
+        self._room -= len(text)
+        if self._room < 0:
+            raise InvalidArgumentError(
+                f"with {name}, the sources, headers and defines have more than {_MAX_TEXT} "
+                "characters, the most that one build takes: pass large tables as tensors"
             )
         text = text.replace("\ufeff", "")  # also from files that were joined
         stand_in = _STAND_IN.format(len(self.names))
@@ -159,9 +227,8 @@ class _Reader:
         for folder in (*beside, *self._folders, Path()):
             if os.path.isfile(path := folder / target[1:-1]):
                 if (key := path.resolve()) not in self._indices:
-                    index = self._indices[key] = len(self.headers)
-                    self.headers.append("")
-                    self.headers[index] = self.read(path)
+                    self._indices[key] = len(self._indices)
+                    self._unread.append(path)
                 return f'"{_HEADER_FOLDER}/{self._indices[key]}.h"'
         return target  # if the line counts, the compiler reports the missing file
 
@@ -179,6 +246,11 @@ def _split_options(options: Any) -> tuple[list[str], list[str], dict[str, str]]:
     for option in options if is_many else [options]:
         if not isinstance(option, str):
             raise InvalidArgumentError(f"a build option must be a str, not {option!r}")
+        if len(option) > _MAX_OPTION:
+            raise InvalidArgumentError(
+                f"a build option may have {_MAX_OPTION} characters, not {len(option)}: pass "
+                "long macros with defines="
+            )
         try:
             words += [option] if words[-1:] in (["-I"], ["-D"]) else shlex.split(option)
         except ValueError as error:
@@ -219,7 +291,7 @@ def _define(name: Any, value: Any) -> str:
     if (
         re.search(r"[\n\r\0]", text)
         or text.rstrip().endswith(("\\", "??/"))
-        or "/*" in _QUOTED_OR_COMMENT.sub(" ", text)
+        or "/*" in _QUOTED_OR_COMMENT.sub(r" \1", text)
     ):
         raise InvalidArgumentError(
             f"the value of the define {name}, {text!r}, would run into the next line: it may not "

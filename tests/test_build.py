@@ -1,6 +1,7 @@
 """Building: sources, headers, defines and options, and errors that point at the user's line."""
 
 import re
+import tempfile
 
 import numpy as np
 import pytest
@@ -180,7 +181,7 @@ async def test_sources_that_cannot_be_read_name_the_cause(root, scope, tmp_path)
     for source, match in [
         ("// one\n// two \0\n" + KERNEL, "line 2.*NUL"),
         ('#include "nul.h"', r"nul\.h, line 3.*NUL"),
-        (tmp_path / "wide.cl", r"wide\.cl.*NUL"),
+        (tmp_path / "wide.cl", r"wide\.cl.*NUL.*UTF-8"),
         ("blur.cl", r"Path\('blur.cl'\)"),
         (str(tmp_path / "my kernels" / "blur.cl"), "looks like a file name"),
         (tmp_path / "absent.cl", r"absent\.cl.*No such file"),
@@ -189,6 +190,67 @@ async def test_sources_that_cannot_be_read_name_the_cause(root, scope, tmp_path)
     ]:
         with refused(root, InvalidArgumentError, match):
             await scope.build(source, include_dirs=[tmp_path])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+async def test_wide_text_is_told_from_a_binary(scope, tmp_path, encoding):
+    write(tmp_path, {"wide.cl": KERNEL.encode(encoding)})
+    with pytest.raises(InvalidArgumentError, match="save it as UTF-8"):
+        await scope.build(tmp_path / "wide.cl")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"\x7fELF\2\1\1", b"\3\2#\7\0\0\1", b"BC\xc0\xde5\x14", b"poclbin", b"\xcf\xfa\xed\xfe"],
+)
+async def test_a_compiled_binary_is_not_mistaken_for_wide_text(scope, tmp_path, start):
+    write(tmp_path, {"kernel.bin": start + bytes(64)})
+    with pytest.raises(InvalidArgumentError, match=r"kernel\.bin.*compiled binary") as caught:
+        await scope.build(tmp_path / "kernel.bin")
+    assert "UTF" not in str(caught.value)
+
+
+async def test_long_runs_of_blanks_comments_and_quotes(scope, tmp_path):
+    write(tmp_path, {"one.h": "#define ANSWER 1"})
+    gap = " \t" * 100_000 + "/* a */" * 30_000
+    source = [f'{gap}#{gap}include{gap}"one.h"', "/* " * 100_000 + "*/", KERNEL]
+    defines = {"TEXT": '"' + '\\"/*' * 100_000 + '"'}
+    assert await answer_of(scope, source, defines=defines, include_dirs=tmp_path) == 1
+    for value in ("/* " * 100_000, '"' + '\\"' * 100_000 + "/*"):
+        with pytest.raises(InvalidArgumentError, match="open comment"):
+            await scope.build(KERNEL, defines={"TEXT": value})
+
+
+async def test_a_long_chain_of_headers(scope, tmp_path):
+    """Guards can keep the compiler from going deep, but every header is read all the same."""
+    guarded = '#ifndef H{0}\n#define H{0}\n#include "{1}.h"\n#endif\n'
+    write(tmp_path, {f"{n}.h": guarded.format(n, n + 1) for n in range(1000)})
+    write(tmp_path, {"1000.h": "#define ANSWER 1"})
+    source = ['#if 0\n#include "0.h"\n#endif\n#include "990.h"', KERNEL]
+    assert await answer_of(scope, source, include_dirs=tmp_path) == 1
+    with pytest.raises(BuildError, match="nested too deeply"):
+        await scope.build(['#include "0.h"', KERNEL], include_dirs=tmp_path)
+
+
+async def test_too_much_text_is_refused(root, scope, tmp_path):
+    half = " " * (1 << 25)
+    write(tmp_path, {"half.h": half})
+    with refused(root, InvalidArgumentError, rf"half\.h.*more than {1 << 26} characters"):
+        await scope.build([half, '#include "half.h"'], include_dirs=tmp_path)
+    with refused(root, InvalidArgumentError, f"{1 << 16} characters.*defines="):
+        await scope.build(KERNEL, options="-DANSWER=" + "0" * (1 << 16))
+
+
+@pytest.mark.parametrize("name", ["Jo Smith", "a \"b\" 'c' -DX", "é\\ $x;??", "a\nb", "\udce9"])
+async def test_the_temporary_folder_may_have_any_name(scope, tmp_path, monkeypatch, name):
+    write(tmp_path, {"one.h": "#define ONE 1", "two.h": "\n#define TWO 2\n#warning mind the gap"})
+    (temporary := tmp_path / name).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    source = ['#include "one.h"\n#define H "two.h"\n#include H\n#define ANSWER ONE + TWO', KERNEL]
+    assert await answer_of(scope, source, include_dirs=tmp_path) == 3
+    program = await scope.build(source, include_dirs=tmp_path)
+    assert f"{tmp_path}/two.h:3:" in program.build_log
+    assert not list(temporary.iterdir())
 
 
 async def test_errors_point_at_the_users_own_files_and_lines(root, scope, tmp_path):

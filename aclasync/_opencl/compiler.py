@@ -7,10 +7,8 @@ import contextlib
 import ctypes
 import os
 import re
-import shutil
 import struct
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +18,7 @@ from .. import _cache
 from .._backend import Compiled
 from .._errors import BuildError, DeviceError
 from .._signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
-from .._source import Source
+from .._source import Source, make_scratch
 from .api import SLOW, call, cl, create, failure, pointers, query, sizes
 from .pocl import check_linker, check_typedefs, is_pocl
 
@@ -147,10 +145,7 @@ class _Scratch:
         self._source = source
         self._stack = stack
         self._ids = pointers([device.int_ptr for device in devices])
-        # Not a TemporaryDirectory, which Python would remove at exit under a running compiler.
-        scratch = tempfile.mkdtemp(prefix="aclasync_build_")
-        stack.callback(shutil.rmtree, scratch)
-        self._text, self._options = source.write_headers(Path(scratch))
+        self._text, self._options = source.write_headers(stack.enter_context(make_scratch()))
         self._context = self._create("Context", "", None, len(devices), self._ids, None, None)
 
     def _create(self, kind: str, suffix: str, *args: Any) -> int:
