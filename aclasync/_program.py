@@ -71,6 +71,12 @@ class Kernel:
     def _signature(self) -> str:
         return f"{self.name}({', '.join(parameter.text for parameter in self._parameters)})"
 
+    def __reduce__(self) -> Any:
+        raise InvalidArgumentError(
+            f"{self._label} belongs to its context, and cannot be copied or pickled: pass its "
+            "source, and build that where it is needed"
+        )
+
     def __repr__(self) -> str:
         return f"<kernel {self._signature()}>"
 

@@ -1,5 +1,7 @@
 """Kernel arguments and launch sizes, checked against the kernel's signature."""
 
+import copy
+import pickle
 from fractions import Fraction
 from pathlib import Path
 
@@ -482,3 +484,9 @@ async def test_a_missing_kernel_lists_those_that_exist(program):
     assert not hasattr(program, "echo")
     with pytest.raises(InvalidArgumentError, match=r"no kernel 'echo'.*echo_float"):
         program["echo"]
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
+async def test_a_kernel_cannot_be_copied(program, duplicate):
+    with pytest.raises(InvalidArgumentError, match="kernel grid belongs to its context"):
+        duplicate(program.grid)
