@@ -119,9 +119,28 @@ async def test_a_device_is_chosen(choice):
 
 
 async def test_a_device_type_takes_every_such_device_of_one_platform():
-    kind = DEVICE.type & ~cl.device_type.DEFAULT
+    kind = cl.device_type.CPU if DEVICE.type & cl.device_type.CPU else cl.device_type.GPU
     async with Context(device=kind) as ctx:
         assert ctx.devices == DEVICE.platform.get_devices(kind)
+
+
+async def test_the_type_all_takes_the_whole_platform_of_the_best_device():
+    async with Context(device=cl.device_type.ALL) as ctx:
+        assert ctx.devices == aclasync.devices()[0].platform.get_devices()
+
+
+@pytest.mark.parametrize("position", [0, 1, 3, 6, -1, np.int64(1), np.int64(2), "0", "1"], ids=repr)
+async def test_a_position_is_refused_with_the_way_to_give_one(position):
+    for choice in (position, [DEVICE, position]):
+        with pytest.raises(InvalidArgumentError, match=rf"aclasync\.devices\(\)\[{position}\]"):
+            await Context(device=choice).__aenter__()
+
+
+async def test_a_type_that_no_device_has_is_named():
+    if any(device.type & cl.device_type.CUSTOM for device in aclasync.devices()):
+        pytest.skip("the machine has a custom device")
+    with pytest.raises(UnsupportedTargetError, match=r"type\.CUSTOM, not aclasync\.devices\(\)"):
+        await Context(device=cl.device_type.CUSTOM).__aenter__()
 
 
 async def test_pyopencl_ctx_chooses_unless_a_device_is_given(monkeypatch):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +20,11 @@ NO_DRIVER = (
     "pip install 'aclasync[pocl]'; `aclasync doctor` checks the result"
 )
 
+# pyopencl's device types are plain integers. DEFAULT is left out, since it is 1, which nearly
+# always means the second device.
+_TYPES = {
+    getattr(cl.device_type, name): name for name in ("CPU", "GPU", "ACCELERATOR", "CUSTOM", "ALL")
+}
 _PROPERTIES = {"platform": 0x1084, "interop_user_sync": 0x1085}
 
 
@@ -78,14 +85,21 @@ def choose(choice: Any) -> list[Any]:
 def _match(choice: Any, available: list[Any]) -> list[Any]:
     if isinstance(choice, cl.Device):
         return [choice]
-    if isinstance(choice, str):
+    if isinstance(choice, str) and not re.fullmatch("[0-9]", choice):
         part = choice.lower()
         found = [d for d in available if part in d.name.lower()]
         found = (found or [d for d in available if part in d.platform.name.lower()])[:1]
-    elif isinstance(choice, int) and not isinstance(choice, bool) and choice > 0:
+    elif isinstance(choice, int) and choice in _TYPES:
         found = [d for d in available if d.type & choice]
-        found = found or available[: choice == cl.device_type.DEFAULT]
         found = [d for d in found if d.platform == found[0].platform]
+        if not found:
+            meaning = f"pyopencl.device_type.{_TYPES[choice]}, not aclasync.devices()[{choice}]"
+            raise _no_match(f"device={choice}, which means {meaning}", available)
+    elif isinstance(choice, (str, numbers.Integral)) and not isinstance(choice, bool):
+        raise InvalidArgumentError(
+            f"device={choice!r} is not taken as a position: pass aclasync.devices()[{choice}]. An "
+            f"integer must be one pyopencl.device_type out of {', '.join(_TYPES.values())}"
+        )
     else:
         raise InvalidArgumentError(
             "device must be part of a name, a pyopencl.device_type, a pyopencl.Device or a list "
