@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import trio
 
-from . import Context, __version__, devices
+from . import Context, UnsupportedTargetError, __version__, devices
 
 # OpenCL's device type bits. A simulator sets them all, and is listed as a CPU.
 _TYPES = {2: "CPU", 4: "GPU", 8: "accelerator"}
@@ -45,6 +45,8 @@ _FIND_DRIVER = (
     "Set OCL_ICD_VENDORS to one file of /etc/OpenCL/vendors at a time to find the driver at "
     "fault, then reinstall or remove it."
 )
+# An error about PoCL's settings states the problem, and after a colon the variable to set.
+_POCL_ADVICE = re.compile(r"(PoCL (?:cannot|is installed).*): ([\w ]+ POCL_.*)")
 _LINKER_MISSES = re.compile(r"(?:cannot find|unable to find library) (-l[\w+]+|\S*crt\w+\.o)")
 
 
@@ -193,6 +195,8 @@ def _judge_ending(run: _Run, timeout: float, fix: str) -> _Problem | None:
 def _judge_list(run: _Run) -> _Problem | None:
     if run.notes["devices"]:
         return None
+    if match := _POCL_ADVICE.search(run.notes.get("refusal", "")):
+        return _Problem(*match.groups())
     fix = _INSTALL_DRIVER
     if vendors := os.environ.get("OCL_ICD_VENDORS"):
         fix = f"OCL_ICD_VENDORS={vendors} hides every other driver: correct or unset it. {fix}"
@@ -212,6 +216,8 @@ def _judge_device(run: _Run, timeout: float) -> _Problem | None:
     if missing := dict.fromkeys(_LINKER_MISSES.findall(run.output + error)):
         what = f"the linker cannot find libgcc or the C library ({', '.join(missing)})"
         return _Problem(what, _INSTALL_GCC)
+    if match := _POCL_ADVICE.search(error):
+        return _Problem(*match.groups())
     if "PYOPENCL_CTX" in error:
         return problem._replace(fix="Correct or unset PYOPENCL_CTX.")
     return problem
@@ -238,13 +244,24 @@ def _child(job: str, path: str) -> None:
     try:
         note("step", "loading the drivers")
         if job == "list":
-            note("devices", _describe_devices())
+            note("devices", rows := _describe_devices())
+            if not rows:
+                trio.run(_note_refusal, note)
         else:
             trio.run(_check, None if job == "default" else devices()[int(job)], note)
     except Exception as error:
         note("error", f"{type(error).__name__}: {error}")
     else:
         note("step", "exiting")
+
+
+async def _note_refusal(note: Callable[[str, object], None]) -> None:
+    """Note the reason that a program would be given for the lack of a device."""
+    try:
+        async with Context():
+            pass
+    except UnsupportedTargetError as error:
+        note("refusal", str(error))
 
 
 async def _check(device: Any, note: Callable[[str, object], None]) -> None:

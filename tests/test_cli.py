@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,13 @@ import pytest
 import aclasync
 from aclasync.cli import main
 
-from .support import IS_POCL, ROOT
+from .support import IS_POCL, ROOT, run_python
 
 needs_linker = pytest.mark.skipif(not IS_POCL, reason="only PoCL links kernels with ld")
+only_pocl = pytest.mark.skipif(
+    {device.platform.name for device in aclasync.devices()} != {"Portable Computing Language"},
+    reason="PoCL is not the only driver",
+)
 NO_DRIVER = {"OCL_ICD_VENDORS": "/nonexistent", "OCL_ICD_FILENAMES": None}
 
 
@@ -96,6 +101,38 @@ def test_doctor_with_no_driver_exits_with_1():
     assert result.returncode == 1
     assert "pip install 'aclasync[pocl]'" in result.stdout
     assert "OCL_ICD_VENDORS=/nonexistent" in result.stdout
+
+
+# No folder can be made in /dev/null, and no file in /proc/sys, not even by the superuser.
+@only_pocl
+@pytest.mark.parametrize(
+    ("env", "problem", "variable"),
+    [
+        ({"POCL_CACHE_DIR": "/dev/null/a"}, "folder '/dev/null/a'", "POCL_CACHE_DIR"),
+        ({"XDG_CACHE_HOME": "/dev/null/a"}, "folder '/dev/null/a/pocl", "POCL_CACHE_DIR"),
+        ({"HOME": "/dev/null"}, "folder '/dev/null/.cache/pocl", "POCL_CACHE_DIR"),
+        ({"POCL_CACHE_DIR": "/proc/sys"}, "folder '/proc/sys'", "POCL_CACHE_DIR"),
+        ({"POCL_DEVICES": "misspelt"}, "PoCL is installed", "POCL_DEVICES"),
+    ],
+)
+def test_a_setting_that_stops_pocl_is_named(doctor, monkeypatch, env, problem, variable):
+    for name in ("POCL_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    status, report = doctor(**env)
+    assert status == 1
+    assert re.search(f"problem: .*{problem}.*\n +fix: .*{variable}", report), report
+    code = """
+        import aclasync, trio
+
+        async def main():
+            async with aclasync.Context() as ctx:
+                await ctx.build("__kernel void nothing(void) {}")
+
+        trio.run(main)
+    """
+    error = run_python(code, cwd=ROOT).stderr
+    assert re.search(f"{problem}.*{variable}", error), error
+    assert "pip install" not in report + error
 
 
 @needs_linker

@@ -20,7 +20,7 @@ from .._errors import BuildError, DeviceError
 from .._signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
 from .._source import Source, make_scratch
 from .api import SLOW, call, cl, create, failure, pointers, query, sizes
-from .pocl import check_linker, check_typedefs, is_pocl
+from .pocl import check_cache, check_linker, check_typedefs, is_pocl
 
 INCLUDE_DIR = Path(cl.__file__).with_name("cl")  # pyopencl-complex.h and the like
 
@@ -192,6 +192,7 @@ class _Scratch:
         ]
         log = "\n".join(dict.fromkeys(logs)).strip()
         if code:
+            check_cache(self._devices[0])
             log = self._source.restore_names(log)
             given = f" with the options {self._source.options}" if self._source.options else ""
             raise BuildError(f"the build for {self._devices[0].name}{given} failed:\n{log}", log)
@@ -301,5 +302,6 @@ def load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> i
         call(SLOW, "BuildProgram", program, 0, None, compiled.options.encode(), None, None)
     except BaseException:
         SLOW["ReleaseProgram"](program)
+        check_cache(devices[0])
         raise
     return program

@@ -12,12 +12,12 @@ from typing import Any
 from .._backend import DeviceInfo
 from .._errors import InvalidArgumentError, UnsupportedConfigError, UnsupportedTargetError
 from .._types import Shape
+from . import pocl
 from .api import cl, load_drivers, query
-from .pocl import name_unknown_cpu
 
-NO_DRIVER = (
-    "no OpenCL device was found. Install your GPU's driver, or one that runs on the CPU with "
-    "pip install 'aclasync[pocl]'; `aclasync doctor` checks the result"
+_INSTALL_DRIVER = (
+    "Install your GPU's driver, or one that runs on the CPU with pip install 'aclasync[pocl]'; "
+    "`aclasync doctor` checks the result"
 )
 
 # pyopencl's device types are plain integers. DEFAULT is left out, since it is 1, which nearly
@@ -38,7 +38,7 @@ def devices() -> list[Any]:
     for platform in _or_nothing(cl.get_platforms):
         members = [device for device in _or_nothing(platform.get_devices) if device.available]
         for device in members:
-            name_unknown_cpu(device)
+            pocl.name_unknown_cpu(device)
         found.setdefault((platform.name, platform.version, *[d.name for d in members]), members)
     return sorted((device for members in found.values() for device in members), key=_rank)
 
@@ -64,7 +64,8 @@ def choose(choice: Any) -> list[Any]:
     """Return the devices for `Context`'s ``device``."""
     available = devices()
     if not available:
-        raise UnsupportedTargetError(NO_DRIVER)
+        advice = _explain_idle_pocl() or _INSTALL_DRIVER
+        raise UnsupportedTargetError(f"no OpenCL device was found. {advice}")
     if isinstance(choice, (list, tuple)):
         chosen = list(dict.fromkeys(d for item in choice for d in _match(item, available)))
         if len({device.platform for device in chosen}) != 1:
@@ -112,7 +113,16 @@ def _match(choice: Any, available: list[Any]) -> list[Any]:
 
 def _no_match(what: str, available: list[Any]) -> UnsupportedTargetError:
     names = ", ".join(repr(device.name) for device in available)
-    return UnsupportedTargetError(f"no device matches {what}; this machine has {names}")
+    message = f"no device matches {what}; this machine has {names}"
+    return UnsupportedTargetError(". ".join(filter(None, [message, _explain_idle_pocl()])))
+
+
+def _explain_idle_pocl() -> str | None:
+    """Say what to do if PoCL is installed and offers no device."""
+    for platform in _or_nothing(cl.get_platforms):
+        if platform.name == pocl.PLATFORM and not _or_nothing(platform.get_devices):
+            return pocl.explain_no_device()
+    return None
 
 
 def narrow(device: Any, units: int) -> Any:

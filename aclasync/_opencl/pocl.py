@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import shutil
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any
 from .._errors import UnsupportedConfigError
 from .._signature import KernelInfo
 from .api import SLOW, call, cl
+
+PLATFORM = "Portable Computing Language"
 
 # The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
 _WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
@@ -22,7 +26,40 @@ _CPUS = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "avx": b"sandybridge"
 
 
 def is_pocl(device: Any) -> bool:
-    return bool(device.platform.name == "Portable Computing Language")
+    return bool(device.platform.name == PLATFORM)
+
+
+def _explain_cache() -> str | None:
+    """Say what to do if PoCL cannot write its cache folder. PoCL itself gives no reason.
+
+    It offers no device if it cannot make the folder, and fails each build if it cannot write there.
+    """
+    home = os.environ.get("HOME")
+    base = os.environ.get("XDG_CACHE_HOME") or ("/tmp" if home is None else f"{home}/.cache")
+    folder = os.environ.get("POCL_CACHE_DIR", f"{base}/pocl/kcache")
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return (
+            f"PoCL cannot write its cache folder {folder!r} ({error.strerror}): set POCL_CACHE_DIR "
+            "to a folder that it can write"
+        )
+    return None
+
+
+def check_cache(device: Any) -> None:
+    """After a failed build, raise if the cause lies with PoCL's cache folder."""
+    if is_pocl(device) and (advice := _explain_cache()):
+        raise UnsupportedConfigError(advice)
+
+
+def explain_no_device() -> str:
+    """Say what to do about a PoCL that is installed, yet offers no device."""
+    return _explain_cache() or (
+        "PoCL is installed, but offers no device: correct or unset POCL_DEVICES, or set "
+        "POCL_DEBUG=error to have it say why"
+    )
 
 
 def check_linker(device: Any) -> None:
