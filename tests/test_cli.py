@@ -115,12 +115,7 @@ def test_doctor_with_no_driver_exits_with_1():
         ({"POCL_DEVICES": "misspelt"}, "PoCL is installed", "POCL_DEVICES"),
     ],
 )
-def test_a_setting_that_stops_pocl_is_named(doctor, monkeypatch, env, problem, variable):
-    for name in ("POCL_CACHE_DIR", "XDG_CACHE_HOME"):
-        monkeypatch.delenv(name, raising=False)
-    status, report = doctor(**env)
-    assert status == 1
-    assert re.search(f"problem: .*{problem}.*\n +fix: .*{variable}", report), report
+def test_a_setting_that_stops_pocl_is_named(doctor, monkeypatch, tmp_path, env, problem, variable):
     code = """
         import aclasync, trio
 
@@ -130,6 +125,14 @@ def test_a_setting_that_stops_pocl_is_named(doctor, monkeypatch, env, problem, v
 
         trio.run(main)
     """
+    # The doctor compiles afresh, and this program will load a binary from aclasync's cache.
+    monkeypatch.setenv("ACLASYNC_CACHE_DIR", str(tmp_path))
+    assert run_python(code, env={"POCL_DEVICES": "pthread"}, cwd=ROOT).returncode == 0
+    for name in ("POCL_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    status, report = doctor(**env)
+    assert status == 1
+    assert re.search(f"problem: .*{problem}.*\n +fix: .*{variable}", report), report
     error = run_python(code, cwd=ROOT).stderr
     assert re.search(f"{problem}.*{variable}", error), error
     assert "pip install" not in report + error

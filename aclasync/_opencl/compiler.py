@@ -287,6 +287,14 @@ class _Scratch:
 
 
 def load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
+    try:
+        return _load_binaries(context, devices, compiled)
+    except DeviceError:
+        check_cache(devices[0])
+        raise
+
+
+def _load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
     binaries = compiled.binaries
     program = create(
         SLOW,
@@ -302,6 +310,5 @@ def load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> i
         call(SLOW, "BuildProgram", program, 0, None, compiled.options.encode(), None, None)
     except BaseException:
         SLOW["ReleaseProgram"](program)
-        check_cache(devices[0])
         raise
     return program
