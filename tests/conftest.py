@@ -1,5 +1,6 @@
 """Fixtures. Async tests run on trio and on asyncio, on the device that ``Context()`` chooses."""
 
+import inspect
 import os
 
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices, for several in one context
@@ -22,6 +23,19 @@ def pytest_addoption(parser):
 
 def pytest_report_header():
     return f"aclasync {aclasync.__version__} on {DEVICE.name} ({DEVICE.platform.version})"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector, name, obj):
+    """Mark every async test for anyio's plugin, which has no automatic mode before 4.11.
+
+    The plugin looks for the mark in this same hook. A wrapper runs before it.
+    """
+    if collector.istestfunction(obj, name):
+        body = obj.hypothesis.inner_test if hasattr(obj, "hypothesis") else obj
+        if inspect.iscoroutinefunction(body):
+            pytest.mark.anyio(obj)
+    return (yield)
 
 
 @pytest.fixture(params=["trio", "asyncio"])
