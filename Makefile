@@ -4,10 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DRIVERS := $(CURDIR)/.drivers
 REPORT := $(DRIVERS)/oclgrind.report
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+OLDEST := $(DRIVERS)/oldest
+OPTIONS := -n auto --maxprocesses 8 $(ARGS)
+PYTEST := $(BIN)/python -m pytest $(OPTIONS)
 
 .PHONY: demo test coverage lint docs bench stalls soak mutants clean
-.PHONY: test-pocl3 test-pocl7 test-intel test-oclgrind
+.PHONY: test-pocl3 test-pocl7 test-intel test-oclgrind test-oldest
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/frames.py $(ARGS)
@@ -38,6 +40,20 @@ soak: $(VENV)/.test
 
 mutants: $(VENV)/.test
 	$(BIN)/python -m tests.mutants $(ARGS)
+
+test-oldest: $(OLDEST)/.test
+	$(OLDEST)/bin/python -m pytest $(OPTIONS) \
+		$(patsubst %,--ignore=tests/test_%.py,dask examples notebook service)
+
+# uv turns the lower bounds of the library's own dependencies into exact versions. Everything else
+# that the tests need is then as new as those versions allow.
+$(OLDEST)/.test: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install -q uv
+	$(OLDEST)/bin/uv pip compile -q --python $(OLDEST) --resolution lowest-direct --no-deps \
+		--extra asyncio pyproject.toml -o $(OLDEST)/versions.txt
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) -c $(OLDEST)/versions.txt -e '.[pocl,test]'
+	touch $@
 
 # One driver each. OCL_ICD_VENDORS, set to one file, hides all the others.
 
