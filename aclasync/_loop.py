@@ -135,7 +135,11 @@ def will_repeat(error: BaseException) -> bool:
         return all(map(will_repeat, error.exceptions))
     if isinstance(error, trio.Cancelled):
         return True
-    return is_cancellation(error) and str(error).startswith("Cancelled via cancel scope")
+    # Only the message tells anyio's cancellation from asyncio's own, and anyio goes by it too.
+    # It says "by" before anyio 4.11, and "via" from then on.
+    return is_cancellation(error) and str(error).startswith(
+        ("Cancelled by cancel scope", "Cancelled via cancel scope")
+    )
 
 
 def gravest(first: BaseException | None, second: BaseException) -> BaseException:
