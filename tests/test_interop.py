@@ -150,6 +150,8 @@ async def test_set_cl_queue_keeps_order_and_leaves_the_queue_usable(properties):
     assert_same(cl.array.to_device(theirs, ramp(4)).get(), ramp(4))
 
 
+# pyopencl 2025.1 gives one name to several pieces of code that it generates, and pytools warns.
+@pytest.mark.filterwarnings("ignore:Overwriting existing generated code")
 @pytest.mark.parametrize("row", [0, 1], ids=["aligned", "misaligned"])
 async def test_borrow_with_pyopencls_own_algorithms(device_ctx, row):
     expected = noise((2, 301), np.int32)
