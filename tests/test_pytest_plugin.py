@@ -88,7 +88,8 @@ def test_other():
     pass
 """
 ON_ASYNCIO = "import pytest\n@pytest.fixture\ndef anyio_backend(): return 'asyncio'"
-ANYIO = ["-p", "anyio.pytest_plugin", "-o", "anyio_mode=auto"]
+ANYIO = ["-p", "anyio.pytest_plugin"]
+MARK_FOR_ANYIO = "\nimport pytest\npytestmark = pytest.mark.anyio"
 PYTEST_ASYNCIO = [
     "-p",
     "pytest_asyncio.plugin",
@@ -123,7 +124,7 @@ def run(pytester, monkeypatch):
 )
 def test_outcomes(run, module, args, errs):
     pytest.importorskip(module)
-    result = run(SUITE, *args)
+    result = run(SUITE + (MARK_FOR_ANYIO if module == "anyio" else ""), *args)
     output = result.stdout.str()
     last = dict(re.findall(r"^test_user.py::(\S+) ([A-Z]+)", output, re.MULTILINE))
     assert {re.search(r"test_\w+", test)[0] for test in last} == set(re.findall(r"test_\w+", SUITE))
@@ -185,7 +186,7 @@ def test_the_option_chooses_each_device_once(run, pytester, how):
         ),
     }[how]
     pytester.makeconftest(ON_ASYNCIO)
-    result = run(TWO_TESTS, *ANYIO, *[f"--acl-device={wish}" for wish in wishes])
+    result = run(TWO_TESTS + MARK_FOR_ANYIO, *ANYIO, *[f"--acl-device={wish}" for wish in wishes])
     result.assert_outcomes(passed=len(expected) + 1)
     for index in expected:
         result.stdout.fnmatch_lines([f"*test_device?device{index}? PASSED*"])
