@@ -3,15 +3,18 @@
 Everything public is here. The private modules import one way, from the top of this list down:
 
 - plain values and pure logic: ``_errors``, ``_types``, ``_values``, ``_layout``, ``_source``,
-  ``_signature``, ``_command``, ``_hazards``, ``_failures``, ``_budget``, ``_owner``
+  ``_signature``, ``_command``, ``_graph``, ``_hazards``, ``_failures``, ``_budget``, ``_owner``,
+  ``_circles``, ``_withdrawal``
 - the outside world: ``_loop``, ``_reporting``, ``_threads``, ``_backend``, ``_cache``,
   ``_opencl``, ``_host``
 - the path of a command: ``_lanes``, ``_trace``, ``_order``, ``_dispatch``, ``_waiting``
-- memory: ``_pool``, ``_pinned``, ``_transfer``, and ``_runtime``, which joins all of the above
-- resources: ``_resource``, ``_storage``, ``_steps``, ``_access``, ``_array``, ``_tensor``,
+- memory: ``_pool``, ``_allocator``, ``_pinned``, ``_steps``, ``_transfer``, and ``_runtime``, which
+  joins all of the above
+- resources: ``_resource``, ``_storage``, ``_loan``, ``_access``, ``_array``, ``_tensor``,
   ``_image``, ``_program``
 - calls: ``_launch``, ``_hosttask``, ``_copy``, ``_event``, ``_queue``
-- scopes: ``_teardown``, ``_nursery``, ``_stream``, ``_scope``, ``_describe``, ``_context``
+- scopes: ``_teardown``, ``_nursery``, ``_refills``, ``_stream``, ``_scope``,
+  ``_describe``, ``_context``
 """
 
 from ._array import Array, Region

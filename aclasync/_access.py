@@ -9,8 +9,9 @@ from typing import Any
 
 from ._backend import Window
 from ._command import DONE, READ, RUNNING, UPDATE, Command
-from ._errors import AclError, ClosedError, InvalidArgumentError, InvalidObjectStateError
+from ._errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
 from ._layout import Box, Layout
+from ._loan import Loan
 from ._loop import atomic
 from ._pool import Block
 from ._reporting import combine
@@ -40,7 +41,6 @@ class Access:
         self._layout = layout
         self._writes = is_writing(mode)
         self._array: Any = None
-        self._task: object = None
         self._used = False
         use = (storage, layout.offset, layout.end, UPDATE if self._writes else READ)
         label = f'the "{mode}" {self.noun} of {life.label} at {caller()}'
@@ -57,6 +57,9 @@ class Access:
     def _disarm(self, array: Any) -> None:
         """Make the array harmless."""
 
+    def _meet(self, other: Access) -> None:
+        """Learn that this block has opened inside another."""
+
     @atomic
     async def _open(self, *, scoped: bool) -> Any:
         runtime, ticket = self._runtime, self.ticket
@@ -65,10 +68,10 @@ class Access:
             raise InvalidObjectStateError(f"{ticket.label} was used before: call {self.noun}()")
         await runtime.loop.check_cancelled()
         self._used = True
-        ticket.owner = self._life.owner
+        ticket.owner, ticket.hold = self._life.owner, ticket
         runtime.place(ticket)
         try:
-            await runtime.waiter.wait(ticket, RUNNING)
+            await runtime.waiter.wait_for_outcome(ticket, RUNNING)
             if ticket.state != RUNNING:
                 raise_outcome(ticket)
             self._life.check()
@@ -79,12 +82,14 @@ class Access:
                 runtime.dispatcher.withdraw(ticket)
             raise
         self._array = array
-        runtime.maps[ticket] = None
+        runtime.maps[ticket] = self
         for life in self._lives:
             life.maps[id(array)] = self
         if scoped:
-            self._task = runtime.loop.task()
-            runtime.waiter.own_maps.setdefault(self._task, []).append(ticket)
+            blocks, task = runtime.waiter.blocks, runtime.loop.task()
+            for outer in blocks.of_task.get(task, ()):
+                self._meet(runtime.maps[outer])
+            blocks.open(ticket, task)
         return array
 
     def revoke(self) -> Any:
@@ -93,12 +98,7 @@ class Access:
         del self._runtime.maps[self.ticket]
         for life in self._lives:
             del life.maps[id(array)]
-        if self._task is not None:
-            own_maps = self._runtime.waiter.own_maps
-            own_maps[self._task].remove(self.ticket)
-            if not own_maps[self._task]:
-                del own_maps[self._task]
-            self._task = None
+        self._runtime.waiter.blocks.close(self.ticket)
         self._disarm(array)
         return array
 
@@ -165,6 +165,11 @@ class Borrowing(Access):
     noun = "borrow"
     _scratch: Block | None = None  # stands in for a view that is off the device's alignment
 
+    def _meet(self, other: Access) -> None:
+        # A library that has several arrays works on all of them through the queue of any one.
+        if isinstance(other, Borrowing):
+            other._loan.lanes[self._lane] = self._loan.lanes[other._lane] = None
+
     async def _present(self) -> Any:
         runtime, storage, layout = self._runtime, self._storage, self._layout
         driver = runtime.need_driver("borrow")
@@ -179,11 +184,13 @@ class Borrowing(Access):
             copy = Command(f"copy for {self.ticket.label}", self._copy(back=False), lane)
             runtime.dispatcher.place(copy)
             await runtime.waiter.see_through(copy)
+        self._loan = loan = Loan(runtime, lane, self._scratch or storage.block)
         arrays = []
 
         def lend() -> None:
             with runtime.dispatcher.exclusive():
-                arrays.append(driver.lend(window, layout.shape, layout.dtype, lane.queue))
+                array = driver.lend(window, layout.shape, layout.dtype, lane.queue, loan.lease())
+                arrays.append(array)
 
         errand = Command(f"array for {self.ticket.label}", lend, runtime.chores)
         runtime.dispatcher.place(errand)
@@ -202,20 +209,10 @@ class Borrowing(Access):
         return partial(self._runtime.need_driver("borrow").copy, *sides)
 
     def _disarm(self, array: Any) -> None:
-        self._events = self._runtime.need_driver("borrow").disarm(array)
+        self._loan.events, self._loan.buffer = self._runtime.need_driver("borrow").disarm(array)
 
     def _hand_back(self, array: Any) -> None:
-        events, self._events = self._events, []
-        driver = self._runtime.need_driver("borrow")
-
-        def mark(queue: Any, after: Any) -> Any:
-            try:
-                return driver.mark(events, queue, after)
-            except AclError:
-                driver.finish(queue)  # the borrow must not end before the work on it does
-                raise
-
-        steps: list[Any] = [mark]
+        steps: list[Any] = [self._loan.end]
         self.ticket.prepare = lambda: True  # so a thread makes these calls
         if self._scratch is not None and self._writes:
             steps.append(self._copy(back=True))

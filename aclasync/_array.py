@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import numbers
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from . import _opencl
 from ._access import Mapping, is_writing
 from ._command import PATCH, READ, REPLACE, UPDATE, WRITES, Command, Use
 from ._errors import InvalidArgumentError
+from ._failures import Refusal
 from ._layout import Layout
 from ._loop import atomic
 from ._pinned import INLINE
 from ._resource import Lifetime, Resource
 from ._runtime import Runtime
 from ._storage import Storage
+from ._transfer import Transfer
 from ._types import DType, NDArray, Shape
 from ._values import as_array, cast_may_overflow, check_fit
+
+MAX_NDIM = 32
 
 
 class Array(Resource):
@@ -94,12 +101,24 @@ class Array(Resource):
         """Replace the contents with ``array``, which may have any layout or byte order.
 
         Another shape is refused, and so is a cast that is not ``same_kind`` or does not fit.
+        A lazy array, such as an HDF5 dataset, is read on a thread.
 
         Cancellation: all or nothing. A write that has not begun is withdrawn; one that has is
         finished first. ``array`` is not touched after the call has returned or raised.
         """
         use = self._use(None, REPLACE)
         runtime = self._life.runtime
+        if is_lazy(array):
+            write = partial(self._write_lazy, array)
+            run = partial(runtime.dispatcher.route, lane=runtime.host_tasks, run=write)
+        else:
+            source, checked = self._check_source(array)
+            run = self._mover(source, up=True, checked=checked)
+        await runtime.loop.check_cancelled()
+        await runtime.waiter.see_through(self._place("write", use, run), must_report=True)
+
+    def _check_source(self, array: Any) -> tuple[NDArray, bool]:
+        """Return what to write, and whether its values have yet to be checked against the dtype."""
         source = self._same_shape(array, "the array")
         # Python's ints have no signedness of their own, so a list of them goes by value.
         by_value = isinstance(array, (int, list, tuple)) and source.dtype.kind == "i"
@@ -109,9 +128,17 @@ class Array(Resource):
         if checked and source.nbytes <= INLINE:
             check_fit(source, self.dtype)
             checked = False
-        await runtime.loop.check_cancelled()
-        command = self._place("write", use, self._mover(source, up=True, checked=checked))
-        await runtime.waiter.see_through(command, must_report=True)
+        return source, checked
+
+    def _write_lazy(self, array: Any) -> None:
+        """On a worker, read a lazy array and write it."""
+        try:
+            source, checked = self._check_source(array)
+        except Exception as error:
+            raise Refusal(error) from None
+        storage = self._storage
+        transfer = Transfer(storage.memory, self._layout, storage.device, source, True, checked)
+        storage.runtime.mover.run(transfer)
 
     def map(self, mode: str = "rw") -> Mapping:
         """Show the contents as a NumPy array: ``async with t.map("r") as array``.
@@ -184,6 +211,22 @@ class Array(Resource):
     def _details(self) -> tuple[str, ...]:
         return (f"shape={self.shape}", f"dtype={self.dtype}")
 
+    def __bool__(self) -> bool:
+        raise self._not_on_the_host("has no truth value", "; to test for None, use `is`")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (numbers.Number, np.generic, np.ndarray, list, tuple)):
+            raise self._not_on_the_host("cannot be compared with values")
+        return self is other or NotImplemented
+
+    __hash__ = Resource.__hash__
+
+    def _not_on_the_host(self, problem: str, more: str = "") -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{self._life.label} {problem}, since its contents are not on the host: "
+            f"await read() first{more}"
+        )
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray:
         raise InvalidArgumentError(
             f"{self._life.label} is not a host array: await read() or map() gives one, "
@@ -217,6 +260,25 @@ class _Regions:
             if box.width % memory.pixel or any(step < memory.row for _, step in box.repeats):
                 raise InvalidArgumentError("a region of an image must take all of its channels")
         return Region(array._lives, array._storage, layout, array._readonly)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether making a NumPy array of ``value`` may wait, as for a file. Refuses pyopencl's."""
+    if type(value) is np.ndarray:
+        return False
+    for _ in range(MAX_NDIM):
+        if not (isinstance(value, (list, tuple)) and value):
+            break
+        value = value[0]
+    if _opencl.is_array(value):
+        raise InvalidArgumentError(
+            "that is a pyopencl array, which is not on the host: pass what its get() returns, or "
+            "share its buffer with import_memory()"
+        )
+    return not isinstance(value, _AT_HAND)
+
+
+_AT_HAND = (np.ndarray, np.generic, numbers.Number, list, tuple, bytearray, memoryview, Array)
 
 
 def check_array(value: Any, what: str) -> Array:

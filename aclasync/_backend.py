@@ -183,6 +183,9 @@ class Driver(Backend, Protocol):
     def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Any:
         """Gated."""
 
+    def abandon(self, events: Sequence[Any]) -> None:
+        """Free. Instead of `close`: see that the process can exit, though these may never end."""
+
     # The rest hands pyopencl objects to users and takes theirs.
 
     def export(self, handle: Any) -> Any:
@@ -197,11 +200,17 @@ class Driver(Backend, Protocol):
     def share_queue(self, queue: Any) -> tuple[Any, tuple[int, bool, bool]]:
         """Free. Wrap a user's queue; also return what `create_queue` would have been given."""
 
-    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> Any:
-        """Slow, exclusive. Return a ``pyopencl.array.Array`` of the window."""
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object) -> Any:
+        """Slow, exclusive. Return a ``pyopencl.array.Array`` of the window.
 
-    def disarm(self, array: Any) -> list[Any]:
-        """Free. Make an array from `lend` unusable, and return its events."""
+        Its buffer keeps ``lease`` alive, and so does every slice of it.
+        """
+
+    def disarm(self, array: Any) -> tuple[list[Any], Any]:
+        """Free. Make an array from `lend` unusable; return its events and its buffer.
+
+        Dropping the buffer is gated.
+        """
 
     def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
         """Gated. Return an event that follows ``events`` and all that ``queue`` has."""

@@ -14,8 +14,7 @@ WITHDRAWN  it is as if it had never been called
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final, TypeAlias
 
 HELD: Final = 0
@@ -70,6 +69,7 @@ class Command:
 
     __slots__ = (
         "after",
+        "copy_out",
         "dependants",
         "deps",
         "duration",
@@ -77,12 +77,15 @@ class Command:
         "error",
         "event",
         "failure",
+        "heirs",
+        "hold",
         "holds",
         "label",
         "lane",
         "owner",
         "prepare",
         "run",
+        "serial",
         "signal",
         "state",
         "strict",
@@ -91,6 +94,7 @@ class Command:
         "unsubmitted",
         "uses",
         "vital",
+        "waiters",
         "weight",
     )
 
@@ -112,10 +116,17 @@ class Command:
         self.owner = owner  # who reports a failure that nobody saw
         self.strict = strict  # starts after its dependencies end, not once the driver has them
         self.state = HELD
+        self.serial = 0  # its place in the order of calls
         self.after: Sequence[Command] = ()  # from wait_for
         self.deps: list[Command] | set[Command] | None = None  # those that have not ended
         self.unsubmitted = 0  # how many of them the driver does not have
         self.dependants: list[Command] | None = None
+        # A hold lasts for as long as the user likes: a map, a borrow or a pyopencl event. This is
+        # the command itself while it is one, and otherwise a hold that it was placed behind.
+        self.hold: Command | None = None
+        self.heirs: Sequence[Command] = ()  # what it followed, once it is a withdrawn writer
+        self.waiters = 0  # tasks that would raise its error
+        self.copy_out: Callable[[], None] | None = None  # the last part of a staged download
         self.then: Callable[[Command], None] | None = None  # called once, however it ends
         self.vital = False  # never withdrawn, and runs even if a command in `after` failed
         # Called just before the enqueue. True if that may block, so that a thread must make it.
@@ -132,31 +143,22 @@ class Command:
     def __repr__(self) -> str:
         return f"{self.label} ({STATE_NAMES[self.state]})"
 
-    def is_needed(self) -> bool:
-        """Whether a command that has not ended would give another result without this one."""
-        dependants = [other for other in self.dependants or () if other.state < DONE]
-        if any(self in other.after for other in dependants):
-            return True
-        for storage, lo, hi, mode in self.uses:
-            later: Iterable[Command] = dependants
-            if storage.hazards.coarse:  # then an edge may lead through a writer of other bytes
-                later = takewhile(lambda other: other is not self, reversed(storage.commands))
-            if mode & WRITES and any(
-                used is storage and max(a, lo) < min(b, hi) and not how & REPLACES
-                for other in later
-                for used, a, b, how in other.uses
-            ):
-                return True
-        return False
+
+# A use as the order sees it: the allocation's hazards, first byte, end, and whether it writes.
+Claim: TypeAlias = tuple[Any, int, int, bool]
 
 
-def behind(commands: Collection[Command]) -> set[Command]:
-    """Return ``commands`` and all that cannot start until one of them has ended."""
-    found = set(commands)
-    stack = list(commands)
-    while stack:
-        for dependant in stack.pop().dependants or ():
-            if dependant.state < DONE and dependant not in found:
-                found.add(dependant)
-                stack.append(dependant)
-    return found
+class Join(Command):
+    """Stands for many earlier commands, so that each of their followers needs one edge.
+
+    It is submitted once they all are, and done once they have all ended. With a ``claim``, its
+    members are commands that conflict with that claim. With ``of_readers``, each of them reads
+    all of the claim's bytes.
+    """
+
+    __slots__ = ("claim", "of_readers")
+
+    def __init__(self, claim: Claim | None = None, *, of_readers: bool = False) -> None:
+        super().__init__("many earlier commands", None, strict=False)
+        self.claim = claim
+        self.of_readers = of_readers

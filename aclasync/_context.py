@@ -25,7 +25,7 @@ from ._errors import (
     UnsupportedTargetError,
 )
 from ._host import HostBackend
-from ._loop import Loop, atomic
+from ._loop import Loop, atomic, interrupts
 from ._owner import Owner
 from ._pinned import THREADS
 from ._resource import check_callback
@@ -149,7 +149,7 @@ class Context(Scope):
             bytes_staged=runtime.mover.staged,
             live_resources=runtime.live,
             open_scopes=runtime.scopes,
-            waiting_scopes=sum(len(account.line) for account in tuple(pool.lines)),
+            waiting_scopes=len(pool.root.waiting),
             pending_commands=len(runtime.dispatcher.pending),
             threads=len(runtime.dispatcher.workers.threads),
         )
@@ -216,6 +216,7 @@ class Context(Scope):
             if outcome is not error and outcome is not None:
                 raise outcome from None
             raise
+        interrupts.add(runtime.dispatcher.post)  # so that Ctrl-Cs are counted from now on
         _log.info("opened a context on %s", ", ".join(device.name for device in runtime.devices))
         return runtime, runtime.root
 
@@ -230,7 +231,18 @@ class Context(Scope):
         self, outcome: BaseException | None, errors: list[BaseException], patience: Patience
     ) -> BaseException | None:
         runtime = self._runtime
-        outcome = await _shut_down(runtime, patience, outcome, errors)
+        try:
+            outcome = await _shut_down(runtime, patience, outcome, errors)
+            return await self._write_trace(outcome, errors)
+        finally:
+            interrupts.discard(runtime.dispatcher.post)
+            runtime.dispatcher.workers.stop()
+            _log.info("closed the context")
+
+    async def _write_trace(
+        self, outcome: BaseException | None, errors: list[BaseException]
+    ) -> BaseException | None:
+        runtime = self._runtime
         if (trace := runtime.dispatcher.trace) is not None:
             trace.scope(self._owner.label, self._opened)
             runtime.dispatcher.trace = None
@@ -239,14 +251,12 @@ class Context(Scope):
             def write() -> None:
                 try:
                     trace.write()
-                except OSError as error:
+                except BaseException as error:
                     errors.append(error)
                 runtime.loop.call_soon(written.set)
 
             runtime.dispatcher.workers.run(write)
             outcome = await runtime.loop.shielded(written.wait, outcome)
-        runtime.dispatcher.workers.stop()
-        _log.info("closed the context")
         return outcome
 
 
@@ -337,7 +347,7 @@ async def _shut_down(
             runtime.host.close()
             _opencl.keep_for_ever(runtime)
             if runtime.driver is not None:
-                _opencl.skip_drivers_at_exit()
+                runtime.driver.abandon(dispatcher.left_running)
     for errand in tuple(dispatcher.errands):
         dispatcher.finish(errand, ClosedError("the context closed during the build"))
     dispatcher.watcher.stop()

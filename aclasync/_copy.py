@@ -15,12 +15,9 @@ from ._command import READ, REPLACE, Command, Use
 from ._errors import InvalidArgumentError
 from ._hosttask import make_host_task
 from ._layout import Box, Layout
-from ._steps import Side, can_copy_directly, copy_steps, plan
+from ._steps import Side, can_copy_directly, copy_steps, fill_steps, plan
 from ._types import NDArray
 from ._values import packer
-
-_WIDEST_PATTERN = 16
-_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # all that OpenCL fills with
 
 
 def _command(channel: Any, label: str, uses: tuple[Use, ...], *arrays: Array) -> Command:
@@ -54,12 +51,12 @@ def make_copy(channel: Any, dst: Any, src: Any) -> Command:
         command.run = make_host_task(channel, _assign, [source], [target]).run
     elif not can_copy_directly(to, at):
         _give_to_driver(channel, command, None)
-        plan(runtime, command, partial(_through_scratch, driver, to, at), [target.nbytes])
+        plan(runtime.allocator, command, partial(_through_scratch, driver, to, at), [target.nbytes])
     elif len(steps := list(islice(copy_steps(driver, to, at), 2))) == 1:
         _give_to_driver(channel, command, steps[0])
     else:
         _give_to_driver(channel, command, None)
-        plan(runtime, command, lambda buffers: copy_steps(driver, to, at))
+        plan(runtime.allocator, command, lambda buffers: copy_steps(driver, to, at))
     return command
 
 
@@ -94,20 +91,13 @@ def make_fill(channel: Any, tensor: Any, value: Any) -> Command:
     if not layout.nbytes:
         return command
     driver = channel.runtime.driver
-    is_run = memory.row is None and layout.dense
-    if driver is not None and is_run and (fitted := _fit(pattern, layout.offset, layout.nbytes)):
-        box = Box(layout.offset, layout.nbytes)
-        _give_to_driver(channel, command, partial(driver.fill, memory, box, fitted))
-        return command
+    if driver is not None and memory.row is None and layout.dense:
+        steps = fill_steps(driver, memory, Box(layout.offset, layout.nbytes), pattern)
+        if steps:
+            _give_to_driver(channel, command, steps[0])
+            if len(steps) > 1:
+                plan(channel.runtime.allocator, command, lambda buffers: steps)
+            return command
     row = np.frombuffer(pattern, layout.dtype).reshape(() if len(parts) == 1 else -1)
     command.run = target._mover(np.broadcast_to(row, layout.shape), up=True)
     return command
-
-
-def _fit(pattern: bytes, offset: int, nbytes: int) -> bytes | None:
-    """Return a pattern with the same effect that a driver takes, if there is one."""
-    if pattern.count(pattern[0]) == len(pattern):
-        pattern = pattern[:1]
-    while len(pattern) < _WIDEST_PATTERN and not (offset | nbytes) % (2 * len(pattern)):
-        pattern *= 2  # drivers fill faster with wide patterns
-    return pattern if len(pattern) in _PATTERN_SIZES and not offset % len(pattern) else None

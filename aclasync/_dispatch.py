@@ -11,16 +11,16 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from . import _failures
 from ._backend import Driver
-from ._command import DONE, HELD, RUNNING, SUBMITTED, Command
+from ._command import DONE, HELD, RUNNING, SUBMITTED, Command, Join, Use
 from ._errors import AclError, DeviceLostError, OutOfMemoryError
-from ._lanes import SHARE, Crew, Lane
+from ._lanes import FOREIGN, SHARE, Crew, Lane
 from ._loop import Loop, atomic
 from ._order import Order
 from ._threads import Watcher, Workers
@@ -28,6 +28,10 @@ from ._threads import Watcher, Workers
 _BURST = 48  # driver calls for held commands in one go, after which other tasks get a turn
 _BYTES_PER_CALL = 1 << 17  # copying this much takes about as long as a driver call
 _KEPT_EVENTS = 256  # of finished commands, for `Event.cl_event`
+
+
+class PutOff(Exception):
+    """Raised by a command's ``prepare``: it stays held until `Dispatcher.retry` is called."""
 
 
 class Dispatcher(Order):
@@ -44,22 +48,30 @@ class Dispatcher(Order):
         self.parked = 0  # tasks that rely on the watcher
         self.abandoned = False  # whether busy work was given up on, and may still be running
         self.wreckage: list[object] = []  # what such work may still touch
-        # Set by the runtime. Asked when a command found no memory: will trying again help?
-        self.make_room: Callable[[Command, Any], bool] = lambda command, error: False
+        self.left_running: list[object] = []  # the events of what the driver had at the loss
+        # Set by the runtime. Asked when a command found no memory: will it be retried?
+        self.retry_later: Callable[[Command], bool] = lambda command: False
         self.on_loss: Callable[[], None] = lambda: None
         self._inbox: deque[Callable[[], None]] = deque()
         self._gated: dict[Lane, None] = {}
-        self._starved: list[Command] = []
         self._flushers = Crew("driver calls", 4)
         self._allowance = _BURST
         self._busy = False
         self._nudged = False
+        self._fault: BaseException | None = None  # met in the books, and not yet dealt with
 
     # Taking commands in
 
     def place(self, command: Command) -> None:
         """Give ``command`` its place in the order, and start it if nothing holds it."""
-        found = self._enter(command)
+        try:
+            self._place(command, self._enter(command))
+        except BaseException as fault:
+            self._fault = fault  # with no call, for which a full stack may have no room
+            self.poll()
+            raise
+
+    def _place(self, command: Command, found: list[Command]) -> None:
         lane = command.lane
         if not (command.strict or command.prepare or lane.backlog or lane.out_of_order):
             # The usual launch follows only work that is ahead of it in the same driver queue,
@@ -101,17 +113,21 @@ class Dispatcher(Order):
                     self._start(self._ready.popleft())
                 else:
                     self._later.popleft()()
+        except BaseException as fault:
+            self._fault = fault
         finally:
             self._busy = False
+        if self._fault is not None:
+            self._break_down()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Start nothing, and make no put-off call, until the block ends."""
-        self._busy = True
+        was_busy, self._busy = self._busy, True
         try:
             yield
         finally:
-            self._busy = False
+            self._busy = was_busy
             self._settle()
 
     def later(self, fn: Callable[[], None]) -> None:
@@ -120,6 +136,9 @@ class Dispatcher(Order):
         self._settle()
 
     def _start(self, command: Command) -> None:
+        if type(command) is Join:
+            self._advance(command)
+            return
         if command.state != HELD or command.unsubmitted or (command.strict and command.deps):
             return
         if command.error is not None or (self.tainted and _failures.cause(command)):
@@ -166,6 +185,7 @@ class Dispatcher(Order):
     def resume(self, command: Command, run: Any, lane: Lane | None = None) -> None:
         """Give a granted command the work that ends it."""
         command.state, command.run, command.lane, command.vital = HELD, run, lane, True
+        command.hold = None
         self._ready.append(command)
         self._settle()
 
@@ -189,7 +209,8 @@ class Dispatcher(Order):
                     continue
             except Exception as unprepared:
                 self.gate.release()
-                self._refused(command, unprepared)
+                if not isinstance(unprepared, PutOff):
+                    self._refused(command, unprepared)
                 continue
             self._allowance -= 1 + command.weight
             try:
@@ -252,10 +273,8 @@ class Dispatcher(Order):
             self.watcher.rouse()
         if self.trace is not None:
             self.trace.started(command)
-        for dependant in command.dependants or ():
-            dependant.unsubmitted -= 1
-            if not dependant.unsubmitted and not dependant.strict:
-                self._ready.append(dependant)
+        if command.dependants:
+            self._tell_submitted(command)
         while len(self._finished) > _KEPT_EVENTS:
             old = self._finished.popleft()
             old.event, old.earlier = None, ()
@@ -270,18 +289,14 @@ class Dispatcher(Order):
 
     def _refused(self, command: Command, error: Exception) -> None:
         error.__traceback__ = error.__context__ = None  # they would keep driver objects alive
-        if isinstance(error, OutOfMemoryError) and self.make_room(command, error):
-            self._starved.append(command)
-        else:
+        if not (isinstance(error, OutOfMemoryError) and self.retry_later(command)):
             command.error = error
             self._ready.append(command)
 
-    def retry_starved(self) -> None:
-        """Memory has come back."""
-        if self._starved:
-            self._ready += self._starved
-            self._starved.clear()
-            self._settle()
+    def retry(self, command: Command) -> None:
+        """Start a command again that was put off for lack of memory."""
+        self._ready.append(command)
+        self._settle()
 
     def _feed_crew(self, crew: Crew) -> None:
         while crew.backlog and crew.running < crew.share:
@@ -301,15 +316,15 @@ class Dispatcher(Order):
             run()
         except BaseException as caught:
             error = caught
+        del run  # the error's traceback keeps this frame
         self.post(partial(self._worked, command, crew, error, perf_counter() - began))
 
     def _worked(self, command: Command, crew: Crew, error: Any, seconds: float) -> None:
         crew.running -= 1
         command.duration = seconds
         may_repeat = crew.repeatable and command.state == RUNNING and self.loss is None
-        if may_repeat and isinstance(error, OutOfMemoryError) and self.make_room(command, error):
+        if may_repeat and isinstance(error, OutOfMemoryError) and self.retry_later(command):
             command.state, command.vital = HELD, True  # it may have written a part
-            self._starved.append(command)
         else:
             self.finish(command, error)
         self._feed_crew(crew)
@@ -358,6 +373,8 @@ class Dispatcher(Order):
         """Retire what has finished, and start what that sets free."""
         if self._busy:
             return
+        if self._fault is not None:
+            self._break_down()
         self._busy = True
         try:
             self._allowance = _BURST
@@ -372,9 +389,13 @@ class Dispatcher(Order):
                 while sum(map(self._collect, tuple(self.active))):
                     if not any(_was_set_free(lane.inflight[0]) for lane in self.active):
                         break
+        except BaseException as fault:
+            self._fault = fault
         finally:
             self._busy = False
-        if self._ready or self._later:
+        if self._fault is not None:
+            self._break_down()
+        elif self._ready or self._later:
             self._settle()
 
     def _collect(self, lane: Lane) -> int:
@@ -433,13 +454,37 @@ class Dispatcher(Order):
             self._later.append(partial(self._retire, command))
             self._settle()
 
-    def withdraw(self, command: Command) -> None:
-        """Make it as if a held command, or a map that nobody has seen, had never been called."""
-        had_ghosts = bool(self._ghosts)
-        self._withdraw(command)
-        if self._ghosts and not had_ghosts:
-            self.post(self._relink)
+    def withdraw(self, command: Command, spoiled: Sequence[Use] = ()) -> None:
+        """Make it as if a held command, or a map that nobody has seen, had never been called.
+
+        The bytes of ``spoiled`` become invalid when its turn would have come.
+        """
+        try:
+            self._withdraw(command, spoiled)
+        except BaseException as fault:
+            self._fault = fault
         self._settle()
+
+    def break_down(self, fault: BaseException) -> None:
+        """Lose the context to an unexpected error, after which the books cannot be trusted."""
+        self._fault = fault
+        self.poll()
+
+    def _break_down(self) -> None:
+        fault = self._fault
+        if self.loss is None:
+            error = DeviceLostError(f"aclasync's bookkeeping was cut short by {fault!r}")
+            error.__cause__ = fault
+            Order._mark_lost(self, error, "the context")
+        self.abandoned = self.tainted = True
+        self._leave_lanes()
+        self.wreckage += self._end_unconditionally()
+        self.on_loss()
+        self._fault = None
+        if self._inbox or self._later:
+            self.post()
+        if fault is not None and not isinstance(fault, Exception):
+            raise fault
 
     def _mark_lost(self, error: DeviceLostError, label: str) -> None:
         super()._mark_lost(error, label)
@@ -455,18 +500,24 @@ class Dispatcher(Order):
     def _fail_all(self) -> None:
         self.tainted = True
         self.on_loss()
-        for lane in self.active:
-            lane.inflight.clear()
-        self.active.clear()
+        self._leave_lanes()
         for command in (*self.pending, *self.errands):
             on_thread = command.state == RUNNING and command.lane is not None
             if self.abandoned or not on_thread:
                 self.wreckage.append((command.event, command.run))
                 self._retire(command)
 
+    def _leave_lanes(self) -> None:
+        for lane in self.active:
+            if lane.name != FOREIGN:
+                self.left_running += [command.event for command in lane.inflight]
+            lane.inflight.clear()
+        self.active.clear()
+
     def take_events(self) -> list[object]:
         """Take the events from finished commands, for the caller to drop behind the gate."""
-        events, self.wreckage = self.wreckage, []
+        events = self.wreckage + self.left_running
+        self.wreckage, self.left_running = [], []
         while self._finished:
             old = self._finished.popleft()
             events += (old.event, old.earlier)
@@ -480,7 +531,11 @@ def _was_set_free(command: Command) -> bool:
 
 def _events_before(command: Command, lane: Lane) -> list[Any] | None:
     """Return the events that the driver must wait for, all of which it has."""
-    assert command.deps is not None
-    return [
-        other.event for other in command.deps if other.lane is not lane or lane.out_of_order
-    ] or None
+    events, stack = [], list(command.deps or ())
+    while stack:
+        other = stack.pop()
+        if type(other) is Join:
+            stack += other.deps or ()
+        elif other.lane is not lane or lane.out_of_order:
+            events.append(other.event)
+    return events or None

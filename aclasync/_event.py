@@ -12,8 +12,7 @@ from . import _opencl
 from ._command import DONE, HELD, STATE_NAMES, SUBMITTED, Command
 from ._dispatch import Dispatcher
 from ._errors import InvalidArgumentError, InvalidObjectStateError
-from ._failures import refuse_if_doomed
-from ._lanes import Lane
+from ._lanes import FOREIGN, Lane
 from ._loop import Loop, atomic
 from ._runtime import Runtime
 from ._waiting import Waiter, raise_outcome
@@ -41,7 +40,7 @@ class Event:
         if runtime.closed and command.state >= DONE:
             await Loop().checkpoint()  # its own loop may be gone
         else:
-            await runtime.waiter.wait(command)
+            await runtime.waiter.wait_for_outcome(command)
         if command.state != DONE:
             raise_outcome(command)
 
@@ -108,7 +107,7 @@ class _Watch:
 
 
 def _foreign_lane() -> Lane:
-    lane = Lane("pyopencl events", (0, True, False), _Watch.is_done, lambda queue: None, object())
+    lane = Lane(FOREIGN, (0, True, False), _Watch.is_done, lambda queue: None, object())
     lane.share = sys.maxsize
     return lane
 
@@ -117,7 +116,7 @@ def _watch(dispatcher: Dispatcher, lane: Lane, event: Any, dependant: Command) -
     """Poll a plain event from the host. A driver that had it could not withdraw the dependant."""
     watch = _Watch(event, dependant)
     command = Command("a pyopencl event", watch.begin, lane)
-    command.then = watch.end
+    command.then, command.hold = watch.end, command
     dispatcher.place(command)
     dependant.strict = True
     return command
@@ -143,7 +142,7 @@ def follow(runtime: Runtime, command: Command, wait_for: Any) -> None:
             raise InvalidArgumentError(
                 f"{event!r} belongs to another context: await aclasync.wait(event) first"
             )
-    refuse_if_doomed(command)  # before any event is watched for it
+    runtime.refuse_if_doomed(command)  # before any event is watched for it
     runtime.foreign = lane = runtime.foreign or _foreign_lane()
     command.after = [
         event._command
@@ -190,11 +189,18 @@ async def wait(*events: Any) -> None:
             if not waiter.plain_waits:
                 lane.rests_until = 0.0
             dispatcher.poll()  # which ends the other watches, even if the loop stops next
-    await loop.checkpoint()
-    for event in events:
-        if isinstance(event, Event) and event._command.state < DONE:
-            event._runtime.check_thread()
-            await event._runtime.waiter.wait(event._command)
+    ours = [event for event in events if isinstance(event, Event)]
+    for event in ours:
+        event._command.waiters += 1
+    try:
+        await loop.checkpoint()
+        for event in ours:
+            if event._command.state < DONE:
+                event._runtime.check_thread()
+                await event._runtime.waiter.wait(event._command)
+    finally:
+        for event in ours:
+            event._command.waiters -= 1
     for event in events:
         command = event._command if isinstance(event, Event) else commands[id(event)]
         if command.state != DONE:

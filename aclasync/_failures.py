@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import traceback
+from collections.abc import Callable
+from typing import Any
+
 from ._command import FAILED, READS, REPLACES, WRITES, Command, Failure
 from ._errors import AclError, DeviceError, InvalidObjectStateError
 
@@ -11,7 +15,7 @@ _FAILED_EVENT = "it waits for an event that failed"
 class Refusal(Exception):
     """Raised by a running command that has changed nothing. It ends as withdrawn."""
 
-    def __init__(self, error: AclError) -> None:
+    def __init__(self, error: Exception) -> None:
         self.error = error
 
 
@@ -26,15 +30,11 @@ def cause(command: Command) -> tuple[Failure, str] | None:
     return None
 
 
-def refuse_if_doomed(command: Command) -> None:
-    """Raise at the call if the command reads invalid bytes that nothing pending replaces."""
+def refuse_if_doomed(command: Command, is_being_written: Callable[[Any, int, int], bool]) -> None:
+    """Raise at the call if the command reads invalid bytes that nothing pending may mend."""
     for storage, lo, hi, mode in command.uses:
         failure = storage.spoilage.cause(lo, hi) if mode & READS else None
-        if failure is not None and not any(
-            used is storage and how & REPLACES and a < hi and lo < b
-            for other in storage.commands
-            for used, a, b, how in other.uses
-        ):
+        if failure is not None and not is_being_written(storage, lo, hi):
             failure.see(command.owner)
             raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
 
@@ -57,10 +57,24 @@ def judge(command: Command, loss: Failure | None) -> bool:
     return command.failure is not None
 
 
+def drop_locals(error: BaseException) -> None:
+    """Have an error, and those behind it, keep their tracebacks but not the variables in them."""
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (member := stack.pop()) is not None and id(member) not in seen:
+            seen.add(id(member))
+            traceback.clear_frames(member.__traceback__)
+            stack += (member.__cause__, member.__context__)
+            stack += member.exceptions if isinstance(member, BaseExceptionGroup) else ()
+
+
 def loss_error(loss: Failure) -> DeviceError:
     """Return a fresh error for one more caller of a lost context."""
     code = getattr(loss.error, "code", None)
-    return DeviceError(f"the context is lost, and can only be closed: {loss.error}", code)
+    error = DeviceError(f"the context is lost, and can only be closed: {loss.error}", code)
+    error.__cause__ = loss.error.__cause__
+    return error
 
 
 def _consequence(command: Command, failure: Failure, what: str) -> AclError:

@@ -44,19 +44,19 @@ def _start(
 ) -> None:
     """On the loop, find host memory for each operand; then have a thread do the rest."""
     downloads: list[Transfer] = []
-    mirrors = _mirror_aliases(runtime, inputs + outputs, outputs, downloads)
+    mirrors = _mirror_aliases(runtime, inputs + outputs, outputs)
     views, uploads = [], []
     for index, array in enumerate(inputs + outputs):
         storage, layout = array._storage, array._layout
         if storage.memory.host is not None:
             view = storage.view(layout)
-        elif storage in mirrors and layout.nbytes:
-            start, mirror = mirrors[storage]
-            view = Layout(layout.shape, layout.dtype, layout.offset - start, layout.strides).over(
-                mirror
-            )
         else:
-            view = runtime.host.empty(layout)
+            if storage in mirrors and layout.nbytes:
+                start, mirror = mirrors[storage]
+                moved = Layout(layout.shape, layout.dtype, layout.offset - start, layout.strides)
+                view = moved.over(mirror)
+            else:
+                view = runtime.host.empty(layout)
             downloads.append(_transfer(storage, layout, view, up=False))
         views.append(view.view())
         if index < len(inputs):
@@ -68,7 +68,7 @@ def _start(
 
 
 def _mirror_aliases(
-    runtime: Runtime, arrays: Sequence[Array], outputs: Sequence[Array], downloads: list[Transfer]
+    runtime: Runtime, arrays: Sequence[Array], outputs: Sequence[Array]
 ) -> dict[Storage, tuple[int, NDArray]]:
     """Give operands that overlap one host copy, so that they alias as in shared memory."""
     mirrors = {}
@@ -80,11 +80,7 @@ def _mirror_aliases(
         )
         if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans)):
             start, end = spans[0][0], max(end for _, end in spans)
-            whole = Layout((end - start,), np.dtype(np.uint8), start)
-            whole = whole if storage.memory.row is None else storage.layout
-            mirror = runtime.host.empty(whole)
-            downloads.append(_transfer(storage, whole, mirror, up=False))
-            mirrors[storage] = (whole.offset, mirror)
+            mirrors[storage] = (start, runtime.host.empty(Layout((end - start,), np.dtype("u1"))))
     return mirrors
 
 

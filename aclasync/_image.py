@@ -62,6 +62,7 @@ class Image(Array):
     def cl_mem(self) -> Any:
         """The ``pyopencl.Image``. aclasync does not order what you do with it."""
         self._use(None, READ)
+        self._storage.never_reuse()
         return self._life.runtime.need_driver("cl_mem").export(self._handle)
 
     def _details(self) -> tuple[str, ...]:

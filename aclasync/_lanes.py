@@ -13,6 +13,7 @@ from ._command import Command
 SHARE = 128
 # How many driver queues of one kind a device gets. Past that, aclasync's queues share them.
 MAX_LANES = 64
+FOREIGN = "pyopencl events"  # the lane in which users' own events are watched
 
 Kind = tuple[int, bool, bool]  # device, out of order, profiling
 
@@ -25,6 +26,7 @@ class Lane:
         "flush",
         "inflight",
         "is_done",
+        "is_released",
         "kind",
         "load",
         "name",
@@ -50,6 +52,7 @@ class Lane:
         self.is_done = is_done
         self.flush = flush
         self.queue = queue  # made at first use
+        self.is_released = False  # its queue was a user's, and has been given back
         self.share = SHARE
         self.load = 0  # driver calls that the commands in flight came to, beyond one each
         self.users = 0

@@ -193,7 +193,7 @@ def _plan(
         return [*before, partial(launch, bound), *after]
 
     plan(
-        runtime,
+        runtime.allocator,
         command,
         make_steps,
         [hi - lo for _, lo, hi in modes],

@@ -181,37 +181,62 @@ class Signal:
         await self._flag.wait()
 
 
-class _InterruptTap:
-    """Tells listeners about Ctrl-C, and passes it on.
+def is_ctrl_c(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)
+
+
+class _Tap:
+    """Stands before another handler of SIGINT, and calls ``tell`` if that one stops the program."""
+
+    def __init__(
+        self, handler: Callable[[int, FrameType | None], object], tell: Callable[[], None]
+    ):
+        self.handler = handler
+        self._tell = tell
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.handler(number, frame)
+        except BaseException:
+            self._tell()
+            raise
+        # The loops' own handlers return, and interrupt the main task a moment later.
+        module = getattr(getattr(self.handler, "func", self.handler), "__module__", None)
+        if module in ("trio._core._ki", "asyncio.runners"):
+            self._tell()
+
+
+class _Interrupts:
+    """Counts Ctrl-Cs, and tells listeners about them.
 
     Both loops give Ctrl-C to the main task alone, so a teardown in any other task has no other
-    way to learn of it. The handler is in place only while there are listeners.
+    way to learn of it. The tap is in place only while there are listeners.
     """
 
     def __init__(self) -> None:
-        self._listeners: dict[Callable[[], None], None] = {}
-        self._previous: Any = None
+        self.count = 0
+        self._listeners: dict[Callable[[], object], None] = {}
 
-    def add(self, listener: Callable[[], None]) -> None:
+    def add(self, listener: Callable[[], object]) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        if not self._listeners:
-            self._previous = signal.getsignal(signal.SIGINT)
-            if not callable(self._previous):
-                return
-            signal.signal(signal.SIGINT, self)
+        handler = signal.getsignal(signal.SIGINT)
+        if callable(handler) and not isinstance(handler, _Tap):
+            signal.signal(signal.SIGINT, _Tap(handler, self._tell))
         self._listeners[listener] = None
 
-    def discard(self, listener: Callable[[], None]) -> None:
+    def discard(self, listener: Callable[[], object]) -> None:
         if listener in self._listeners:
             del self._listeners[listener]
-            if not self._listeners and isinstance(signal.getsignal(signal.SIGINT), _InterruptTap):
-                signal.signal(signal.SIGINT, self._previous)
+            if not self._listeners and isinstance(tap := signal.getsignal(signal.SIGINT), _Tap):
+                signal.signal(signal.SIGINT, tap.handler)
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
+    def _tell(self) -> None:
+        self.count += 1
         for listener in tuple(self._listeners):
             listener()
-        self._previous(number, frame)
 
 
-interrupts = _InterruptTap()
+interrupts = _Interrupts()

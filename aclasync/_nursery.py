@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 from types import TracebackType
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 from ._budget import Account
 from ._errors import ClosedError, DeviceError, InvalidObjectStateError
-from ._loop import Signal, atomic, gravest, is_cancellation, will_repeat
+from ._loop import Signal, atomic, gravest, interrupts, is_cancellation, will_repeat
 from ._owner import Owner
 from ._queue import Channel, Commands
 from ._reporting import combine
@@ -17,6 +18,8 @@ from ._resource import check_callback
 from ._runtime import Runtime
 from ._teardown import tear_down
 from ._waiting import Patience
+
+_TEARDOWN_FRAMES = 100  # of Python's stack, which a scope must leave for its own end
 
 
 class Nursery(Commands):
@@ -68,11 +71,11 @@ class Nursery(Commands):
     @atomic
     def start_soon(self, fn: Callable[..., Awaitable[Any]], *args: Any, name: Any = None) -> None:
         """Start a task, as on a trio nursery."""
-        self._check_tasks().start_soon(fn, *args, name=name)
+        self._check_tasks().start_soon(self._as_task(fn), *args, name=name)
 
     async def start(self, fn: Callable[..., Awaitable[Any]], *args: Any, name: Any = None) -> Any:
         """Start a task and wait for its ``task_status.started()``, as on a trio nursery."""
-        return await self._check_tasks().start(fn, *args, name=name)
+        return await self._check_tasks().start(self._as_task(fn), *args, name=name)
 
     def _check_tasks(self) -> Any:
         self._runtime.check()
@@ -91,8 +94,11 @@ class Nursery(Commands):
     async def __aenter__(self) -> Self:
         if self._entered:
             raise InvalidObjectStateError("this was entered before: make a new one each time")
+        _check_stack()
         self._entered = True
         runtime, owner = await self._prepare()
+        self._ctrl_cs = interrupts.count
+        self._as_task = runtime.waiter.within_blocks()
         self._runtime, self._owner = runtime, owner
         self._opened = perf_counter()
         owner.channel = Channel(runtime, owner, (owner.device, False, False), counted=False)
@@ -111,7 +117,7 @@ class Nursery(Commands):
         account = self._account or (Account(above.account) if self._reserve else above.account)
         above.check_admits()
         if self._reserve:
-            await runtime.reserve(above, account, self._reserve)
+            await runtime.allocator.reserve(above, account, self._reserve, runtime.check)
         runtime.serial += 1
         label = f"scope #{runtime.serial}" if self._name is None else f"scope {self._name!r}"
         owner = Owner(label, above, account, self._device)
@@ -128,16 +134,15 @@ class Nursery(Commands):
         outcome = await self._join_tasks(kind, error, traceback)
         was_sound = not runtime.dispatcher.abandoned
         with Patience(runtime.waiter) as patience:
-            for signal in owner.applicants:
-                signal.wake()
-            owner.admits = False
-            if owner.children:
-                outcome = await self._join_children(outcome, patience)
-            owner.closing = True
-            runtime.pool.changed.wake()
-            early = outcome is not None or self._cancel_scope.cancel_called
-            outcome, errors = await tear_down(runtime, owner, patience, outcome, early)
-            outcome = await self._finish(outcome, errors, patience)
+            try:
+                outcome, errors = await self._empty(outcome, patience)
+            except BaseException as fault:
+                owner.closing, errors = True, [fault]
+                runtime.dispatcher.break_down(fault)
+            try:
+                outcome = await self._finish(outcome, errors, patience)
+            except BaseException as fault:
+                errors.append(fault)
         loss = runtime.dispatcher.loss
         timed_out = was_sound and runtime.dispatcher.abandoned
         if timed_out and loss is not None and not errors:
@@ -170,6 +175,28 @@ class Nursery(Commands):
             return outcome is None
         finally:
             del outcome, error, errors  # a traceback keeps this frame
+
+    async def _empty(
+        self, outcome: BaseException | None, patience: Patience
+    ) -> tuple[BaseException | None, list[BaseException]]:
+        """See the children out, and then close the resources."""
+        runtime, owner = self._runtime, self._owner
+        for signal in owner.applicants:
+            signal.wake()
+        owner.admits = False
+        if owner.children:
+            outcome = await self._join_children(outcome, patience)
+        owner.closing = True
+        runtime.allocator.look_again()
+        early = outcome is not None or self._cancel_scope.cancel_called
+        # Any task but the main one meets Ctrl-C as a cancellation from outside.
+        by_ctrl_c = (
+            interrupts.count != self._ctrl_cs
+            and outcome is not None
+            and is_cancellation(outcome)
+            and (self._evicted or not self._cancel_scope.cancel_called)
+        )
+        return await tear_down(runtime, owner, patience, outcome, early=early, by_ctrl_c=by_ctrl_c)
 
     async def _join_tasks(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
         """Wait for the tasks, and return the exception that is in flight then."""
@@ -215,9 +242,12 @@ class Nursery(Commands):
         runtime, owner, above = self._runtime, self._owner, self._parent._owner
         del above.children[owner]
         runtime.scopes -= 1
+        for storage in owner.written or ():
+            if not storage.state:
+                above.note_write(storage)
         if owner.has_account:
             owner.account.end()
-        runtime.pool.announce()
+        runtime.allocator.announce(owner.account)
         if not above.children and self._parent._childless is not None:
             self._parent._childless.wake()
         if runtime.dispatcher.trace is not None:
@@ -233,6 +263,15 @@ class Nursery(Commands):
         except BaseException as rest:
             return rest
         return outcome
+
+
+def _check_stack() -> None:
+    """Stop a runaway recursion here, while the scopes around it still have room to end."""
+    try:
+        sys._getframe(sys.getrecursionlimit() - _TEARDOWN_FRAMES)
+    except ValueError:
+        return
+    raise RecursionError("maximum recursion depth exceeded while opening a scope")
 
 
 def _only_member(error: BaseException) -> BaseException:

@@ -10,9 +10,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _failures
-from ._command import DONE, FAILED, SUBMITTED, WITHDRAWN, WRITES, Command, Failure
-from ._errors import DeviceLostError
+from . import _failures, _hazards
+from ._command import DONE, FAILED, HELD, SUBMITTED, WITHDRAWN, WRITES, Command, Failure, Join, Use
+from ._errors import DeviceLostError, InvalidObjectStateError
+from ._graph import conflicting, still_ahead
 from ._trace import Trace
 
 _FEW = 8  # dependencies, which a list holds in less memory than a set
@@ -24,53 +25,97 @@ class Order:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         self.trace: Trace | None = None
-        self.pending: dict[Command, None] = {}  # users' commands, in call order
+        self.pending: dict[Command, None] = {}  # users' commands
         self.errands: dict[Command, None] = {}  # aclasync's own
         self.tainted = False  # whether any command has ever failed
         self.loss: Failure | None = None
         self.on_failure: Callable[[Command], None] = lambda command: None
+        self._serial = 0
         self._ready: deque[Command] = deque()
         self._later: deque[Callable[[], None]] = deque()
-        self._ghosts: list[tuple[Command, Any]] = []
         self._finished: deque[Command] = deque()
 
     def _enter(self, command: Command) -> list[Command]:
         """Put ``command`` last in the order, and return those that it must follow."""
-        if self._ghosts:
-            self._relink()
         found: list[Command] = []
+        fold = self.fold
         for storage, lo, hi, mode in command.uses:
-            storage.hazards.add(command, lo, hi, mode & WRITES, found)
+            storage.hazards.find(lo, hi, mode & WRITES != 0, found, fold)
+        found = still_ahead(command, found)
+        for storage, lo, hi, mode in command.uses:
+            storage.hazards.record(command, lo, hi, mode & WRITES != 0)
         if command.after:
             found += [other for other in command.after if other.state < DONE]
+        if self.tainted and _failures.cause(command):
+            command.strict = True  # only its dependencies' outcome can tell whether it may run
+        self._register(command, found)
+        return found
+
+    def _register(self, command: Command, found: Sequence[Command]) -> None:
+        command.serial = self._serial = self._serial + 1
         (self.pending if command.holds else self.errands)[command] = None
         for lifetime in command.holds:
             lifetime.commands[command] = None
-        if self.tainted and _failures.cause(command):
-            command.strict = True  # only its dependencies' outcome can tell whether it may run
         if self.trace is not None:
             self.trace.placed(command, found)
-        return found
+
+    def fold(self, join: Join, members: list[Command]) -> list[Command]:
+        """Return what to follow in the place of ``members``: those if they are few, or ``join``."""
+        members = still_ahead(join, members)
+        if len(members) <= _hazards.MANY:
+            return members
+        self._register(join, ())
+        self._link(join, members)
+        if not join.unsubmitted:
+            join.state = SUBMITTED
+        return [join]
+
+    def is_being_written(self, storage: Any, lo: int, hi: int) -> bool:
+        """Whether a pending command writes any of these bytes."""
+        found: list[Command] = []
+        storage.hazards.find(lo, hi, False, found, self.fold)
+        return bool(still_ahead(Join((storage.hazards, lo, hi, False)), found))
 
     def _link(self, command: Command, found: Sequence[Command]) -> None:
         """Add edges. A million commands may be held, so what one keeps is made small."""
         command.uses, command.holds = tuple(command.uses), tuple(command.holds)
         if not found:
             return
-        known = set(command.deps or ())
+        known = command.deps if isinstance(command.deps, set) else set(command.deps or ())
         for other in found:
             if other not in known:
                 known.add(other)
                 command.unsubmitted += other.state != SUBMITTED
+                command.hold = command.hold or other.hold
                 if other.dependants is None:
                     other.dependants = [command]
                 else:
                     other.dependants.append(command)
         command.deps = known if len(known) > _FEW else list(known)
 
+    def _tell_submitted(self, command: Command) -> None:
+        for dependant in command.dependants or ():
+            dependant.unsubmitted -= 1
+            if not dependant.unsubmitted and not dependant.strict:
+                self._ready.append(dependant)
+
+    def _advance(self, join: Join) -> None:
+        if join.state >= DONE:
+            return
+        if not join.deps:
+            self._end(join, DONE)
+        elif join.state == HELD and not join.unsubmitted:
+            join.state = SUBMITTED
+            self._tell_submitted(join)
+
     def _retire(self, command: Command) -> None:
         if command.state >= DONE:
             return
+        if command.copy_out is not None and command.error is None and self.loss is None:
+            try:
+                command.copy_out()
+            except Exception as raised:
+                command.error = raised
         error = command.error
         if error is None and not self.tainted:
             self._end(command, DONE)
@@ -95,7 +140,10 @@ class Order:
             self.trace.ended(command)
         if command.event is not None:
             self._finished.append(command)
-        del (self.pending if command.holds else self.errands)[command]
+        if state != WITHDRAWN and (owner := command.owner) is not None:
+            for storage, lo, hi, mode in command.uses:
+                if mode & WRITES and storage.writer is not owner and lo < hi:
+                    owner.ledger().note_write(storage)
         for lifetime in command.holds:
             del lifetime.commands[command]
             if lifetime.state and not lifetime.commands:
@@ -104,7 +152,10 @@ class Order:
             command.signal.wake()
         if command.dependants:
             self._let_go(command, was_submitted)
-        command.run = command.then = command.prepare = command.deps = None
+        # This comes last, so that `_end_unconditionally` finds a command that was cut short.
+        del (self.pending if command.holds else self.errands)[command]
+        command.run = command.then = command.prepare = command.copy_out = None
+        command.deps = command.hold = None
         command.uses = command.holds = command.after = ()
 
     def _let_go(self, command: Command, was_submitted: bool) -> None:
@@ -112,41 +163,53 @@ class Order:
             if dependant.deps:
                 dependant.deps.remove(command)
                 dependant.unsubmitted -= not was_submitted
-                if (
-                    not dependant.deps
-                    if dependant.strict
-                    else not (was_submitted or dependant.unsubmitted)
-                ):
+                may_submit = not (dependant.strict or was_submitted or dependant.unsubmitted)
+                may_end = dependant.strict or type(dependant) is Join
+                if may_submit or (may_end and not dependant.deps):
                     self._ready.append(dependant)
         command.dependants = None
 
-    def _withdraw(self, command: Command) -> None:
+    def _withdraw(self, command: Command, spoiled: Sequence[Use]) -> None:
         command.error = None  # the driver may have refused it while it waited for others
-        if command.deps and any(use[3] & WRITES for use in command.uses):
-            # Its dependants may have relied on it to follow earlier commands. They stay held
-            # by its ghost until `_relink`, which serves a whole batch of withdrawals at once.
-            ghost = Command(command.label, None, uses=command.uses)
-            ghost.dependants, command.dependants = command.dependants, None
-            self._ghosts.append((ghost, command))
+        if any(use[3] & WRITES for use in command.uses):
+            # Later commands rely on a writer to follow the earlier ones, so they inherit its
+            # edges: its dependants now, and new commands as they meet it among the hazards.
+            heirs = command.heirs = list(command.deps or ())
+            if spoiled:
+                heirs.append(self._spoil(command, spoiled))
+            for dependant in (command.dependants or ()) if heirs else ():
+                if dependant.state < DONE:
+                    self._link(dependant, conflicting(dependant, heirs))
         self._end(command, WITHDRAWN)
 
-    def _relink(self) -> None:
-        """Work out the order afresh in each allocation from which a writer was withdrawn."""
-        ghosts, self._ghosts = self._ghosts, []
-        orphans = {other for ghost, _ in ghosts for other in ghost.dependants or ()}
-        for storage in {use[0]: None for ghost, _ in ghosts for use in ghost.uses}:
-            storage.hazards.clear()
-            for command in storage.commands:
-                found: list[Command] = []
-                for used, lo, hi, mode in command.uses:
-                    if used is storage and command.state < DONE:
-                        storage.hazards.add(command, lo, hi, mode & WRITES, found)
-                if command in orphans:
-                    self._link(command, found)
-        for ghost, command in ghosts:
-            command.dependants = ghost.dependants
-            self._let_go(command, False)
+    def _spoil(self, withdrawn: Command, uses: Sequence[Use]) -> Command:
+        """Return a command that fails in the other's turn, so that earlier readers are unharmed."""
+        stand_in = Command(withdrawn.label, None, None, uses, {use[0] for use in uses})
+        stand_in.error = InvalidObjectStateError(
+            "its scope ended early, and had to withdraw it with the result incomplete"
+        )
+        found = conflicting(stand_in, withdrawn.deps or ())
+        self._register(stand_in, found)
+        self._link(stand_in, found)
+        self._ready.append(stand_in)
+        return stand_in
 
     def _mark_lost(self, error: DeviceLostError, label: str) -> None:
         self.loss = Failure(error, label, self.owner)
         self.owner.record(self.loss, error, None)
+
+    def _end_unconditionally(self) -> list[Command]:
+        """Fail and return every command of a lost context, trusting nothing in the books."""
+        assert self.loss is not None
+        commands = [*self.pending, *self.errands]
+        for command in commands:
+            command.state, command.hold = FAILED, None
+            command.failure, command.error = self.loss, _failures.loss_error(self.loss)
+            for lifetime in command.holds:
+                lifetime.commands.pop(command, None)
+            if command.signal is not None:
+                command.signal.wake()
+        self.pending.clear()
+        self.errands.clear()
+        self._ready.clear()
+        return commands

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
 from ._budget import Account
 from ._command import Failure
@@ -16,6 +17,7 @@ class Owner:
     __slots__ = (
         "account",
         "admits",
+        "adopted",
         "applicants",
         "channel",
         "children",
@@ -26,6 +28,7 @@ class Owner:
         "lives",
         "parent",
         "unseen",
+        "written",
     )
 
     def __init__(self, label: str, parent: Owner | None, account: Account, device: int) -> None:
@@ -42,6 +45,8 @@ class Owner:
         self.applicants: dict[Any, None] = {}  # the signals of children that wait for memory
         # For each failure that nobody has seen: the error to raise, and the command's queue.
         self.unseen: dict[Failure, tuple[BaseException, Any]] = {}
+        self.written: WeakSet[Any] | None = None  # the storages to which a write of its has run
+        self.adopted: list[Any] | None = None  # what it handed up, if somebody needs to know
 
     @property
     def has_account(self) -> bool:
@@ -65,13 +70,24 @@ class Owner:
         if not self.admits:
             raise ClosedError(f"{self.label} has ended")
 
+    def note_write(self, storage: Any) -> None:
+        storage.writer = self
+        self.written = self.written or WeakSet()
+        self.written.add(storage)
+
+    def has_written(self, storage: Any) -> bool:
+        return self.written is not None and storage in self.written
+
+    def ledger(self) -> Owner:
+        """Return the scope that keeps this one's books: itself, until it has closed."""
+        owner = self
+        while owner.closed and owner.parent is not None:
+            owner = owner.parent
+        return owner
+
     def record(self, failure: Failure, error: BaseException, channel: Any) -> None:
-        if self.closed and self.parent is not None:
-            self.parent.record(failure, error, channel)
-        else:
-            self.unseen.setdefault(failure, (error, channel))
+        self.ledger().unseen.setdefault(failure, (error, channel))
 
     def forget(self, failure: Failure) -> None:
         self.unseen.pop(failure, None)
-        if self.closed and self.parent is not None:
-            self.parent.forget(failure)
+        self.ledger().unseen.pop(failure, None)

@@ -39,7 +39,7 @@ def recycling_cap() -> int:
 class Lease:
     """The base of an array that is handed to a user. It dies with the array's last view."""
 
-    __slots__ = ("__array_interface__", "_memory", "_on_end", "block")
+    __slots__ = ("__array_interface__", "__weakref__", "_memory", "_on_end", "block")
 
     def __init__(self, memory: NDArray, block: Any, on_end: Callable[[], None]) -> None:
         self._memory = memory

@@ -18,10 +18,9 @@ from ._backend import Backend, Memory
 from ._budget import Account
 from ._command import Command
 from ._dispatch import Dispatcher
-from ._errors import AclError, DeviceLostError, OutOfMemoryError
+from ._errors import AclError, DeviceLostError
 from ._lanes import Crew
-from ._loop import Signal
-from ._types import MIB, format_bytes
+from ._types import MIB
 
 _log = logging.getLogger("aclasync")
 
@@ -54,8 +53,7 @@ class Pool:
         self.pooled = 0
         self.releasing = 0
         self.peak = 0
-        self.changed = Signal(dispatcher.loop)
-        self.lines: dict[Account, None] = {}  # the accounts for which scopes are queueing
+        self.on_change: Callable[[Account], None] = lambda account: None
         # Trims another cache to what was used since a given time; says whether any is left.
         self.also_trim: Callable[[float], bool] = lambda cutoff: False
         self._dispatcher = dispatcher
@@ -67,96 +65,67 @@ class Pool:
         self._trash: list[Any] = []
         self._trash_bytes = 0
         self._trash_since = 0.0
-        self._scratch = 0
-        # The last error from `take_scratch`, and whether it would fit once the pool gave way.
-        self._denied: tuple[OutOfMemoryError | None, bool] = (None, False)
         self.will_trim = False
         self._closed = False
 
-    def take(self, key: Hashable, nbytes: int, account: Account) -> Block | None:
-        """Return a block, or ``None`` if there is no room now. A new block has no memory yet."""
-        if account.room() < nbytes:
+    def take(self, sizes: Sequence[int], account: Account, key: Hashable) -> list[Block] | None:
+        """Return a block for each size, or ``None`` if there is no room for them all now.
+
+        They are buffers, unless there is a ``key``. Then a new block has no memory yet.
+        """
+        if account.room() < sum(sizes):
             return None
-        if alike := self._free.get(key):
-            block = next(reversed(alike))
-            self._unpool(block)
-        elif (excess := self.total + nbytes - self.root.reserved) > 0:
+        blocks = [self._reuse(key or nbytes) or Block(key or nbytes, nbytes) for nbytes in sizes]
+        if (excess := self.total + sum(sizes) - self.root.reserved) > 0:
             self._evict(excess - self.releasing - self._trash_bytes)
             self._empty_trash()
+            self._put_back(blocks)
             return None
-        else:
-            block = Block(key, nbytes)
-        block.account = account
-        account.charge(nbytes)
-        self.in_use += nbytes
+        try:
+            for block in blocks:
+                if block.memory is None and key is None:
+                    block.memory = self._backend.create_buffer(block.nbytes)
+        except BaseException:
+            self._put_back(blocks)
+            raise
+        for block in blocks:
+            block.account = account
+            account.charge(block.nbytes)
+            self.in_use += block.nbytes
         self.peak = max(self.peak, self.total)
         self._sample()
+        return blocks
+
+    def _reuse(self, key: Hashable) -> Block | None:
+        if not (alike := self._free.get(key)):
+            return None
+        self._unpool(block := next(reversed(alike)))
         return block
 
-    def take_buffer(self, nbytes: int, account: Account) -> Block | None:
-        block = self.take(nbytes, nbytes, account)
-        if block is not None and block.memory is None:
-            try:
-                block.memory = self._backend.create_buffer(nbytes)
-            except BaseException:
-                self.give(block, quietly=True)
-                raise
-        return block
+    def _put_back(self, blocks: Sequence[Block]) -> None:
+        for block in blocks:
+            if block.memory is not None:
+                block.since = perf_counter()
+                self._free.setdefault(block.key, {})[block] = self._by_age[block] = None
+                self.pooled += block.nbytes
+                self.trim_later()
 
-    def give(self, block: Block, *, quietly: bool = False) -> None:
+    def give(self, block: Block) -> None:
         """Take a block back. No command may be using it."""
         assert block.account is not None
-        block.account.charge(-block.nbytes)
-        block.account = None
+        account, block.account = block.account, None
+        account.charge(-block.nbytes)
         self.in_use -= block.nbytes
         if block.memory is None or self._closed:
             pass
         elif block.leases:  # users can still see its bytes, so no other tensor may have them
             self.discard(block.memory, block.nbytes)
         else:
-            block.since = perf_counter()
-            self._free.setdefault(block.key, {})[block] = self._by_age[block] = None
-            self.pooled += block.nbytes
+            self._put_back([block])
             if len(self._by_age) > _MAX_BLOCKS or self.pooled > self._cap:
                 self._evict(max(self.pooled - self._cap, 1))
-            self.trim_later()
         self._sample()
-        if not quietly:  # or those who were just refused would wake each other for ever
-            self.announce()
-
-    def take_scratch(self, sizes: Sequence[int], account: Account) -> list[Block]:
-        """Return buffers for the length of one command: all of them, or an error."""
-        blocks: list[Block] = []
-        try:
-            for nbytes in sizes:
-                if (block := self.take_buffer(nbytes, account)) is None:
-                    break
-                blocks.append(block)
-            else:
-                self._scratch += 1
-                taken, blocks = blocks, []
-                return taken
-        finally:
-            for block in blocks:
-                self.give(block, quietly=True)
-        error = self.no_room(sum(sizes), "a temporary copy", account)
-        self._denied = (error, sum(sizes) <= account.room())
-        raise error
-
-    def give_scratch(self, blocks: list[Block]) -> None:
-        self._scratch -= 1
-        while blocks:
-            self.give(blocks.pop())
-
-    def make_room(self, command: Command, error: OutOfMemoryError) -> bool:
-        """Free what can be freed for a command that found no memory; say whether to retry."""
-        denial, fits = self._denied
-        if error is denial:
-            return self.lends_scratch or (fits and self.give_way())
-        if self.releasing:
-            return True
-        command.tries += 1  # the driver refused, and may go on refusing
-        return command.tries <= 2 and self.give_way()
+        self.on_change(account)
 
     def give_way(self) -> bool:
         """Give all unused memory back to the driver; say whether any is on its way."""
@@ -167,28 +136,6 @@ class Pool:
     @property
     def total(self) -> int:
         return self.in_use + self.pooled + self._trash_bytes + self.releasing
-
-    @property
-    def lends_scratch(self) -> bool:
-        return self._scratch > 0
-
-    def no_room(self, nbytes: int, what: str, account: Account) -> OutOfMemoryError:
-        return OutOfMemoryError(
-            f"no room for {what} of {format_bytes(nbytes)}: of the memory limit of "
-            f"{format_bytes(self.root.reserved)}, {format_bytes(self.in_use)} are in use and "
-            f"{format_bytes(account.room())} are free for this scope. Close tensors, or queue "
-            "for memory with the reserve= of open_scope() or stream()"
-        )
-
-    def announce(self) -> None:
-        """Tell all who wait for memory to look again."""
-        if self.lines:
-            for account in tuple(self.lines):
-                account.admit()
-                if not (account.line or account.admitted):
-                    del self.lines[account]
-        self.changed.wake()
-        self._dispatcher.retry_starved()
 
     def discard(self, handle: Any, nbytes: int = 0) -> None:
         """Have any driver object released at a good moment."""
@@ -242,7 +189,7 @@ class Pool:
         def released(command: Command) -> None:
             self.releasing -= nbytes
             self._sample()
-            self.announce()
+            self.on_change(self.root)
 
         errand = Command("release memory", release, self._chores)
         errand.then = released

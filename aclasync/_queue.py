@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import takewhile
 from threading import get_ident
 from typing import Any
 
 from ._array import Array
-from ._command import Command
+from ._command import DONE, Command, Join
 from ._copy import make_copy, make_fill
 from ._errors import InvalidObjectStateError, UnsupportedConfigError
 from ._event import Event, follow
@@ -27,12 +28,24 @@ Size = int | Sequence[int]
 class Channel(Lifetime):
     """The lifetime of a queue, with the lane that it takes at first use."""
 
-    __slots__ = ("kind", "lane")
+    __slots__ = ("_called", "_serial", "kind", "lane")
 
     def __init__(self, runtime: Runtime, owner: Owner, kind: Kind, *, counted: bool) -> None:
         super().__init__(runtime, owner, "queue", counted=counted)
         self.kind = kind
         self.lane: Lane | None = None
+        self._called: Sequence[Command] = ()  # stands for its commands up to `_serial`
+        self._serial = 0
+
+    def called_so_far(self) -> Sequence[Command]:
+        """Return a few commands that end with all of its own. Each call adds to the last one's."""
+        if not self.commands:
+            return ()
+        newer = list(takewhile(lambda c: c.serial > self._serial, reversed(self.commands)))
+        self._serial = next(reversed(self.commands)).serial
+        older = [command for command in self._called if command.state < DONE]
+        self._called = self.runtime.dispatcher.fold(Join(), older + newer[::-1])
+        return self._called
 
     def take_lane(self) -> Lane:
         lanes = self.runtime.lanes
@@ -64,7 +77,13 @@ class Channel(Lifetime):
             else:
                 give_back()
         self.kind, self.lane = lane.kind, lane
-        self.dispose = partial(self.runtime.pool.discard, lane.queue)
+        pool = self.runtime.pool
+
+        def dispose() -> None:
+            lane.is_released = True
+            pool.discard(lane.queue)
+
+        self.dispose = dispose
 
 
 class Commands:
@@ -136,7 +155,7 @@ class Commands:
         """
         channel = self._channel
         channel.check()
-        runtime, commands = channel.runtime, tuple(channel.commands)
+        runtime, commands = channel.runtime, channel.called_so_far()
         await runtime.loop.checkpoint()
         await runtime.waiter.wait_all(commands)
         for failure, (error, queue) in channel.owner.unseen.items():
@@ -177,7 +196,7 @@ class Commands:
         assert lanes is not None
         handle, kind = driver.share_queue(queue)
         try:
-            commands = tuple(channel.commands)
+            commands = channel.called_so_far()
             await runtime.loop.checkpoint()
             await runtime.waiter.wait_all(commands)
             channel.check()

@@ -12,6 +12,7 @@ CLOSED    it is gone                                          refused
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Collection
@@ -19,8 +20,10 @@ from threading import get_ident
 from types import FrameType
 from typing import Any, Final, Self
 
-from ._command import Command, behind
+from ._circles import CircleError
+from ._command import Command
 from ._errors import ClosedError, InvalidArgumentError, InvalidObjectStateError, LeakError
+from ._graph import behind_holds
 from ._loop import Loop, atomic
 from ._owner import Owner
 from ._runtime import Runtime
@@ -50,6 +53,7 @@ class Lifetime:
     """The owner, refcount and state of one resource, which all its views share."""
 
     __slots__ = (
+        "__weakref__",
         "backing",
         "callbacks",
         "charged",
@@ -103,6 +107,11 @@ class Lifetime:
                 self.runtime.check()
             raise ClosedError(f"{self.label} is {STATE_NAMES[self.state]}")
 
+    def doom(self) -> None:
+        """Refuse new uses, and close it as soon as nothing holds it."""
+        self.state = max(self.state, DOOMED)
+        self.settle()
+
     def settle(self) -> None:
         """Close it if it is doomed and nothing holds it."""
         if self.state == DOOMED and not (self.commands or self.retains or self.keepers):
@@ -115,7 +124,7 @@ class Lifetime:
         self.retains = ()
         del self.owner.lives[self]
         self.runtime.live -= self.counted
-        self.runtime.closing.pop(self, None)
+        self.runtime.allocator.closing.pop(self, None)
         if self.dispose is not None:
             self.dispose()
         callbacks, self.callbacks, self.dispose = self.callbacks, None, None
@@ -151,8 +160,10 @@ class Lifetime:
 def find_stuck(runtime: Runtime, lives: Collection[Lifetime]) -> set[Command]:
     """Return the commands for which a task that closes ``lives`` would wait in vain."""
     runtime.dispatcher.poll()
-    tickets = [access.ticket for life in lives for access in life.maps.values()]
-    return behind(tickets) | runtime.waiter.stuck_on_caller()
+    tickets = {access.ticket for life in lives for access in life.maps.values()}
+    commands = [command for life in lives for command in life.commands]
+    stuck = behind_holds(commands, tickets.__contains__) if tickets else {}
+    return {*stuck, *runtime.waiter.stuck_on_caller(commands)}
 
 
 async def drain(runtime: Runtime, lives: Collection[Lifetime], patience: Patience) -> None:
@@ -162,7 +173,8 @@ async def drain(runtime: Runtime, lives: Collection[Lifetime], patience: Patienc
         commands = [command for life in lives for command in life.commands if command not in stuck]
         if not commands:
             return
-        await runtime.waiter.wait_all(commands, patience)
+        with contextlib.suppress(CircleError):  # another task has closed a circle meanwhile
+            await runtime.waiter.wait_all(commands, patience)
 
 
 class Resource:
@@ -229,12 +241,11 @@ class Resource:
         runtime = life.runtime
         runtime.check_thread()
         if life.state == OPEN:
-            life.state = DOOMED
-            life.settle()
+            life.doom()
         if life.state == CLOSED or life.keepers:
             await Loop().checkpoint()  # its own loop may be gone
             return
-        runtime.closing[life] = ((life,), None)
+        runtime.allocator.closing[life] = ((life,), None)
         await runtime.loop.checkpoint()
         was_sound = runtime.dispatcher.loss is None
         with Patience(runtime.waiter) as patience:
@@ -243,7 +254,7 @@ class Resource:
             runtime.check()
         if life.retains or life.maps:
             raise life.leak()
-        runtime.waiter.refuse_own_map(life.commands)
+        runtime.waiter.refuse_if_stuck(life.commands)
 
     def __repr__(self) -> str:
         life = self._life

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from threading import get_ident
-from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from . import _failures, _opencl
+from ._allocator import Allocator
 from ._backend import Backend, Driver
 from ._budget import Account
-from ._command import Command, Failure, behind
+from ._command import Command, Failure
 from ._dispatch import Dispatcher
 from ._errors import (
     ClosedError,
-    DeviceLostError,
     InvalidArgumentError,
     InvalidObjectStateError,
     InvalidTargetError,
     OutOfMemoryError,
 )
 from ._lanes import Crew, Lane, LanePool
-from ._loop import Loop, Signal
+from ._loop import Loop
 from ._owner import Owner
 from ._pinned import THREADS, HostPool
 from ._pool import Block, Pool
@@ -39,6 +37,7 @@ T = TypeVar("T")
 _log = logging.getLogger("aclasync")
 
 HOST_TASK_THREADS = 40
+MAX_UNSEEN = 100  # failures that a scope keeps for its end; further ones are only logged
 
 
 class Settings(NamedTuple):
@@ -75,10 +74,8 @@ class Runtime:
         self.serial = 0
         self.live = 0
         self.scopes = 0
-        self.maps: dict[Command, None] = {}  # the maps and borrows that users have
+        self.maps: dict[Command, Any] = {}  # the maps and borrows that users have, by ticket
         self.imports: dict[int, list[tuple[int, int, str]]] = {}  # by root buffer; 0 is the host
-        # Lifetimes that are closing together, with the account whose reservation ends with them.
-        self.closing: dict[object, tuple[Collection[Any], Account | None]] = {}
         self._home = self.thread
         self._forked = False
         _runtimes.add(self)
@@ -102,7 +99,8 @@ class Runtime:
         self.pool = Pool(self.dispatcher, backend, self.root.account, self.chores)
         self.host = HostPool(self.dispatcher, self.pool, None if backend.shared else driver)
         self.mover = Mover(self.dispatcher, backend, self.lanes, self.host, self.movers)
-        self.dispatcher.make_room = self.pool.make_room
+        self.allocator = Allocator(self.dispatcher, self.pool, self.maps)
+        self.dispatcher.retry_later = self.allocator.retry_later
 
     def check(self) -> None:
         """Refuse a call unless the context is open and sound, and this is its thread."""
@@ -146,8 +144,11 @@ class Runtime:
     def place(self, command: Command) -> None:
         """Place a user's command, unless it needs bytes that are known to be invalid."""
         if self.dispatcher.tainted:
-            _failures.refuse_if_doomed(command)
+            self.refuse_if_doomed(command)
         self.dispatcher.place(command)
+
+    def refuse_if_doomed(self, command: Command) -> None:
+        _failures.refuse_if_doomed(command, self.dispatcher.is_being_written)
 
     async def create(self, owner: Owner, label: str, fn: Callable[[], T]) -> T:
         """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""
@@ -161,9 +162,8 @@ class Runtime:
         try:
             handle: T = await self.waiter.offload(self.chores, label, call, pool.discard)
         except OutOfMemoryError:
-            if not await self._empty_pool():
+            if not await self.allocator.give_way(self.check):
                 raise
-            self.check()
             handle = await self.waiter.offload(self.chores, label, call, pool.discard)
         try:
             self.check()
@@ -193,18 +193,21 @@ class Runtime:
             failure.see(owner)
             self.dispatcher.later(partial(self.call_back, owner, on_error, error))
         elif failure.error is error or failure.origin is not owner:
+            if not command.waiters and self.dispatcher.loss is None:
+                _failures.drop_locals(error)
+                _log.warning("%s failed, and nobody is awaiting it", command.label, exc_info=error)
+                if len(owner.ledger().unseen) >= MAX_UNSEEN:
+                    return
             owner.record(failure, error, next(iter(command.holds)))
 
     def _wake_after_loss(self) -> None:
         assert self.dispatcher.loss is not None
-        if self.thread is not None:
-            _log.error("the context is lost: %s", self.dispatcher.loss.error)
-        self.thread = None
-        if hasattr(self, "pool"):
-            self.pool.changed.wake()
-            for account in self.pool.lines:
-                for _, wake in account.line.values():
-                    wake()
+        was_open, self.thread = self.thread is not None, None
+        if hasattr(self, "allocator"):
+            self.allocator.wake_all()
+        if was_open:
+            error = self.dispatcher.loss.error
+            _log.error("the context is lost: %s", error, exc_info=error.__cause__)
 
     # Memory
 
@@ -221,93 +224,18 @@ class Runtime:
 
     async def allocate(self, owner: Owner, nbytes: int, what: str, key: Hashable = None) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
-        refused, has_yielded, deadline = False, False, math.inf
-        while True:
+        allocator = self.allocator
+
+        def check() -> None:
             self.check()
             owner.check()
-            pool, account = self.pool, owner.account
-            try:
-                if key is None:
-                    block = pool.take_buffer(nbytes, account)
-                else:
-                    block = pool.take(key, nbytes, account)
-            except OutOfMemoryError:
-                if refused or not await self._empty_pool():
-                    raise
-                refused = True
-                continue
-            except DeviceLostError as error:
-                self.dispatcher.lose(error)
-                continue
-            if block is not None:
-                return block
-            if not has_yielded:  # a task that is about to close something gets its turn
-                has_yielded = True
-                await self.loop.checkpoint()
-                continue
-            if not self._is_coming(nbytes, account):
-                seconds = max([a.patience() for a in account.lineage() if a.patience], default=0)
-                deadline = min(deadline, perf_counter() + seconds)
-                if perf_counter() >= deadline:
-                    raise pool.no_room(nbytes, what, account)
-                if deadline < math.inf:
-                    ring = partial(self.dispatcher.post, pool.changed.wake)
-                    self.dispatcher.watcher.call_later(deadline - perf_counter(), ring)
-            await pool.changed.wait()
+            if allocator is not self.allocator:
+                raise InvalidObjectStateError(
+                    f"cannot make {what} while set_cl_context() is called"
+                )
 
-    async def _empty_pool(self) -> bool:
-        """The driver has refused memory. Give it all that is unused; say whether there was any."""
-        had_some = self.pool.give_way()
-        while self.pool.releasing:
-            await self.pool.changed.wait()
-        return had_some
-
-    def _is_coming(self, nbytes: int, account: Account) -> bool:
-        """Whether enough memory will come back with no help from any user's task."""
-        missing = nbytes - account.room()
-        if missing <= 0 or self.pool.lends_scratch:
-            return True
-        stuck = behind(self.maps)
-        for lives, ending in self.closing.values():
-            if not any(command in stuck for life in lives for command in life.commands):
-                missing -= sum(life.charged for life in lives if not life.retains)
-                missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
-        return missing <= 0
-
-    async def reserve(self, parent: Owner, account: Account, nbytes: int) -> None:
-        """Wait in line until ``account``, for a new child of ``parent``, has ``nbytes``."""
-        await self.loop.check_cancelled()
-        sponsor = parent.account.sponsor()
-        if nbytes > sponsor.reserved and (sponsor.parent is None or account.room() < nbytes):
-            holder = "memory_limit" if sponsor.parent is None else "an enclosing reservation"
-            raise OutOfMemoryError(
-                f"reserve={nbytes} is more than {holder} of {format_bytes(sponsor.reserved)}"
-            )
-        signal = Signal(self.loop)
-        parent.applicants[signal] = None
-        sponsor.line[account] = (nbytes, signal.wake)
-        self.pool.lines[sponsor] = None
-        try:
-            sponsor.admit()
-            await self.loop.checkpoint()
-            while True:
-                self.check()
-                parent.check_admits()
-                if next(iter(sponsor.admitted), None) is account:
-                    return
-                # To wait for more while holding memory is how deadlocks start.
-                is_next = next(iter(sponsor.line), None) is account
-                if is_next and sponsor.is_hopeless() and not self._is_coming(nbytes, account):
-                    raise self.pool.no_room(nbytes, "a nested reservation", account)
-                await signal.wait()
-        except BaseException:
-            account.end()
-            raise
-        finally:
-            del parent.applicants[signal]
-            sponsor.line.pop(account, None)
-            sponsor.admitted.pop(account, None)
-            self.pool.announce()
+        check()
+        return await allocator.allocate(owner.account, nbytes, what, key, check)
 
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
+from ._array import is_lazy
 from ._command import REPLACE, Command
 from ._errors import InvalidArgumentError
 from ._image import Image, Sampler, describe_image, make_image, make_image_over, make_sampler
@@ -15,7 +17,7 @@ from ._loop import atomic
 from ._nursery import Nursery
 from ._program import Program, build
 from ._queue import Queue, make_queue
-from ._resource import DOOMED, Resource
+from ._resource import Resource
 from ._stream import Stream
 from ._tensor import Tensor, make_layout, make_tensor
 from ._types import NDArray, whole
@@ -97,9 +99,9 @@ class Scope(Nursery):
         """Make a tensor that is a copy of ``array``. A ``dtype`` casts as ``astype`` does.
 
         ``array`` may have any layout or byte order, and is not touched after the call has
-        returned or raised.
+        returned or raised. A lazy array, such as an HDF5 dataset, is read on a thread.
         """
-        source = as_array(array)
+        source = await self._load(array) if is_lazy(array) else as_array(array)
         layout = make_layout(source.shape, source.dtype if dtype is None else dtype)
         check_castable(source.dtype, layout.dtype)
 
@@ -108,6 +110,17 @@ class Scope(Nursery):
             return tensor._place("upload", use, tensor._mover(source, up=True))
 
         return await self._make_filled(layout, name, send)
+
+    async def _load(self, lazy: Any) -> NDArray:
+        """Read a lazy array. Unlike a build, that must be over when the call has raised."""
+        await self._begin()
+        runtime, loaded = self._runtime, []
+        command = Command(
+            "read an array", lambda: loaded.append(as_array(lazy)), runtime.host_tasks
+        )
+        runtime.dispatcher.place(command)
+        await runtime.waiter.see_through(command)
+        return loaded.pop()
 
     async def _make_filled(
         self, layout: Layout, name: str | None, fill: Callable[[Tensor], Command]
@@ -122,8 +135,7 @@ class Scope(Nursery):
             await runtime.waiter.see_through(fill(tensor))
             storage.check()
         except BaseException:
-            storage.state = max(storage.state, DOOMED)
-            storage.settle()
+            storage.doom()
             raise
         return tensor
 
@@ -238,6 +250,9 @@ class Scope(Nursery):
             )
         for part in (life, life.backing):
             if part is not None and owner in part.owner.lineage():
+                for left in takewhile(lambda scope: scope is not owner, part.owner.lineage()):
+                    if left.adopted is not None:
+                        left.adopted.append(part)
                 part.move_to(owner)
         return resource
 
@@ -256,7 +271,10 @@ class Scope(Nursery):
         iteration may go on after it. Items are taken only as results are consumed. Each child
         scope has ``reserve``; under a ``memory_limit`` the depth also narrows to what fits.
 
+        An input that refills its buffers is not advanced over an item that is still under way.
+
         Cancellation, or leaving the block early, cancels the running items and waits for them.
+        It closes an input that is a generator, and what undelivered items adopted and returned.
         """
         self._runtime.check()
         devices = range(len(self._runtime.devices)) if self._spreads else [self._owner.device]

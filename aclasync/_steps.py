@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from ._allocator import Allocator, Request
 from ._backend import Driver, Enqueue, Memory
 from ._command import Command
+from ._dispatch import PutOff
 from ._errors import AclError
-from ._layout import Layout
-from ._pool import Block
-from ._runtime import Runtime
+from ._layout import Box, Layout
 
 _MAX_STEPS_ON_LOOP = 32
+_WIDEST_PATTERN = 16
+_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # all that OpenCL fills with
+# NVIDIA counts a fill's elements in 32 bits: past that it skips bytes in silence, or never ends.
+LARGEST_FILL = 1 << 30
 
 Side = tuple[Memory, Layout]
 
@@ -41,7 +45,7 @@ def chain(command: Command, steps: Iterable[Enqueue], queue: Any, after: Any) ->
 
 
 def plan(
-    runtime: Runtime,
+    allocator: Allocator,
     command: Command,
     make_steps: Callable[[list[Memory]], Iterable[Enqueue]],
     scratch: Sequence[int] = (),
@@ -51,12 +55,15 @@ def plan(
 
     They are taken only when the driver gets the command, so a held one costs no device memory.
     """
-    pool, account = runtime.pool, command.owner.account
-    blocks: list[Block] = []
+    request: Request | None = None
 
     def prepare() -> bool:
+        nonlocal request
+        if scratch and request is None:
+            request = allocator.lend(command, scratch)
+        blocks = () if request is None else request.blocks
         if scratch and not blocks:
-            blocks.extend(pool.take_scratch(scratch, account))
+            raise PutOff
         steps = iter(make_steps([block.memory for block in blocks]))
         first = list(itertools.islice(steps, _MAX_STEPS_ON_LOOP + 1))
         command.run = partial(chain, command, itertools.chain(first, steps))
@@ -64,12 +71,27 @@ def plan(
         return len(first) > _MAX_STEPS_ON_LOOP or is_slow()
 
     def give_back(command: Command) -> None:
-        if blocks:
-            pool.give_scratch(blocks)
+        if request is not None:
+            allocator.cancel(request)
 
     command.run = partial(chain, command, ())
     command.prepare = prepare
     command.then = give_back
+
+
+def fill_steps(driver: Driver, memory: Memory, run: Box, pattern: bytes) -> list[Enqueue]:
+    """Return the calls that fill a run of bytes, or none if no driver takes such a pattern."""
+    if pattern.count(pattern[0]) == len(pattern):
+        pattern = pattern[:1]
+    while len(pattern) < _WIDEST_PATTERN and not (run.offset | run.width) % (2 * len(pattern)):
+        pattern *= 2  # drivers fill faster with wide patterns
+    if len(pattern) not in _PATTERN_SIZES or run.offset % len(pattern):
+        return []
+    end = run.offset + run.width
+    return [
+        partial(driver.fill, memory, Box(start, min(LARGEST_FILL, end - start)), pattern)
+        for start in range(run.offset, end, LARGEST_FILL)
+    ]
 
 
 def can_copy_directly(dst: Side, src: Side) -> bool:

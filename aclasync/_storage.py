@@ -32,11 +32,13 @@ class Storage(Lifetime):
         "device",
         "frozen",
         "hazards",
+        "is_imported",
         "layout",
         "memory",
         "plain",
         "skew",
         "spoilage",
+        "writer",
     )
 
     def __init__(self, runtime: Runtime, owner: Owner, kind: str, name: Any, layout: Layout):
@@ -48,6 +50,8 @@ class Storage(Lifetime):
         self.block: Block | None = None
         self.memory: Any = None
         self.plain = False  # a kernel can take `memory` with no more checks
+        self.writer: Owner | None = None  # whose write to it ran last
+        self.is_imported = False
         self.frozen = False  # imported from memory that may not be written
         self.skew = 0  # how far imported memory starts past the device's alignment
 
@@ -89,6 +93,11 @@ class Storage(Lifetime):
         self.block.leases.add(token)
         lease = Lease(self.memory.host, None, partial(self.block.leases.discard, token))
         return layout.over(np.asarray(lease))
+
+    def never_reuse(self) -> None:
+        """A user has its driver object, and nobody can tell when their work on that ends."""
+        if self.block is not None:
+            self.block.leases.add(None)
 
     def mover(self, layout: Layout, array: NDArray, *, up: bool, checked: bool = False) -> Any:
         """Return the ``run`` of a command that moves the elements at ``layout``."""
@@ -157,7 +166,7 @@ class Storage(Lifetime):
         imports, claim = self.runtime.imports, (start, start + self.layout.nbytes, self.label)
         claims = imports.setdefault(root, [])
         claims.insert(bisect_left(claims, claim), claim)
-        self.memory, self.frozen = memory, frozen
+        self.memory, self.frozen, self.is_imported = memory, frozen, True
 
         def dispose() -> None:
             del claims[bisect_left(claims, claim)]

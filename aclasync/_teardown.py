@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from ._command import DONE, HELD, Command
-from ._loop import gravest
+from ._graph import behind_holds
+from ._loop import gravest, is_ctrl_c
 from ._owner import Owner
 from ._queue import Channel
-from ._resource import CLOSED, DOOMED, DRAINING, OPEN, Lifetime, drain, find_stuck
+from ._resource import CLOSED, DRAINING, OPEN, Lifetime, drain, find_stuck
 from ._runtime import Runtime
 from ._waiting import Patience
+from ._withdrawal import casualties, lasting_writes, needless
+
+_log = logging.getLogger("aclasync")
 
 
 async def tear_down(
-    runtime: Runtime, owner: Owner, patience: Patience, outcome: BaseException | None, early: bool
+    runtime: Runtime,
+    owner: Owner,
+    patience: Patience,
+    outcome: BaseException | None,
+    *,
+    early: bool,
+    by_ctrl_c: bool,
 ) -> tuple[BaseException | None, list[BaseException]]:
     """Close all that ``owner`` has. ``early`` is whether it ends by error or cancellation.
 
@@ -30,12 +41,12 @@ async def tear_down(
             busy = True
     errors: list[BaseException] = []
     if busy:
-        runtime.closing[owner] = (lives, owner.account if owner.has_account else None)
-        outcome = await _drain(runtime, lives, patience, outcome, early)
-        del runtime.closing[owner]
+        runtime.allocator.closing[owner] = (lives, owner.account if owner.has_account else None)
+        outcome = await _drain(runtime, owner, lives, patience, outcome, early, by_ctrl_c)
         if any(life.commands for life in lives):
-            errors += _unstick(runtime, lives)
+            errors += _unstick(runtime, owner, lives)
     errors += _close(runtime, owner, lives)
+    runtime.allocator.closing.pop(owner, None)
     for failure, (error, _) in tuple(owner.unseen.items()):
         failure.see(owner)
         errors.append(error)
@@ -44,10 +55,12 @@ async def tear_down(
 
 async def _drain(
     runtime: Runtime,
+    owner: Owner,
     lives: Collection[Lifetime],
     patience: Patience,
     outcome: BaseException | None,
     early: bool,
+    by_ctrl_c: bool,
 ) -> BaseException | None:
     if not early:
         try:
@@ -56,39 +69,70 @@ async def _drain(
         except BaseException as interruption:
             outcome = gravest(outcome, interruption)
             patience.notice(interruption)
-    _withdraw(runtime, _own_commands(runtime, lives))
-    return await patience.outlast(lambda: drain(runtime, lives, patience), outcome)
+
+    def withdraw_all() -> None:
+        own = _own_commands(lives)
+        _withdraw(runtime, owner, own, needless(own, lambda command: False))
+
+    if by_ctrl_c or patience.met_ctrl_c or is_ctrl_c(outcome):
+        withdraw_all()
+    else:
+        _withdraw_all_but_lasting(runtime, owner, lives)
+    patience.on_ctrl_c = withdraw_all
+    try:
+        return await patience.outlast(lambda: drain(runtime, lives, patience), outcome)
+    finally:
+        patience.on_ctrl_c = None
 
 
-def _own_commands(runtime: Runtime, lives: Iterable[Lifetime]) -> list[Command]:
+def _own_commands(lives: Iterable[Lifetime]) -> list[Command]:
     """Return the commands of the scope's queues, in call order."""
-    queues = [life.commands for life in lives if type(life) is Channel and life.commands]
-    if len(queues) <= 1:
-        return [command for commands in queues for command in commands]
-    ours = set().union(*queues)
-    return [command for command in runtime.dispatcher.pending if command in ours]
+    own = [command for life in lives if type(life) is Channel for command in life.commands]
+    return sorted(own, key=attrgetter("serial"))
 
 
-def _withdraw(runtime: Runtime, commands: Sequence[Command]) -> None:
-    """Withdraw those of ``commands`` that are held, unless a surviving command needs them."""
+def _withdraw_all_but_lasting(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> None:
+    """Let the commands run whose results outlive the scope, as far as they can be waited for."""
+
+    def lasts(command: Command) -> bool:
+        return bool(lasting_writes(command, owner))
+
+    with runtime.dispatcher.paused():
+        own = _own_commands(lives)
+        _withdraw(runtime, owner, own, needless(own, lasts))
+        # This comes second, since some were behind a map only by way of those that have gone.
+        own = _own_commands(lives)
+        if stuck := behind_holds(own, lambda hold: True):
+            _withdraw(runtime, owner, own, needless(own, lambda c: c not in stuck and lasts(c)))
+
+
+def _withdraw(
+    runtime: Runtime, owner: Owner, own: Sequence[Command], chosen: Sequence[Command]
+) -> None:
+    """Withdraw ``chosen``, which lists some of the scope's ``own`` commands, the latest first."""
+    spoiled = casualties(owner, own, chosen)
+    # Memory that the scope itself imported is the user's again, and cannot be marked.
+    for label in {use[0].label for uses in spoiled.values() for use in uses if use[0].state}:
+        _log.warning("%s ended early, and left %s partly written", owner.label, label)
     with runtime.dispatcher.paused():  # or withdrawing one could start the next
-        for command in reversed(commands):
-            if command.state == HELD and not command.vital and not command.is_needed():
-                runtime.dispatcher.withdraw(command)
+        for command in chosen:
+            uses = [use for use in spoiled.get(command, ()) if use[0].owner is not owner]
+            runtime.dispatcher.withdraw(command, uses)
 
 
-def _unstick(runtime: Runtime, lives: Collection[Lifetime]) -> list[BaseException]:
+def _unstick(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> list[BaseException]:
     """Withdraw the scope's commands that wait for a map which will not end before it does."""
     errors: list[BaseException] = []
-    own = _own_commands(runtime, lives)
-    behind_caller = runtime.waiter.stuck_on_caller()
+    waiter = runtime.waiter
+    behind_caller = waiter.stuck_on_caller([c for life in lives for c in life.commands])
     for life in lives:
-        culprit = next((c for c in life.commands if c in behind_caller and c.state == HELD), None)
-        if culprit is not None and not (life.retains or life.maps):
+        victim = next((c for c in life.commands if c in behind_caller and c.state == HELD), None)
+        if victim is not None and not (life.retains or life.maps):
             life.reported = True
-            errors = errors or [runtime.waiter.own_map_error(culprit)]
-    stuck = find_stuck(runtime, lives)
-    _withdraw(runtime, [command for command in own if command in stuck])
+            task = runtime.loop.task()
+            errors = errors or [waiter.blocks.error(task, victim, behind_caller[victim])]
+    stuck, own = find_stuck(runtime, lives), _own_commands(lives)
+    _withdraw(runtime, owner, own, needless(own, lambda command: command not in stuck))
     return errors
 
 
@@ -98,8 +142,7 @@ def _close(runtime: Runtime, owner: Owner, lives: list[Lifetime]) -> list[BaseEx
     for life in reversed(lives):
         if life.state == CLOSED or life.owner is not owner:
             continue
-        life.state = DOOMED
-        life.settle()
+        life.doom()
         if life.state == CLOSED:
             continue
         is_at_fault = life.retains or life.maps or (life.commands and life.counted)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._access import Borrowing, is_writing
-from ._array import Array
+from ._array import MAX_NDIM, Array
 from ._backend import Window
 from ._command import READ, UPDATE
 from ._errors import InvalidArgumentError, UnsupportedConfigError
@@ -19,8 +19,6 @@ from ._runtime import Runtime
 from ._storage import Storage
 from ._types import wholes
 from ._values import as_dtype
-
-_MAX_NDIM = 32
 
 
 class Tensor(Array):
@@ -36,8 +34,8 @@ class Tensor(Array):
     def cl_mem(self) -> Any:
         """The ``pyopencl.Buffer``, or ``None`` for a tensor of no bytes.
 
-        aclasync does not order what you do with it, and reuses it once the tensor has closed.
-        `borrow` keeps order.
+        aclasync does not order what you do with it, as it does for `borrow`. Its memory is not
+        reused for another tensor.
         """
         runtime, layout = self._life.runtime, self._layout
         driver = runtime.need_driver("cl_mem")
@@ -49,6 +47,7 @@ class Tensor(Array):
                 f"this view starts at byte {layout.offset}, and the device makes buffers only at "
                 f"multiples of {runtime.alignment}: use its base's cl_mem, or borrow()"
             )
+        self._storage.never_reuse()
         return driver.export(Window(self._storage.memory, layout.offset, layout.nbytes))
 
     @atomic
@@ -91,9 +90,9 @@ class Tensor(Array):
         """Lend the tensor to another library: ``async with t.borrow() as array``.
 
         ``array`` is a ``pyopencl.array.Array`` on the queue of the scope that owns the tensor.
-        The block begins when earlier commands on the tensor have ended, and ends when the work on
-        that queue and the array's events have. The array is unusable afterwards.
-        Keep no slice of it: its memory may go to another tensor.
+        The block begins when earlier commands on the tensor have ended. It ends when the array's
+        events have, and the work on the queues of all the borrows that the task had open with it.
+        The array is unusable afterwards, and a slice that you keep shows no other tensor.
 
         Cancellation: as for `map`.
         """
@@ -146,9 +145,6 @@ class Tensor(Array):
             raise InvalidArgumentError("a 0-d tensor has no length")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        return True
-
     def _derive(self, layout: Layout) -> Tensor:
         self._life.check()
         return Tensor(self._lives, self._storage, layout, self._readonly)
@@ -156,8 +152,8 @@ class Tensor(Array):
 
 def make_layout(shape: Any, dtype: Any, offset: int = 0) -> Layout:
     lengths, element = wholes(shape, "shape"), as_dtype(dtype)
-    if len(lengths) > _MAX_NDIM:
-        raise InvalidArgumentError(f"a shape may have {_MAX_NDIM} axes, not {len(lengths)}")
+    if len(lengths) > MAX_NDIM:
+        raise InvalidArgumentError(f"a shape may have {MAX_NDIM} axes, not {len(lengths)}")
     if 0 in lengths and math.prod(filter(None, lengths)) * element.itemsize >= 1 << 63:
         raise InvalidArgumentError(f"the lengths of shape {lengths} overflow 2**63 bytes")
     return Layout(lengths, element, offset)

@@ -13,7 +13,6 @@ anything else                          threads copy or stage it, in pieces, side
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from functools import partial
 from queue import SimpleQueue
@@ -22,13 +21,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._backend import Backend, Memory
-from ._command import DONE, Command
+from ._command import Command
 from ._dispatch import Dispatcher
 from ._errors import InvalidArgumentError, OutOfMemoryError
 from ._failures import Refusal
 from ._lanes import Crew, Lane, LanePool
 from ._layout import Box, Layout
 from ._pinned import INLINE, PIECE, HostPool, Slot, Staging
+from ._steps import chain, fill_steps
 from ._types import MIB, NDArray
 from ._values import check_fit
 
@@ -78,7 +78,8 @@ class Mover:
         if not layout.nbytes:
             dispatcher.finish(command)
             return
-        is_small = layout.nbytes <= INLINE and not checked and dispatcher.may_copy(layout.nbytes)
+        is_slow = checked or isinstance(array.base, np.memmap)  # which may have to read its file
+        is_small = layout.nbytes <= INLINE and not is_slow and dispatcher.may_copy(layout.nbytes)
         if memory.host is not None:
             if is_small:
                 _copy_shared(memory.host, layout, array, up)
@@ -107,23 +108,20 @@ class Mover:
                 Transfer(memory, Layout((nbytes,), zeros.dtype), device, zeros, True), command
             )
         else:
-            pattern = bytes(math.gcd(nbytes, 16))  # drivers fill faster with wide patterns
-            run = partial(self._driver.fill, memory, Box(0, nbytes), pattern)
+            steps = fill_steps(self._driver, memory, Box(0, nbytes), b"\0")
+            command.weight = len(steps) - 1
+            run = partial(chain, command, steps)
             self._dispatcher.route(command, self._lanes[device, True], run)
 
     def _stage(self, transfer: Transfer, block: NDArray, command: Command) -> NDArray:
         _, layout, _, array, up, _ = transfer
         staged = np.ndarray(layout.shape, layout.dtype, block)
-
-        def unstage(command: Command) -> None:
-            if command.state == DONE and not up:
-                np.copyto(array, staged, "unsafe")
-            self.staging.give_small(block)
-
-        command.then = unstage
+        command.then = lambda command: self.staging.give_small(block)
         self.staged += layout.nbytes
         if up:
             np.copyto(staged, array, "unsafe")
+        else:
+            command.copy_out = partial(np.copyto, array, staged, "unsafe")
         return block[: layout.nbytes]
 
     def run(self, transfer: Transfer) -> None:

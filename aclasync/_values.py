@@ -45,14 +45,15 @@ def as_dtype(dtype: Any) -> DType:
 def as_array(value: Any) -> NDArray:
     """Return ``value`` as a plain array, with no copy if it is an array already."""
     if type(value) is not np.ndarray:
+        try:
+            value = np.asanyarray(value)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"not an array: {error}") from None
         if isinstance(value, np.ma.MaskedArray):
             raise InvalidArgumentError(
                 "a tensor has no mask, so a masked array would lose it: pass array.filled(value)"
             )
-        try:
-            value = np.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"not an array: {error}") from None
+        value = np.asarray(value)
     if value.dtype.kind not in "biufc":
         as_dtype(value.dtype)
     return cast("NDArray", value)

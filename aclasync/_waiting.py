@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Collection
-from functools import partial
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from functools import partial, wraps
 from time import perf_counter
 from typing import Any, TypeVar
 
-from ._command import DONE, HELD, RUNNING, SUBMITTED, Command, behind
+from ._circles import OpenBlocks
+from ._command import DONE, HELD, RUNNING, SUBMITTED, Command
 from ._dispatch import Dispatcher
 from ._errors import DeviceLostError, InvalidObjectStateError
 from ._lanes import Crew
 from ._loop import Signal, interrupts, will_repeat
 
 T = TypeVar("T")
+AsyncFunction = Callable[..., Awaitable[Any]]
 
 GPU_SPIN = 2e-3  # seconds of polling before a task sleeps
 CPU_SPIN = 200e-6  # less on a CPU device, whose kernels need the core
@@ -37,8 +39,7 @@ class Waiter:
         self.was_interrupted = False  # whether Ctrl-C is what lost the context
         self.spin = CPU_SPIN
         self._movers = movers or Crew("no threads", 0)
-        # The `async with` maps and borrows that each task has open.
-        self.own_maps: dict[object, list[Command]] = {}
+        self.blocks = OpenBlocks()
         self._poller: object = None  # the one wait that polls between checkpoints, for all
         self._standing_by: dict[object, Signal] = {}  # waits that can take over from it
 
@@ -55,15 +56,26 @@ class Waiter:
                 deadline = perf_counter() + _TIGHT_SPIN
                 while command.state < goal and perf_counter() < deadline:
                     dispatcher.poll(lane)
-            if command.state < goal:
+            if command.hold is not None and command.state < goal and self.blocks.of_task:
+                await self._linger_in_a_block(command, goal, patience)
+            elif command.state < goal:
                 await self._linger(command, goal, patience)
+
+    async def _linger_in_a_block(
+        self, command: Command, goal: int, patience: Patience | None
+    ) -> None:
+        """Of the tasks in a circle, the last to begin its wait finds that it is one."""
+        self.refuse_if_stuck([command])
+        self.blocks.awaited[task := self.loop.task()] = command
+        try:
+            await self._linger(command, goal, patience)
+        finally:
+            del self.blocks.awaited[task]
 
     async def _linger(self, command: Command, goal: int, patience: Patience | None) -> None:
         """Poll for a while, or stand by while another task does; then rely on the watcher."""
         dispatcher, began = self.dispatcher, perf_counter()
         self.loop.check_running()
-        if command.state == HELD and self.own_maps:
-            self.refuse_own_map([command])
         signal = command.signal = command.signal or Signal(self.loop)
         ticket = object()
         try:
@@ -108,33 +120,47 @@ class Waiter:
         self, commands: Collection[Command], patience: Patience | None = None
     ) -> None:
         """Wait until all have ended. A checkpoint only if one has not."""
-        if self.own_maps:
-            self.refuse_own_map(commands)
+        self.refuse_if_stuck(commands)
         for command in reversed(tuple(commands)):
             if command.state < DONE:
                 await self.wait(command, DONE, patience)
 
-    def stuck_on_caller(self) -> set[Command]:
-        """Return the commands that cannot start before this task leaves one of its maps."""
-        maps = self.own_maps.get(self.loop.task()) if self.own_maps else None
-        if not maps:
-            return set()
+    async def wait_for_outcome(self, command: Command, goal: int = DONE) -> None:
+        """`wait`, for a caller who would raise the command's error."""
+        command.waiters += 1
+        try:
+            await self.wait(command, goal)
+        finally:
+            command.waiters -= 1
+
+    def stuck_on_caller(self, commands: Iterable[Command]) -> dict[Command, Command]:
+        """Return those that cannot end before this task leaves a map, each with the one ahead."""
+        if not self.blocks.of_task or (task := self.loop.task()) not in self.blocks.of_task:
+            return {}
         self.dispatcher.poll()
-        return behind([command for command in maps if command.state < DONE])
+        return self.blocks.stuck(task, commands)
 
-    def refuse_own_map(self, commands: Collection[Command]) -> None:
-        stuck = self.stuck_on_caller()
-        for command in commands if stuck else ():
-            if command in stuck:
-                raise self.own_map_error(command)
+    def refuse_if_stuck(self, commands: Iterable[Command]) -> None:
+        for command, culprit in self.stuck_on_caller(commands).items():
+            raise self.blocks.error(self.loop.task(), command, culprit)
 
-    def own_map_error(self, command: Command) -> InvalidObjectStateError:
-        maps = self.own_maps[self.loop.task()]
-        culprit = next((m for m in maps if command in behind([m])), maps[0])
-        return InvalidObjectStateError(
-            f"this task would wait for ever: {command.label} is held by {culprit.label}, "
-            "which the same task has open. Leave that `async with` block first"
-        )
+    def within_blocks(self) -> Callable[[AsyncFunction], AsyncFunction]:
+        """Return a decorator for tasks that the caller's open maps and borrows will wait for."""
+        blocks = self.blocks
+        tickets = tuple(blocks.of_task.get(self.loop.task(), ())) if blocks.of_task else ()
+
+        def decorate(fn: AsyncFunction) -> AsyncFunction:
+            @wraps(fn)
+            async def inside(*args: Any, **kwargs: Any) -> Any:
+                blocks.join(task := self.loop.task(), tickets)
+                try:
+                    return await fn(*args, **kwargs)
+                finally:
+                    blocks.leave(task)
+
+            return inside
+
+        return decorate if tickets else _as_it_is
 
     async def see_through(self, command: Command, *, must_report: bool = False) -> None:
         """Wait for the caller's own command, which must not outlive the call; raise its error.
@@ -144,7 +170,7 @@ class Waiter:
         leaves the cancellation to the next checkpoint.
         """
         try:
-            await self.wait(command)
+            await self.wait_for_outcome(command)
         except BaseException as interruption:
             if command.state == HELD and not command.vital:
                 self.dispatcher.withdraw(command)
@@ -190,6 +216,10 @@ class Waiter:
         return results.pop()
 
 
+def _as_it_is(fn: AsyncFunction) -> AsyncFunction:
+    return fn
+
+
 def raise_outcome(command: Command) -> None:
     """Raise the error of a command that failed or was withdrawn."""
     if command.failure is not None:
@@ -208,7 +238,7 @@ class Patience:
     When it runs out, the context is lost, which ends every command.
     """
 
-    __slots__ = ("_armed", "_deadline", "_reason", "_timeout", "_waiter")
+    __slots__ = ("_armed", "_deadline", "_reason", "_timeout", "_waiter", "on_ctrl_c")
 
     def __init__(self, waiter: Waiter) -> None:
         self._waiter = waiter
@@ -216,6 +246,7 @@ class Patience:
         self._reason = ""
         self._deadline = math.inf
         self._timeout = waiter.close_timeout
+        self.on_ctrl_c: Callable[[], None] | None = None
 
     def __enter__(self) -> Patience:
         return self
@@ -229,6 +260,10 @@ class Patience:
     @property
     def has_timeout(self) -> bool:
         return self._timeout is not None
+
+    @property
+    def met_ctrl_c(self) -> bool:
+        return self._reason == _CTRL_C
 
     def arm(self) -> None:
         """Start the clock. Put off until a task sleeps, since most teardowns never do."""
@@ -252,6 +287,8 @@ class Patience:
         self.arm()
         if self._reason != _CTRL_C:
             self._set(_GRACE, _CTRL_C)
+            if self.on_ctrl_c is not None:
+                self.on_ctrl_c()
 
     async def outlast(
         self, wait: Callable[[], Awaitable[None]], caught: BaseException | None

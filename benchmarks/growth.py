@@ -14,6 +14,7 @@ from time import perf_counter
 
 import numpy as np
 import trio
+import trio.testing
 
 from aclasync import Context, Scope, Tensor
 
@@ -72,6 +73,54 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
             scope.fill(shared, 0)
         check((await table.read()).sum() == n, "readers")
 
+    async def rows_then_wholes(scope: Scope, n: int) -> None:
+        table = await scope.empty((n // 2, 1), np.int32)
+        copy = await scope.empty(table.shape, table.dtype)
+        async with _held(scope, table):
+            for row in range(n // 2):
+                scope.fill(table[row], row)
+            for _ in range(n // 2):
+                scope.copyto(copy, table)
+        check(np.array_equal((await copy.read())[:, 0], np.arange(n // 2)), "rows, then wholes")
+
+    async def finishes(scope: Scope, n: int) -> None:
+        total = await scope.zeros(1, np.int32)
+
+        async def fill_and_finish() -> None:
+            scope.fill(total, 5)
+            await scope.finish()
+
+        async with trio.open_nursery() as nursery, _held(scope, total):
+            for _ in range(n):
+                nursery.start_soon(fill_and_finish)
+            await trio.lowlevel.checkpoint()
+        check(await total.read() == 5, "finishes")
+
+    async def cancelled_scopes(scope: Scope, n: int) -> None:
+        total = await scope.zeros(1, np.int32)
+
+        async def job() -> None:
+            async with scope.open_scope() as child:
+                await child.fill(total, 5)
+
+        async with total.map("r"), trio.open_nursery() as nursery:
+            for _ in range(n // 5):
+                nursery.start_soon(job)
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+        check(await total.read() == 0, "cancelled scopes")
+
+    async def reservations(scope: Scope, n: int) -> None:
+        async def job(parent: Scope, children: int) -> None:
+            async with parent.open_scope(reserve=64) as child:
+                for _ in range(children):
+                    child.start_soon(job, child, 0)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(n // 5):
+                nursery.start_soon(job, scope, 2)
+        check(rig.ctx.statistics().bytes_reserved == 0, "nested reservations")
+
     def each(
         work: Callable[[Scope, int], Awaitable[None]], n: int, *, collect: bool = True
     ) -> Contestant:
@@ -91,6 +140,10 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
         "views of one tensor": views,
         "readers of one tensor": readers,
         "live tensors": tensors,
+        "writes of rows, then readers of the whole": rows_then_wholes,
+        "tasks in finish()": finishes,
+        "a fifth as many scopes, cancelled behind a map": cancelled_scopes,
+        "a fifth as many nested reservations": reservations,
     }.items():
         sizes = {"5,000": each(work, 5_000), "50,000": each(work, 50_000)}
         sizes["50,000, collector off"] = each(work, 50_000, collect=False)

@@ -35,11 +35,15 @@ class Mutant(NamedTuple):
 # For each module: the bug, the text that it replaces, and what it puts there.
 _BUGS = {
     "_hazards.py": [
-        ("missing edge from the last writer", "found.append(writer)", "pass"),
-        ("missing edge from readers", "earlier.append(command)", "pass"),
-        ("a cut forgets the readers", "self._readers[index - 1].copy()", "[]"),
-        ("a sweep forgets the readers", "[r for r in earlier if r.state < DONE]", "[]"),
-        ("disjoint views conflict", "if hi - lo == self._size or self.coarse:", "if True:"),
+        ("missing edge from the last writer", "found.append(self.writer)", "pass"),
+        ("missing edge from readers", "self.readers.append(command)", "pass"),
+        ("a split forgets the uses", "self.record(command, lo, hi, writes)", "pass"),
+        (
+            "a sweep forgets the readers",
+            "[reader for reader in self.readers if reader.state < DONE]",
+            "[]",
+        ),
+        ("disjoint views conflict", "if a < hi and lo < b and (writes or wrote)", "if True"),
         ("devices share parts of a buffer", "self.coarse = coarse", "self.coarse = False"),
         ("a repair mends the bytes after it", "if hi < last[1]:", "if False:"),
     ],
@@ -56,9 +60,15 @@ _BUGS = {
     ],
     "_order.py": [
         ("wait_for is ignored", "if other.state < DONE]", "if False]"),
-        ("no new edges after a withdrawal", "if command in orphans:", "if False:"),
+        ("no new edges after a withdrawal", "conflicting(dependant, heirs)", "()"),
+        ("a cut-short result stays valid", "if spoiled:", "if False:"),
     ],
-    "_command.py": [
+    "_graph.py": [
+        ("a withdrawn writer hides earlier commands", "elif other.heirs:", "elif False:"),
+    ],
+    "_withdrawal.py": [
+        ("a needed command is withdrawn", "_is_needed(command, verdicts)\n", "False\n"),
+        ("earlier contents are lost", "not is_begun and _has_contents(storage, command)", "False"),
         ("a need behind another writer is missed", "if storage.hazards.coarse:", "if False:"),
     ],
     "_failures.py": [
@@ -69,7 +79,7 @@ _BUGS = {
             "WRITES",
         ),
         ("a failed event can be followed", "if other.state == FAILED and", "if False and"),
-        ("a pending repair is overlooked", "how & REPLACES and", "False and"),
+        ("a pending repair is overlooked", " and not is_being_written(storage, lo, hi)", ""),
     ],
     "_resource.py": [
         (
@@ -88,8 +98,8 @@ _BUGS = {
     ],
     "_teardown.py": [
         ("the oldest closes first", "for life in reversed(lives):", "for life in lives:"),
-        ("a needed command is withdrawn", " and not command.is_needed()", ""),
-        ("nothing is withdrawn", "_withdraw(runtime, _own_commands(runtime, lives))", "pass"),
+        ("nothing is withdrawn", "_withdraw_all_but_lasting(runtime, owner, lives)", "pass"),
+        ("a lasting write is withdrawn", "bool(lasting_writes(command, owner))", "False"),
         ("a normal end withdraws", "if not early:", "if False:"),
         ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
         ("a scope hides a failure", "errors.append(error)", "pass"),
@@ -121,17 +131,17 @@ _BUGS = {
     "_pool.py": [
         (
             "the pool does not count",
-            "(excess := self.total + nbytes",
-            "(excess := self.in_use + nbytes",
+            "(excess := self.total + sum(sizes)",
+            "(excess := self.in_use + sum(sizes)",
         ),
         ("a kept map's memory is reused", "elif block.leases:", "elif False:"),
         (
             "reservations do not protect",
-            "if account.room() < nbytes:",
-            "if self.in_use + nbytes > self.root.reserved:",
+            "if account.room() < sum(sizes):",
+            "if self.in_use + sum(sizes) > self.root.reserved:",
         ),
     ],
-    "_runtime.py": [
+    "_allocator.py": [
         ("no wait for closing tensors", "return missing <= 0", "return False"),
     ],
     "_launch.py": [
@@ -144,17 +154,29 @@ _BUGS = {
     ],
     "_steps.py": [
         ("steps are not chained", "step(queue, [event])", "step(queue, None)"),
-        ("temporary copies leak", "pool.give_scratch(blocks)", "pass"),
+        ("temporary copies leak", "allocator.cancel(request)", "pass"),
     ],
     "_access.py": [
         ("a map is not written back", "is_copy = self._writes and", "is_copy = False and"),
         ("a borrow is not copied back", "steps.append(self._copy(back=True))", "pass"),
     ],
+    "_loan.py": [
+        ("a borrow ignores other queues", "if other is not queue:", "if False:"),
+        ("a kept slice's memory is reused", "self._leases.add(self)", "pass"),
+    ],
+    "_stream.py": [
+        ("a buffer is refilled under an item", " and self._refills.may_advance()", ""),
+        (
+            "undelivered results stay open",
+            "self._window.pop().discard_result()",
+            "self._window.pop()",
+        ),
+    ],
     "_transfer.py": [
         (
             "a staging block is reused early",
-            "command.then = unstage",
-            "command.then = unstage; self.staging.give_small(block)",
+            "command.then = lambda command: self.staging.give_small(block)",
+            "self.staging.give_small(block)",
         ),
     ],
     "_waiting.py": [

@@ -1,11 +1,13 @@
 """``fill`` and ``copyto``."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from aclasync import InvalidArgumentError
 
 from .kit import MIB, TARGETS, assert_holds, noise, one_context, ramp, refused
+from .support import DEVICE
 
 anyio_backend, root, scope = one_context(*TARGETS)
 
@@ -124,3 +126,23 @@ async def test_copyto_converts_nothing(root, scope, shape, dtype):
         scope.copyto(target, source)
     assert f"{shape} of {source.dtype}" in str(caught.value)
     assert "(2, 3) of int32" in str(caught.value)
+
+
+@pytest.mark.skipif(
+    DEVICE.type & cl.device_type.CPU or DEVICE.max_mem_alloc_size < 9 << 30,
+    reason="it needs a GPU with room for buffers of over 4 GiB",
+)
+@pytest.mark.parametrize(("count", "dtype"), [(2**32 + 3, "u1"), (2**31 + 3, "u2")])
+async def test_fills_and_copies_past_4_gib_reach_every_byte(scope, count, dtype):
+    async def assert_all(tensor, value):
+        array = await tensor.read()
+        assert array.min() == array.max() == value
+
+    tensor = await scope.empty(count, dtype)
+    scope.fill(tensor, 201)
+    await assert_all(tensor, 201)
+    copy = await scope.empty(count, dtype)
+    scope.copyto(copy, tensor)
+    await assert_all(copy, 201)
+    await tensor.aclose()  # its memory is the next to be used
+    await assert_all(await scope.zeros(count, dtype), 0)

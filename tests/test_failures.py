@@ -1,11 +1,14 @@
 """No failure is silent: invalid tensors, unseen errors, on_error, and a lost device."""
 
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
+import aclasync
 from aclasync import Context, DeviceError, InvalidObjectStateError
+from aclasync._runtime import MAX_UNSEEN
 
 from .scenes import (
     SOURCE,
@@ -287,3 +290,42 @@ async def test_a_loss_that_nobody_saw_is_raised_when_the_context_ends(monkeypatc
             ctx.fill(tensor, 2)
     assert caught.value.code == ILLEGAL_ACCESS
     assert tensor.closed
+
+
+async def test_a_failure_that_nobody_awaits_is_logged_at_once_and_lets_go_of_its_arrays(
+    any_options, caplog
+):
+    arrays = []
+
+    def fail(array):
+        arrays.append(weakref.ref(array.base))
+        try:
+            explode(array)
+        except Boom as error:
+            raise KeyError from error
+
+    with pytest.raises(KeyError) as caught:
+        async with Context(**any_options) as ctx:
+            async with ctx.open_scope() as scope:
+                ctx.run_host(fail, reads=[await ints(scope, 1)])
+            assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+            assert "host task fail failed" in caplog.text
+            await until(lambda: arrays[0]() is None)
+    assert "fail" in [entry.name for entry in caught.traceback]
+
+
+async def test_a_failure_that_is_awaited_is_not_logged(any_ctx, caplog):
+    with pytest.raises(Boom):
+        await any_ctx.run_host(explode)
+    with pytest.raises(Boom):
+        await aclasync.wait(any_ctx.run_host(nothing), any_ctx.run_host(explode))
+    assert not caplog.records
+
+
+async def test_a_scope_keeps_only_so_many_unseen_failures(caplog):
+    with pytest.raises(Boom) as caught:
+        async with Context("cpu") as ctx:
+            for _ in range(MAX_UNSEEN + 50):
+                ctx.run_host(explode)
+    assert len(caplog.records) == MAX_UNSEEN + 50
+    assert f"met {MAX_UNSEEN - 21} more errors" in notes(caught.value)

@@ -13,6 +13,7 @@ from aclasync import (
     LeakError,
     OutOfMemoryError,
     _pool,
+    _steps,
 )
 
 from .fake import SOURCE, fake_driver
@@ -213,7 +214,7 @@ async def test_opening_a_context_leaves_the_loop_free(fake):
 async def test_commands_behind_the_gate_are_withdrawn_with_their_scope(gpu):
     async with gpu.stalled():
         async with gpu.ctx.open_scope() as scope:
-            event = gpu.bump(gpu.x, queue=scope)
+            event = gpu.bump(await scope.empty(START.shape, START.dtype), queue=scope)
             scope.start_soon(gpu.x[:8].write, START[8:16])
             scope.cancel_scope.cancel()
         with anyio.CancelScope() as timeout:
@@ -541,3 +542,25 @@ async def test_a_stream_spreads_over_the_devices(gpu):
     async with gpu.ctx.stream(item, range(8), depth=4) as results:
         assert [result async for result in results] == list(range(3, 11))
     assert {device for name, device in gpu.fake.ran if name == "bump"} == {0, 1}
+
+
+@pytest.mark.parametrize("written", ["outer", "inner"])
+async def test_a_borrow_waits_for_the_queues_of_those_that_were_open_with_it(gpu, written):
+    async with gpu.ctx.open_scope() as job:
+        own = await job.zeros(4, np.uint32)
+        outer, inner = (gpu.x, own) if written == "outer" else (own, gpu.x)
+        async with outer.borrow() as first, inner.borrow() as second:
+            ours, theirs = (first, second) if written == "outer" else (second, first)
+            ours.fill_on(theirs.queue, 5)
+            gpu.bump(gpu.x)
+    assert await equals(gpu.x, np.full(256, 16, np.uint32))
+
+
+@pytest.mark.parametrize("nbytes", [1024, 4096, 4099])
+async def test_a_large_fill_is_split(gpu, monkeypatch, nbytes):
+    monkeypatch.setattr(_steps, "LARGEST_FILL", 1024)
+    tensor = await gpu.ctx.zeros(nbytes, np.uint8)
+    assert not (await tensor.read()).any()
+    gpu.ctx.fill(tensor, 7)
+    assert set(await tensor.read()) == {7}
+    assert gpu.fake.calls.count("fill") == 2 * -(-nbytes // 1024)

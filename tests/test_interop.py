@@ -203,3 +203,49 @@ async def test_borrow_with_silx(ctx):
     async with source.borrow("r") as given, target.borrow("w") as result:
         convolve(given, output=result)
     await assert_holds(target, ndimage.convolve1d(signal, weights))
+
+
+@pytest.mark.parametrize("row", [0, 1], ids=["aligned", "misaligned"])
+@pytest.mark.parametrize("kept", ["buffer", "slice"])
+async def test_what_a_library_keeps_of_a_borrow_reaches_no_other_tensor(device_ctx, kept, row):
+    async with device_ctx.open_scope() as scope:
+        tensor = await scope.zeros((2, 3), np.int32)
+        async with tensor[row].borrow() as array:
+            queue, thing = array.queue, array.data if kept == "buffer" else array[:2]
+    others = [await device_ctx.upload(ramp(size)) for size in (6, 3)]
+    buffer = thing if kept == "buffer" else thing.base_data
+    cl.enqueue_fill_buffer(queue, buffer, np.int32(-1), 0, 8).wait()
+    for other in others:
+        await assert_holds(other, ramp(other.size))
+
+
+async def test_work_that_outlasts_a_kept_buffer_reaches_no_other_tensor(device_ctx):
+    tensor, signal = await device_ctx.zeros(4, np.int32), cl.UserEvent(device_ctx.cl_context)
+    async with tensor.borrow() as array:
+        queue, buffer = array.queue, array.data
+    late = cl.enqueue_fill_buffer(queue, buffer, np.int32(-1), 0, 16, wait_for=[signal])
+    try:
+        del buffer
+        await tensor.aclose()
+        other = await device_ctx.upload(ramp(4))
+    finally:
+        signal.set_status(cl.command_execution_status.COMPLETE)
+    await aclasync.wait(late)
+    await assert_holds(other, ramp(4))
+
+
+async def test_a_borrow_that_leaves_nothing_behind_keeps_its_memory_in_the_pool(device_ctx):
+    tensor = await device_ctx.zeros(4, np.int32)
+    async with tensor.borrow() as array:
+        pointer = array.data.int_ptr
+    await tensor.aclose()
+    assert (await device_ctx.empty(4, np.int32)).cl_mem.int_ptr == pointer
+
+
+async def test_a_kept_cl_mem_reaches_no_other_tensor(device_ctx):
+    tensor = await device_ctx.zeros(4, np.int32)
+    buffer = tensor.cl_mem
+    await tensor.aclose()
+    other = await device_ctx.upload(ramp(4))
+    cl.enqueue_fill_buffer(device_ctx.cl_queue, buffer, np.int32(-1), 0, 16).wait()
+    await assert_holds(other, ramp(4))

@@ -139,7 +139,7 @@ async def test_a_write_that_times_out_lets_go_of_its_array_at_once(cpu_ctx):
 
 async def test_a_context_closes_though_the_driver_never_lets_go_of_it(monkeypatch, caplog):
     """As NVIDIA does if a user event was dropped without being set."""
-    exits, release = [], Handle.release
+    release = Handle.release
 
     def stuck_release(handle):
         if handle.kind == "Context":
@@ -148,10 +148,9 @@ async def test_a_context_closes_though_the_driver_never_lets_go_of_it(monkeypatc
 
     monkeypatch.setattr(Handle, "release", stuck_release)
     monkeypatch.setattr(driver, "_LAST_RELEASE_SECONDS", 0)
-    monkeypatch.setattr(driver, "skip_drivers_at_exit", lambda: exits.append(None))
     with Gate() as gate:
         async with Context() as ctx:
             await ctx.zeros(4, np.uint8)
         await until(gate.entered.is_set)
-    assert (ctx.statistics().bytes_pooled, exits) == (0, [None])
+    assert ctx.statistics().bytes_pooled == 0
     assert "UserEvent" in caplog.text

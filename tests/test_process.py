@@ -269,6 +269,124 @@ def test_close_timeout_ends_the_process_unattended(work):
     assert "close_timeout=0.05" in output(code, lost=True, WORK=work)[0]
 
 
+@pytest.mark.parametrize("place", ["main task", "child task"])
+@pytest.mark.parametrize("when", ["in the block", "in the teardown"])
+def test_ctrl_c_withdraws_writes_to_a_parents_tensor_too(loop, place, when):
+    code = """
+        gate = threading.Event()
+
+        async def job(tensor):
+            async with ctx.open_scope() as scope:
+                await scope.fill(tensor, 1)
+                scope.fill(tensor, 2, wait_for=[ctx.run_host(gate.wait)])
+                if WHEN == "in the teardown":
+                    ctrl_c(lambda: "closing" in repr(scope))
+                    scope.cancel_scope.cancel()
+                else:
+                    ctrl_c(lambda: True)
+                await anyio.sleep_forever()
+
+        async def main():
+            async with ctx:
+                tensor = await ctx.zeros(1, np.int32)
+                try:
+                    if PLACE == "main task":
+                        await job(tensor)
+                    async with anyio.create_task_group() as tasks:
+                        tasks.start_soon(job, tensor)
+                finally:
+                    gate.set()
+                    try:
+                        ctx.copyto(tensor, tensor)
+                    except aclasync.InvalidObjectStateError as error:
+                        print("invalid" in str(error))
+
+        ctx = Context()
+        run(main)
+    """
+    assert output(code, loop, PLACE=place, WHEN=when) == ["True", "KeyboardInterrupt"]
+
+
+@pytest.mark.parametrize("ending", ["normal", "cancelled"])
+@pytest.mark.parametrize("handler", ["signal.signal", "the loop's"])
+def test_a_sigint_that_the_program_handles_changes_nothing(loop, handler, ending):
+    code = """
+        from aclasync import _waiting
+
+        _waiting._GRACE = 0
+        gate, caught = threading.Event(), []
+
+        async def listen(task_status):
+            if HANDLER == "signal.signal":
+                signal.signal(signal.SIGINT, lambda *args: caught.append(None))
+                task_status.started()
+                while not caught:
+                    await anyio.sleep(0.001)
+            else:
+                with anyio.open_signal_receiver(signal.SIGINT) as signals:
+                    task_status.started()
+                    await anext(signals)
+            await anyio.wait_all_tasks_blocked()
+            gate.set()
+
+        async def main():
+            async with Context() as ctx:
+                tensor = await ctx.zeros(1, np.int32)
+                await ctx.start(listen)
+                async with ctx.open_scope() as scope:
+                    scope.fill(tensor, 2, wait_for=[scope.run_host(gate.wait)])
+                    ctrl_c(lambda: "closing" in repr(scope))
+                    if ENDING == "cancelled":
+                        scope.cancel_scope.cancel()
+                print(await tensor.read())
+
+        run(main)
+    """
+    assert output(code, loop, HANDLER=handler, ENDING=ending) == ["[2]"]
+
+
+@pytest.mark.parametrize("work", ["host task", pytest.param("kernel", marks=on_a_cpu_only)])
+def test_other_libraries_output_is_kept_after_close_timeout(work, tmp_path):
+    code = """
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"data", ctypes.c_void_p(libc.fopen(FILE.encode(), b"w")))
+        if WORK == "host task":
+            libc.__cxa_atexit(libc.unlink, ctypes.c_char_p(MARK := f"{FILE}.mark".encode()), None)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(MARK))
+            open(MARK, "w").close()
+
+        async def main():
+            async with Context(close_timeout=0.05) as ctx:
+                await start_endless_work(ctx, WORK)
+
+        run(main)
+    """
+    output(code, lost=True, WORK=work, FILE=str(tmp_path / "log"))
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"log": "data"}
+
+
+def test_runaway_recursion_through_scopes_is_raised_and_everything_closes(loop):
+    code = """
+        async def deep(scope):
+            async with scope.open_scope() as child:
+                child.fill(await child.zeros(1, np.int32), 1)
+                await deep(child)
+
+        async def main():
+            async with ctx:
+                await deep(ctx)
+
+        ctx = Context()
+        run(main)
+        print(ctx.closed, ctx.refcount)
+    """
+    error, state = output(code, loop)
+    assert (error.split()[0], state) == ("RecursionError", "True 0")
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("ending", ["return", "exit"])
 def test_exit_straight_after_a_first_launch(loop, ending, tmp_path, request):

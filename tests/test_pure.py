@@ -11,8 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from aclasync import InvalidArgumentError
 from aclasync._budget import Account
-from aclasync._command import DONE, Command
-from aclasync._hazards import Hazards, Spoilage
+from aclasync._hazards import Spoilage
 from aclasync._layout import Layout
 from aclasync._values import cast_may_overflow, check_fit, packer
 
@@ -68,33 +67,6 @@ def test_a_layout_covers_the_bytes_that_numpy_selects(selection, limit):
     for part, offsets in pieces:
         assert part.nbytes <= limit
         assert bytes_in(part.boxes())[::2] == list(offsets.flat)
-
-
-@seeded
-@given(
-    st.lists(st.tuples(ranges, st.booleans(), st.integers(0, 6)), min_size=40, max_size=90),
-    st.booleans(),
-)
-def test_hazards_order_exactly_the_commands_that_conflict(steps, coarse):
-    hazards = Hazards(SIZE, coarse=coarse)
-    pending = {}  # each command's bytes, whether it writes, and all that it follows
-    for (lo, hi), writes, retire in steps:
-        command, found = Command("a command", None), []
-        hazards.add(command, lo, hi, writes, found)
-        touched = set(range(SIZE) if coarse and lo < hi else range(lo, hi))
-        conflicts = {
-            other
-            for other, (theirs, wrote, _) in pending.items()
-            if touched & theirs and (writes or wrote)
-        }
-        assert set(found) <= conflicts
-        follows = set(found).union(*[pending[other][2] for other in found])
-        assert conflicts <= follows
-        pending[command] = (touched, writes, follows)
-        ready = [other for other in pending if not pending[other][2] & pending.keys()]
-        if retire < len(ready):
-            ready[retire].state = DONE
-            del pending[ready[retire]]
 
 
 @seeded

@@ -1,6 +1,7 @@
 """Making tensors: shapes, dtypes, and what is refused."""
 
 import copy
+import operator
 import pickle
 
 import numpy as np
@@ -129,3 +130,23 @@ async def test_a_tensor_is_not_mistaken_for_a_host_array(scope):
         with pytest.raises(InvalidArgumentError, match="weights"):
             misuse(tensor)
     assert all(part in repr(tensor) for part in ("weights", "(2, 3)", "int32"))
+
+
+async def test_truth_and_comparison_with_values_are_errors_that_say_to_read(scope):
+    tensor, other = await scope.zeros((), np.int32), await scope.zeros(2, np.int32)
+    for array in (tensor, other[0], other.region[:1]):
+        with pytest.raises(InvalidArgumentError, match=r"read\(\)"):
+            bool(array)
+        for value in (0, 0.0, False, np.int32(0), np.zeros(2), [0]):
+            for compare in (operator.eq, operator.ne):
+                with pytest.raises(InvalidArgumentError, match=r"read\(\)"):
+                    compare(array, value)
+                with pytest.raises(InvalidArgumentError, match=r"read\(\)"):
+                    compare(value, array)
+
+
+async def test_tensors_compare_and_hash_by_identity(scope):
+    tensor, other = await scope.zeros(2, np.int32), await scope.zeros(2, np.int32)
+    assert [None, "a", other, tensor].index(tensor) == 3
+    assert tensor != other
+    assert len({tensor, other, tensor}) == 2

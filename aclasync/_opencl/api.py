@@ -8,10 +8,11 @@ that users see.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -162,12 +163,15 @@ def keep_for_ever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-@functools.cache
-def skip_drivers_at_exit() -> None:
-    """Have the process end as soon as Python has: Intel's exit handler waits for every kernel."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc calls the last of these first, with the exit status
-        libc.on_exit(libc._exit, None)
+def skip_exit_handlers_if(is_stuck: Callable[[], bool]) -> None:
+    """Have the process end as soon as Python has, if ``is_stuck()`` by then."""
+
+    @atexit.register
+    def skip() -> None:
+        libc = ctypes.CDLL(None)
+        if is_stuck() and hasattr(libc, "on_exit"):
+            libc.fflush(None)  # other libraries' buffered output, which `_exit` would drop
+            libc.on_exit(libc._exit, None)  # glibc calls the last one first, with the exit status
 
 
 @functools.cache

@@ -35,7 +35,7 @@ from .api import (
     failure,
     keep_gil_in_all_calls,
     pointers,
-    skip_drivers_at_exit,
+    skip_exit_handlers_if,
 )
 from .foreign import flush_foreign
 from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
@@ -168,9 +168,17 @@ class ClDriver:
         last.join(_LAST_RELEASE_SECONDS)
         if last.is_alive():
             _log.warning("the driver keeps the empty context; was a pyopencl.UserEvent never set?")
-            skip_drivers_at_exit()
         if errors:
             raise errors[0]
+
+    def abandon(self, events: Sequence[Any]) -> None:
+        def is_running() -> bool:
+            with contextlib.suppress(AclError):
+                return not all(map(self.is_done, events))
+            return False
+
+        if "Intel" in self._cl_devices[0].platform.name:  # its exit handler waits for every kernel
+            skip_exit_handlers_if(is_running)
 
     # Memory
 
@@ -404,20 +412,23 @@ class ClDriver:
         handle = self._own(Handle("CommandQueue", queue.int_ptr, queue, device))
         return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
 
-    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> Any:
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object) -> Any:
         import pyopencl.array  # noqa: F401  (slow, and few programs need it)
 
         self._has_lent = True
-        if isinstance(window.memory, ClMemory):
-            window.memory.prune()
-        data = self._export_window(window) if window.nbytes else None
+        data = None
+        if window.nbytes:
+            memory: Any = window.memory
+            memory.prune()
+            data = cl.MemoryObject.from_int_ptr(self._export_window(window).int_ptr)
+            data.aclasync_lease = lease
         return cl.array.Array(queue.export(), shape, dtype, data=data)
 
-    def disarm(self, array: Any) -> list[Any]:
-        events = list(array.events)
+    def disarm(self, array: Any) -> tuple[list[Any], Any]:
+        events, buffer = list(array.events), array.base_data
         array.base_data = array.queue = array.context = None
         array.events.clear()
-        return events
+        return events, buffer
 
     def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
         for event in events:

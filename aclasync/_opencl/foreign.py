@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from typing import Any
 
@@ -12,6 +13,11 @@ from .api import cl, failure
 
 def is_event(thing: Any) -> bool:
     return isinstance(thing, cl.Event)
+
+
+def is_array(thing: Any) -> bool:
+    module = sys.modules.get("pyopencl.array")  # which is slow to import
+    return module is not None and isinstance(thing, module.Array)
 
 
 def is_same(thing: Any, ours: Any) -> bool:

@@ -235,6 +235,9 @@ class FakeDriver:
             self.objects.clear()
             self.fake.count("close")
 
+    def abandon(self, events):
+        """Nothing of the fake's keeps a process from exiting."""
+
     # Commands
 
     def _enqueue(self, call, name, queue, after, work, touches, uses=()):
@@ -407,12 +410,12 @@ class FakeDriver:
 
     share_queue = share_buffer
 
-    def lend(self, window, shape, dtype, queue):
+    def lend(self, window, shape, dtype, queue, lease):
         with self._slow("lend"):
             self._check_gate("lend", threading.current_thread())
             self._check_alive("lend", queue, *[window.memory] if window.nbytes else [])
             self.fake.count("lend")
-            return Lent(self, window, dtype, queue)
+            return Lent(self, window, dtype, queue, lease)
 
     def fill_for_user(self, window, pattern, queue):
         with self.fake.changed:
@@ -421,5 +424,5 @@ class FakeDriver:
             return self._event("user", "fill", queue, None, *filling)
 
     def disarm(self, array):
-        array.queue = None
-        return array.events
+        buffer, array.queue, array.base_data = array.base_data, None, None
+        return array.events, buffer

@@ -70,7 +70,8 @@ class FakeEvent:
 class Lent:
     """Stands in for the ``pyopencl.array.Array`` of a borrow."""
 
-    def __init__(self, driver, window, dtype, queue):
+    def __init__(self, driver, window, dtype, queue, lease):
+        self.base_data = lease
         self.events = []
         self.queue = queue
         self._driver = driver
@@ -78,8 +79,11 @@ class Lent:
         self._dtype = dtype
 
     def fill(self, value):
+        self.events.append(self.fill_on(self.queue, value))
+
+    def fill_on(self, queue, value):
         pattern = np.array(value, self._dtype).tobytes()
-        self.events.append(self._driver.fill_for_user(self._window, pattern, self.queue))
+        return self._driver.fill_for_user(self._window, pattern, queue)
 
 
 def lies_within(inner, outer):

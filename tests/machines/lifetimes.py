@@ -1,7 +1,9 @@
 """Rules that open and end scopes, and that make, hold, move and close resources."""
 
 import contextlib
+import functools
 
+import anyio.lowlevel
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -93,12 +95,13 @@ class Resources(Scopes):
             world.add("tensor", await scope.real.empty(shape, "u4", allocate=False), scope)
         elif how == "upload":
             await self._charge(scope, rows * ROW_BYTES, lambda: self.add_tensor(scope, rows))
-        elif real := await self._charge(
-            scope, rows * ROW_BYTES, lambda: scope.real.zeros(shape, "u4")
-        ):
-            world.add(
-                "tensor", real, scope, memory=Memory(np.zeros(shape, "u4")), charged=real.nbytes
+        else:
+            real = await self._charge(
+                scope, rows * ROW_BYTES, lambda: scope.real.zeros(shape, "u4")
             )
+            if real is not None:
+                memory = Memory(np.zeros(shape, "u4"), scope)
+                world.add("tensor", real, scope, memory=memory, charged=real.nbytes)
 
     @step(scope=picks, how=st.sampled_from(["allocate", "import an array", "import a buffer"]))
     async def give_memory(self, scope, how):
@@ -130,7 +133,8 @@ class Resources(Scopes):
             if not await self._charge(tensor.scope, real.nbytes, allocate):
                 return
             tensor.charged = real.nbytes
-        tensor.memory = Memory(contents)
+        tensor.is_imported = not tensor.charged
+        tensor.memory = Memory(contents, tensor.scope if tensor.charged else None)
 
     @step(
         scope=picks,
@@ -155,27 +159,34 @@ class Resources(Scopes):
             elif then:
                 tensor.state = DOOMED
                 await tensor.real.aclose()
-        elif real := await self._charge(
-            scope, rows * ROW_BYTES, lambda: scope.real.image((rows, WIDTH), "u4")
-        ):
-            await real.write(contents := numbers(real.shape, world.serial()))
-            world.add("image", real, scope, memory=Memory(contents), charged=real.nbytes)
+        else:
+            make = functools.partial(scope.real.image, (rows, WIDTH), "u4")
+            if (real := await self._charge(scope, rows * ROW_BYTES, make)) is not None:
+                await real.write(contents := numbers(real.shape, world.serial()))
+                world.add("image", real, scope, memory=Memory(contents, scope), charged=real.nbytes)
         if not self.usable("sampler"):
             world.add("sampler", await scope.real.sampler(normalized=False), scope)
 
-    @step(scope=picks, rows=rows, mapped=st.booleans())
-    async def close_a_tensor_and_make_its_like(self, scope, rows, mapped):
+    @step(scope=picks, rows=rows, kept=st.sampled_from([None, "map", "borrow"]))
+    async def close_a_tensor_and_make_its_like(self, scope, rows, kept):
         """The second may get the memory of the first, unless an array still shows that."""
         scope = pick(self.scopes(), scope)
         if scope.room() < rows * ROW_BYTES or self.world.line or len(self.arrays()) >= _MAX_ARRAYS:
             return
-        first = await self.add_tensor(scope, rows)
-        if mapped:
+        first, slice_ = await self.add_tensor(scope, rows), None
+        if kept == "map":
             async with first.real.map("r") as array:
                 first.kept.append(array[1:])
+        elif kept == "borrow" and self.has_pyopencl:
+            async with first.real.borrow("r") as array:
+                slice_ = array[:1]
         first.state = DOOMED
         await first.real.aclose()
-        await self.add_tensor(scope, rows)
+        second = await self.add_tensor(scope, rows)
+        if slice_ is not None:
+            self.fill_as_a_library(slice_, 0xDEAD, slice_.queue)
+            slice_.queue.finish()
+            await self.audit(second)
 
     @step(scope=picks)
     async def make_program(self, scope):
@@ -316,25 +327,43 @@ class Budget(Resources):
         sizes=st.lists(st.sampled_from([1, 2, 3, None]), max_size=5),
         depth=st.integers(1, 4),
         taken=st.integers(1, 6),
+        buffers=st.sampled_from([None, 1, 2]),
+        adopts=st.booleans(),
     )
-    async def stream(self, scope, sizes, depth, taken):
-        """An item of no size fails. Only the first ``taken`` results are consumed."""
+    async def stream(self, scope, sizes, depth, taken, buffers, adopts):
+        """An item of no size fails. Only the first ``taken`` results are consumed.
+
+        The input may refill a few ``buffers``. Whatever an item adopts is the stream's to close,
+        unless it was delivered: `World.settle` counts the resources that are left.
+        """
         await self.world.settle()
         scope = pick(self.scopes(), scope)
-        if scope.room() < 3 * ROW_BYTES:
+        if scope.room() < 3 * ROW_BYTES * (depth + 1 if adopts else 1):
             return
 
-        async def work(child, rows):
-            tensor = await child.upload(numbers((rows or 1, WIDTH), rows or 0))
-            child.fill(tensor[0, :3], 7)
-            if rows is None:
-                raise Boom
-            return await tensor.read()
+        def items():
+            ring = [np.empty((3, WIDTH), np.uint32) for _ in range(buffers or len(sizes))]
+            for index, rows in enumerate(sizes):
+                frame = ring[index % len(ring)][: rows or 1]
+                frame[...] = numbers(frame.shape, index)
+                yield rows, frame
 
-        async with scope.real.stream(work, sizes, depth=depth) as results:
-            for rows in sizes[:taken]:
+        async def work(child, item):
+            await anyio.lowlevel.checkpoint()
+            tensor = await child.upload(item[1])
+            child.fill(tensor[0, :3], 7)
+            if item[0] is None:
+                raise Boom
+            return scope.real.adopt(tensor) if adopts else await tensor.read()
+
+        async with scope.real.stream(work, items(), depth=depth) as results:
+            for index, rows in enumerate(sizes[:taken]):
                 with pytest.raises(Boom) if rows is None else contextlib.nullcontext():
                     result = await anext(results)
-                    expected = numbers((rows, WIDTH), rows)
+                    expected = numbers((rows, WIDTH), index)
                     expected[0, :3] = 7
-                    np.testing.assert_array_equal(result, expected)
+                    np.testing.assert_array_equal(
+                        await result.read() if adopts else result, expected
+                    )
+                    if adopts:
+                        await result.aclose()

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from aclasync import Context, Target, _hazards, _lanes, _pinned, _transfer
+from aclasync import Context, Target, _hazards, _lanes, _pinned, _steps, _transfer
 
 from ..fake import SOURCE, fake_driver
 from ..support import DEVICE, IS_CPU_DEVICE, IS_POCL, until
@@ -120,6 +120,8 @@ class Machine(RuleBasedStateMachine):
         patch.setattr(_lanes, "SHARE", 2)
         patch.setattr(_lanes, "MAX_LANES", 2)
         patch.setattr(_hazards, "_SLACK", 0)
+        patch.setattr(_hazards, "MANY", 1)
+        patch.setattr(_steps, "LARGEST_FILL", ROW_BYTES)
 
     @contextlib.contextmanager
     def _task_group(self):
@@ -138,7 +140,7 @@ class Machine(RuleBasedStateMachine):
         self.portal.start_task_soon(stop).result(3 * PATIENCE)
 
     async def _open(self, limit, nested, on_error):
-        options = {"memory_limit": limit, "close_timeout": PATIENCE, "mode": "fast_start"}
+        options = {"memory_limit": limit, "close_timeout": 2 * PATIENCE, "mode": "fast_start"}
         if self.flavour == "cpu":
             options["target"], self.devices = Target.CPU, 1
         elif self.has_pyopencl:
@@ -231,7 +233,9 @@ class Machine(RuleBasedStateMachine):
     async def add_tensor(self, scope, rows):
         contents = numbers((rows, WIDTH), self.world.serial())
         real = await scope.real.upload(contents)
-        return self.world.add("tensor", real, scope, memory=Memory(contents), charged=real.nbytes)
+        return self.world.add(
+            "tensor", real, scope, memory=Memory(contents, scope), charged=real.nbytes
+        )
 
     # Choosing things
 

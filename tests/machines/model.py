@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-READ, UPDATE, OVERWRITE = "read", "update", "overwrite"
+READ, UPDATE, OVERWRITE, PATCH = "read", "update", "overwrite", "patch"
 OPEN, ENDING, DRAINING, DOOMED, CLOSED = "open", "ending", "draining", "doomed", "closed"
 
 
@@ -70,6 +70,7 @@ class Resource:
     reported: bool = False  # as a leak
     backing: Resource | None = None
     memory: Memory | None = None
+    is_imported: bool = False
     imported: Any = None  # the array that it shares
     kept: list = field(default_factory=list)  # arrays that showed its bytes
 
@@ -95,7 +96,8 @@ class Resource:
 class Memory:
     """The contents of one allocation once every command called so far has run."""
 
-    def __init__(self, initial):
+    def __init__(self, initial, writer=None):
+        self.writer = writer  # the scope whose call gave it these contents
         self._initial = initial.ravel().copy()
         self.reset()
 
@@ -111,9 +113,14 @@ class Use:
         self.resource, self.memory, self.index = resource, resource.memory, index
         self.lo, self.hi = (int(index.min()), int(index.max()) + 1) if index.size else (0, 0)
         self.span = slice(self.lo, self.hi)
-        self.reads = mode != OVERWRITE
+        self.reads = mode in (READ, UPDATE)
         self.writes = mode != READ
         self.replaces = mode == OVERWRITE and index.size == self.hi - self.lo
+
+    def outlives(self, scope):
+        """Whether it is a write to something that is still there once ``scope`` has ended."""
+        base = self.resource.parts[-1]
+        return self.writes and self.index.size and (base.scope is not scope or base.is_imported)
 
     def overlaps(self, other, coarse=False):
         if self.memory is not other.memory or not (self.index.size and other.index.size):
@@ -132,6 +139,8 @@ class Op:
     after: list[Op] = field(default_factory=list)
     queue: Resource | None = None
     owner: Scope | None = None  # who reports its failure if nobody sees it
+    caller: Scope | None = None  # whose queue it was called on, or who then owned its operand
+    is_spoiler: bool = False  # it stands for a withdrawn write whose bytes become invalid
     broken: bool = False  # it fails of its own accord
     error: Exception | None = None  # with this error, if it is a host task
     scratch: int = 0  # the most temporary bytes that it may need
@@ -159,6 +168,10 @@ class Op:
     @property
     def fails(self):
         return self.doomed or self.broken
+
+    @property
+    def is_lasting(self):
+        return any(use.outlives(self.queue.scope) for use in self.uses)
 
     def conflicts(self, earlier, coarse):
         return earlier in self.after or any(
@@ -214,16 +227,48 @@ class History:
             self.pending.remove(op)
         self.replay(ops)
 
+    def spoil(self, withdrawn):
+        """Make invalid what these would have written, if their scope's other writes to it run."""
+        claimed = set()
+        for op in reversed(withdrawn):
+            scope, uses = op.queue.scope, []
+            for use in op.uses:
+                base, claim = use.resource.parts[-1], (scope, use.memory, use.lo, use.hi)
+                is_new = use.outlives(scope) and base.scope is not scope and claim not in claimed
+                if is_new and self._has_written(scope, use.memory, withdrawn):
+                    claimed.add(claim)
+                    uses.append(Use(base, use.index, PATCH))
+            if uses:
+                spoiler = Op(f"spoiler of {op.name}", uses, broken=True, is_spoiler=True)
+                self.ops.insert(self.ops.index(op), spoiler)
+                self.pending.insert(self.pending.index(op), spoiler)
+
+    def _has_written(self, scope, memory, withdrawn):
+        def is_by_scope(op):
+            if op in withdrawn or op.is_spoiler or (op in held and not op.queue):
+                return False
+            return op.queue.scope is scope if op in held else scope in op.caller.lineage()
+
+        held = self.held() | self.blockers()
+
+        writers = [
+            op
+            for op in self.ops
+            if any(use.memory is memory and use.writes and use.index.size for use in op.uses)
+        ]
+        is_maker = memory.writer is not None and scope in memory.writer.lineage()
+        return is_maker or any(map(is_by_scope, writers))
+
     def replay(self, gone=()):
         for memory in {use.memory for op in (*self.ops, *gone) for use in op.uses}:
             memory.reset()
         for op in self.ops:
             op.run()
 
-    def behind(self, blockers):
+    def behind(self, blockers, among=None):
         """Return the pending commands that cannot start until one of ``blockers`` has ended."""
         found, ahead = set(), []
-        for op in self.pending:
+        for op in self.pending if among is None else among:
             if any(op.conflicts(earlier, self.coarse) for earlier in ahead):
                 found.add(op)
             if op in found or op in blockers:
@@ -237,6 +282,11 @@ class History:
         """Return the commands that cannot start until the test releases something."""
         blockers = self.blockers()
         return self.behind(blockers) | {op for op in blockers if op.external}
+
+    def behind_a_hold(self, among, *, surely):
+        """Return the commands that wait for a map, a borrow or a user event."""
+        holds = {op for op in among if (op.is_map or op.external) and (op.release or not surely)}
+        return self.behind(holds, among) | {op for op in holds if op.external}
 
     def holding(self, *resources):
         return [op for op in self.pending if not op.holds.isdisjoint(resources)]

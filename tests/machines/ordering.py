@@ -58,7 +58,7 @@ class Commands(Machine):
     def submit(self, queue, op, call, follows=None, number=0):
         """Make the call, which is ``call(real_queue, wait_for=...)``."""
         world = self.world
-        op.queue, op.owner = queue, queue.scope
+        op.queue, op.owner, op.caller = queue, queue.scope, queue.scope
         op.holds.add(queue)
         wait_for = []
         if follows == "an event":
@@ -227,12 +227,39 @@ class Commands(Machine):
     async def _borrow(self, op, real, mode, k, leave):
         async with real.borrow(mode) as array:
             op.scratch = real.nbytes if op.uses[0].lo * 4 % self.alignment else 0
-            if mode != "r" and self.has_pyopencl:
-                buffer, pattern = array.base_data, np.uint32(k)
-                cl.enqueue_fill_buffer(array.queue, buffer, pattern, array.offset, array.nbytes)
-            elif mode != "r":
-                array.fill(k)
+            if mode != "r":
+                self.fill_as_a_library(array, k, array.queue)
             await _keep_open(op, leave)
+
+    def fill_as_a_library(self, array, value, queue):
+        """Enqueue a fill, and tell the array nothing of it."""
+        if self.has_pyopencl:
+            buffer, pattern = array.base_data, np.uint32(value)
+            cl.enqueue_fill_buffer(queue, buffer, pattern, array.offset, array.nbytes)
+        else:
+            array.fill_on(queue, value)
+
+    @step(outer=places, inner=places, burst=bursts)
+    async def borrow_two_at_once(self, outer, inner, burst):
+        """The inner one is written through the outer one's queue, which may be another scope's."""
+        world, history = self.world, self.world.history
+        await world.settle()
+        x, y = (self.operand(WIDTH, (n, 0), UPDATE, for_kernel=True) for n, _ in (outer, inner))
+        if not self.has_driver or x is None or x.use.memory is y.use.memory:
+            return
+        for part in (x, y):
+            if history.holding(*part.use.resource.parts) or part.use.memory.invalid.any():
+                return
+        k = world.serial()
+        async with x.real.borrow("r") as first:
+            async with y.real.borrow() as second:
+                self.fill_as_a_library(second, k, first.queue)
+            contents = await y.real.read()
+        assert (contents == k).all()
+        caller = y.use.resource.scope
+        history.add(Op("borrow", [y.use], lambda array: assign(array, k), caller=caller))
+        history.pending.pop()
+        self.call_all(burst)
 
     @step(number=picks, burst=st.lists(calls, max_size=2))
     async def release_a_holder(self, number, burst):
@@ -319,7 +346,8 @@ class Transfers(Commands):
         await until(lambda: task.done)
         assert task.error is None
         if not task.cancel_scope.cancelled_caught or np.array_equal(await target.real.read(), new):
-            history.add(Op("write", [target.use], lambda y: assign(y, new)))
+            caller = target.use.resource.scope
+            history.add(Op("write", [target.use], lambda y: assign(y, new), caller=caller))
             history.pending.pop()
         await self.start_read(self.operand(form, place, READ))
 

@@ -61,6 +61,8 @@ def state_of(event):
 
 
 def has_ended(op):
+    if op.is_spoiler:
+        return False  # nothing shows when it ends, so the model drops it once nothing holds it
     if op.event is None:
         return op.task.done
     return state_of(op.event) in ("done", "failed", "withdrawn")
@@ -147,7 +149,7 @@ class World:
         history = self.history
 
         async def run(task):
-            op.task = task
+            op.task, op.caller = task, op.uses[0].resource.scope
             await after_first_yield(call(), partial(history.add, op))
 
         def then(task):
@@ -193,22 +195,28 @@ class World:
 
     def _observe_withdrawals(self):
         history = self.history
-        for index, op in reversed(list(enumerate(history.pending))):
-            if op.queue is not None and op.queue.scope.early and not op.spared:
-                op.spared = any(
-                    later.may_need(op)
-                    and (later.spared or not later.queue or later.queue.scope is not op.queue.scope)
-                    for later in history.pending[index + 1 :]
-                )
+        early = [op for op in history.pending if op.queue is not None and op.queue.scope.early]
+        kept = [op for op in history.pending if op not in early or op.is_lasting]
+        stuck = history.behind_a_hold(kept, surely=True) if early else ()
+        for op in reversed(early):
+            op.spared |= (op.is_lasting and op not in stuck) or any(
+                later.may_need(op)
+                and (later.spared or not later.queue or later.queue.scope is not op.queue.scope)
+                for later in history.pending[history.pending.index(op) + 1 :]
+            )
         gone = [op for op in history.pending if op.event and state_of(op.event) == "withdrawn"]
         for op in gone:
             scope = op.queue.scope
             assert scope.state != OPEN, f"{op} was withdrawn from the open {scope}"
             assert scope.early or op in history.stuck(*scope.resources), f"{op} was withdrawn"
+            if op.is_lasting:
+                is_stuck = op in history.behind_a_hold(history.pending, surely=False)
+                assert is_stuck, f"{op} was withdrawn, though its result outlives {scope}"
             assert op.inputs is None, f"{op} was withdrawn after it had begun"
             reader = history.reader_of(op, gone)
             assert reader is None, f"{op} was withdrawn, though {reader} needs its result"
         if gone:
+            history.spoil(gone)
             history.withdraw(gone)
 
     def _observe_commands(self):
@@ -216,6 +224,8 @@ class World:
         history = self.history
         held = history.held()
         for op in tuple(history.pending):
+            if op.is_spoiler and op not in held:
+                history.pending.remove(op)
             if op.inputs is not None or op.granted:
                 assert op not in held, f"{op} began, though what it follows is held"
             if not has_ended(op):
@@ -254,7 +264,7 @@ class World:
         assert not self.images_of(resource), f"{resource} closed under an image"
         self._observe_choices()
         waiting = history.held() | history.maps(resource)
-        for op in history.holding(resource):
+        for op in [op for op in history.holding(resource) if not op.is_spoiler]:
             is_busy = not has_ended(op) if op.event else op in waiting and op.task.error is None
             assert not is_busy or has_been_cancelled(op), f"{resource} closed under {op}"
         if resource.state == OPEN:

@@ -27,6 +27,7 @@ class Lab:
         self.cl_contexts = []
         self.audited = False
         self.unreadable = None  # the error from reading x afterwards
+        self.withdrawn = False  # whether one of the commands that write x was
         self.wrong = []
         self.value = START  # of x, if all has gone well so far
         self._changes = []
@@ -114,6 +115,7 @@ class Lab:
 
     async def _audit_contents(self):
         possible = [START]  # None stands for invalid contents
+        ran = False
         for outcome, change, replaces in self._changes:
             changed = [_apply(change, START if replaces else value) for value in possible]
             if outcome is MAYBE:
@@ -122,13 +124,17 @@ class Lab:
                 try:
                     await outcome
                 except AclError as error:
+                    self.withdrawn |= "withdrawn" in str(error)
                     changed = possible if "withdrawn" in str(error) else [None]
+                else:
+                    ran = True
             possible = changed
         try:
             got = await self.x.read()
         except AclError as error:
             self.unreadable = error
         else:
+            assert not (ran and self.withdrawn), "x holds the result of only some of its commands"
             assert any(np.array_equal(got, value) for value in possible), (got, possible)
 
     def audit_end(self):

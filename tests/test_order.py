@@ -1,0 +1,123 @@
+"""The order of commands, with no driver and no loop, against a model that compares every pair."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aclasync import _hazards
+from aclasync._command import DONE, HELD, READ, REPLACE, UPDATE, WRITES, Command, Join
+from aclasync._hazards import Hazards
+from aclasync._order import Order
+
+SIZE = 24
+ranges = st.tuples(st.integers(0, SIZE), st.integers(0, SIZE)).map(sorted) | st.just([0, SIZE])
+uses = st.tuples(st.integers(0, 1), ranges, st.sampled_from([READ, READ, UPDATE, REPLACE]))
+steps = st.one_of(
+    st.tuples(st.just("call"), st.lists(uses, min_size=1, max_size=2)),
+    st.tuples(st.just("call"), st.lists(uses, min_size=1, max_size=1)),
+    st.tuples(st.sampled_from(["withdraw", "withdraw", "finish"]), st.integers(0, 30)),
+)
+
+
+class Storage:
+    def __init__(self, size, *, coarse=False):
+        self.hazards = Hazards(size, coarse=coarse)
+
+
+class Books(Order):
+    """An order whose commands start and end when the test says so."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    def call(self, *uses):
+        command = Command("a command", None, uses=uses)
+        self._link(command, self._enter(command))
+        return command
+
+    def end(self, command, *, withdrawn=False):
+        self._withdraw(command, ()) if withdrawn else self._retire(command)
+        while self._ready:
+            if isinstance(ready := self._ready.popleft(), Join):
+                self._advance(ready)
+
+    def edges(self):
+        return sum(len(command.deps or ()) for command in self.errands)
+
+
+def direct(command):
+    """Return the commands that it follows, looking through joins."""
+    return {
+        member
+        for other in command.deps or ()
+        for member in (direct(other) if isinstance(other, Join) else [other])
+    }
+
+
+def conflict(first, second):
+    return any(
+        ours is theirs
+        and (mode | how) & WRITES
+        and lo < hi
+        and a < b
+        and (ours.hazards.coarse or (lo < b and a < hi))
+        for ours, lo, hi, mode in first.uses
+        for theirs, a, b, how in second.uses
+    )
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.lists(steps, min_size=30, max_size=70), st.booleans(), st.sampled_from([1, 2, 16]))
+def test_commands_follow_exactly_those_that_they_conflict_with(steps, coarse, many):
+    books, pending = Books(), []
+    storages = [Storage(SIZE, coarse=coarse), Storage(SIZE)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_hazards, "MANY", many)
+        for verb, what in steps:
+            if verb == "call":
+                pending.append(books.call(*[(storages[n], *span, how) for n, span, how in what]))
+            elif choices := [c for c in pending if verb == "withdraw" or not c.deps]:
+                pending.remove(command := choices[what % len(choices)])
+                books.end(command, withdrawn=verb == "withdraw")
+                assert command.state >= DONE
+            follows = {}
+            for index, command in enumerate(pending):
+                conflicts = {other for other in pending[:index] if conflict(command, other)}
+                assert direct(command) <= conflicts
+                follows[command] = direct(command).union(*map(follows.get, direct(command)))
+                assert conflicts <= follows[command]
+                assert command.state == HELD
+
+
+def rows_then_wholes(n):
+    return [(i, i + 1, REPLACE) for i in range(n)] + [(0, n, READ)] * n
+
+
+def wholes_then_rows(n):
+    return [(0, n, READ)] * n + [(i, i + 1, REPLACE) for i in range(n)]
+
+
+def growing_prefix(n):
+    return [use for i in range(n) for use in ((i, i + 1, REPLACE), (0, i + 1, READ))]
+
+
+def rows_between_wholes(n):
+    return [use for i in range(n) for use in ((i, i + 1, REPLACE), (0, n, READ))]
+
+
+def shrinking_suffix(n):
+    return [(i, i + 1, REPLACE) for i in range(n)] + [(i, n, READ) for i in range(n)]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [rows_then_wholes, wholes_then_rows, growing_prefix, rows_between_wholes, shrinking_suffix],
+)
+def test_edges_do_not_grow_with_the_square_of_the_commands(pattern):
+    def edges(n):
+        books, storage = Books(), Storage(100 * n)
+        for lo, hi, mode in pattern(n):
+            books.call((storage, 100 * lo, 100 * hi, mode))
+        return books.edges()
+
+    assert edges(3000) < 25 * edges(300)
