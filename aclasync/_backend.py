@@ -31,6 +31,9 @@ from ._signature import Grid, KernelInfo
 from ._source import Source
 from ._types import MIB, DType, NDArray, Shape, format_bytes
 
+# NVIDIA's fills go wrong past 2 GiB: they skip bytes in silence, never end, or fault the device.
+LARGEST_FILL = 1 << 30
+
 
 @dataclass(frozen=True, slots=True)
 class DeviceInfo:
@@ -155,7 +158,7 @@ class Driver(Backend, Protocol):
         """Gated. The boxes do not overlap, and a buffer's is packed if the other is an image's."""
 
     def fill(self, memory: Memory, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
-        """Gated. Fill one run of a buffer."""
+        """Gated. Fill one run of a buffer, of at most `LARGEST_FILL` bytes."""
 
     def start_transfer(
         self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Any

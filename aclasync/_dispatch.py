@@ -324,7 +324,8 @@ class Dispatcher(Order):
         command.duration = seconds
         may_repeat = crew.repeatable and command.state == RUNNING and self.loss is None
         if may_repeat and isinstance(error, OutOfMemoryError) and self.retry_later(command):
-            command.state, command.vital = HELD, True  # it may have written a part
+            command.state, command.duration = HELD, None
+            command.vital = True  # it may have written a part
         else:
             self.finish(command, error)
         self._feed_crew(crew)
@@ -476,12 +477,13 @@ class Dispatcher(Order):
             error = DeviceLostError(f"aclasync's bookkeeping was cut short by {fault!r}")
             error.__cause__ = fault
             Order._mark_lost(self, error, "the context")
-        self.abandoned = self.tainted = True
-        self._leave_lanes()
-        self.wreckage += self._end_unconditionally()
+        self.tainted, self._nudged = True, False
+        commands = self._let_all_go()
+        self.wreckage += commands
+        self._end_unconditionally(commands)
         self.on_loss()
         self._fault = None
-        if self._inbox or self._later:
+        if self._inbox or self._later or self._ready:
             self.post()
         if fault is not None and not isinstance(fault, Exception):
             raise fault
@@ -500,19 +502,20 @@ class Dispatcher(Order):
     def _fail_all(self) -> None:
         self.tainted = True
         self.on_loss()
-        self._leave_lanes()
-        for command in (*self.pending, *self.errands):
-            on_thread = command.state == RUNNING and command.lane is not None
-            if self.abandoned or not on_thread:
-                self.wreckage.append((command.event, command.run))
-                self._retire(command)
+        for command in self._let_all_go():
+            self.wreckage.append((command.event, command.run))
+            self._retire(command)
 
-    def _leave_lanes(self) -> None:
+    def _let_all_go(self) -> list[Command]:
+        """Stop watching the driver, and return the commands that a lost context ends at once."""
         for lane in self.active:
             if lane.name != FOREIGN:
                 self.left_running += [command.event for command in lane.inflight]
             lane.inflight.clear()
         self.active.clear()
+        return [
+            c for c in (*self.pending, *self.errands) if self.abandoned or not _is_on_a_thread(c)
+        ]
 
     def take_events(self) -> list[object]:
         """Take the events from finished commands, for the caller to drop behind the gate."""
@@ -523,6 +526,10 @@ class Dispatcher(Order):
             events += (old.event, old.earlier)
             old.event, old.earlier = None, ()
         return events
+
+
+def _is_on_a_thread(command: Command) -> bool:
+    return command.state == RUNNING and command.lane is not None and command.duration is None
 
 
 def _was_set_free(command: Command) -> bool:

@@ -198,18 +198,14 @@ class Order:
         self.loss = Failure(error, label, self.owner)
         self.owner.record(self.loss, error, None)
 
-    def _end_unconditionally(self) -> list[Command]:
-        """Fail and return every command of a lost context, trusting nothing in the books."""
+    def _end_unconditionally(self, commands: Sequence[Command]) -> None:
+        """Fail commands of a lost context, trusting nothing in the books."""
         assert self.loss is not None
-        commands = [*self.pending, *self.errands]
         for command in commands:
-            command.state, command.hold = FAILED, None
             command.failure, command.error = self.loss, _failures.loss_error(self.loss)
+            command.state, command.hold = FAILED, None
             for lifetime in command.holds:
                 lifetime.commands.pop(command, None)
             if command.signal is not None:
                 command.signal.wake()
-        self.pending.clear()
-        self.errands.clear()
-        self._ready.clear()
-        return commands
+            (self.pending if command.holds else self.errands).pop(command, None)

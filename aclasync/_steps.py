@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from . import _backend
 from ._allocator import Allocator, Request
 from ._backend import Driver, Enqueue, Memory
 from ._command import Command
@@ -17,8 +18,6 @@ from ._layout import Box, Layout
 _MAX_STEPS_ON_LOOP = 32
 _WIDEST_PATTERN = 16
 _PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # all that OpenCL fills with
-# NVIDIA counts a fill's elements in 32 bits: past that it skips bytes in silence, or never ends.
-LARGEST_FILL = 1 << 30
 
 Side = tuple[Memory, Layout]
 
@@ -83,15 +82,16 @@ def fill_steps(driver: Driver, memory: Memory, run: Box, pattern: bytes) -> list
     """Return the calls that fill a run of bytes, or none if no driver takes such a pattern."""
     if pattern.count(pattern[0]) == len(pattern):
         pattern = pattern[:1]
-    while len(pattern) < _WIDEST_PATTERN and not (run.offset | run.width) % (2 * len(pattern)):
-        pattern *= 2  # drivers fill faster with wide patterns
     if len(pattern) not in _PATTERN_SIZES or run.offset % len(pattern):
         return []
-    end = run.offset + run.width
-    return [
-        partial(driver.fill, memory, Box(start, min(LARGEST_FILL, end - start)), pattern)
-        for start in range(run.offset, end, LARGEST_FILL)
-    ]
+    steps: list[Enqueue] = []
+    end, largest = run.offset + run.width, _backend.LARGEST_FILL
+    for start in range(run.offset, end, largest):
+        piece, wide = Box(start, min(largest, end - start)), pattern
+        while len(wide) < _WIDEST_PATTERN and not (start | piece.width) % (2 * len(wide)):
+            wide *= 2  # drivers fill faster with wide patterns
+        steps.append(partial(driver.fill, memory, piece, wide))
+    return steps
 
 
 def can_copy_directly(dst: Side, src: Side) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from aclasync import Context, DeviceError
 from aclasync._trace import Trace
 
-from .scenes import Boom, held, ints, nothing, other_tasks, settled, values
+from .scenes import Boom, explode, held, ints, nothing, other_tasks, settled, values
 from .sweeps.lab import leaves
 
 
@@ -23,6 +23,7 @@ async def test_an_unexpected_error_loses_the_context_loudly(
     any_options, step, tmp_path, monkeypatch
 ):
     def fail(*args):
+        monkeypatch.setattr(Trace, step, original)
         raise Boom
 
     async def catching(call, *args):
@@ -40,12 +41,26 @@ async def test_an_unexpected_error_loses_the_context_loudly(
                 monkeypatch.setattr(Trace, step, fail)
                 scope.run_host(nothing, reads=[tensor])
 
-    errors, ctx = [], Context(**any_options, trace=tmp_path / "trace")
+    errors, original = [], getattr(Trace, step)
+    ctx = Context(**any_options, trace=tmp_path / "trace")
     async with other_tasks() as tasks:
         await catching(program)
     assert errors
     assert all(isinstance(error, Boom) or isinstance(error.__cause__, Boom) for error in errors)
-    assert (ctx.closed, ctx.statistics().pending_commands) == (True, 0)
+    left = ctx.statistics()
+    assert (ctx.closed, left.pending_commands, left.bytes_pinned) == (True, 0, 0)
+
+
+@pytest.mark.parametrize("step", ["placed", "ended", "memory"])
+async def test_an_error_that_comes_again_and_again_still_lets_a_context_end(
+    step, tmp_path, monkeypatch
+):
+    with pytest.raises((DeviceError, Boom)):
+        async with Context("cpu", trace=tmp_path / "trace") as ctx:
+            tensor = await ints(ctx, 1)
+            monkeypatch.setattr(Trace, step, explode)
+            ctx.run_host(nothing, reads=[tensor])
+    assert ctx.closed
 
 
 @pytest.mark.parametrize("room", range(2, 16))

@@ -128,6 +128,16 @@ async def test_copyto_converts_nothing(root, scope, shape, dtype):
     assert "(2, 3) of int32" in str(caught.value)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "c16"])
+async def test_a_fill_far_into_a_buffer_reaches_just_its_bytes(scope, monkeypatch, dtype):
+    monkeypatch.setattr("aclasync._backend.LARGEST_FILL", 1024)
+    tensor, expected = await scope.zeros(4099, dtype), np.zeros(4099, dtype)
+    for value, part in enumerate([np.s_[3:], np.s_[1030:3333], np.s_[4097:4098]], 1):
+        scope.fill(tensor[part], value)
+        expected[part] = value
+    assert np.array_equal(await tensor.read(), expected)
+
+
 @pytest.mark.skipif(
     DEVICE.type & cl.device_type.CPU or DEVICE.max_mem_alloc_size < 9 << 30,
     reason="it needs a GPU with room for buffers of over 4 GiB",

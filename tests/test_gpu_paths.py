@@ -12,8 +12,8 @@ from aclasync import (
     InvalidObjectStateError,
     LeakError,
     OutOfMemoryError,
+    _backend,
     _pool,
-    _steps,
 )
 
 from .fake import SOURCE, fake_driver
@@ -558,7 +558,7 @@ async def test_a_borrow_waits_for_the_queues_of_those_that_were_open_with_it(gpu
 
 @pytest.mark.parametrize("nbytes", [1024, 4096, 4099])
 async def test_a_large_fill_is_split(gpu, monkeypatch, nbytes):
-    monkeypatch.setattr(_steps, "LARGEST_FILL", 1024)
+    monkeypatch.setattr(_backend, "LARGEST_FILL", 1024)
     tensor = await gpu.ctx.zeros(nbytes, np.uint8)
     assert not (await tensor.read()).any()
     gpu.ctx.fill(tensor, 7)

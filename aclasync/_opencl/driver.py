@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_void_p
 from typing import Any, TypeVar
 
+from .. import _backend
 from .._backend import (
     Compiled,
     DeviceInfo,
@@ -335,7 +336,12 @@ class ClDriver:
         return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
 
     def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
-        args = (queue.pointer, memory.pointer, pattern, len(pattern), box.offset, box.width)
+        offset = box.offset
+        if offset + box.width > _backend.LARGEST_FILL:  # a sub-buffer keeps the offset small too
+            offset %= max(device.alignment for device in self.devices)
+            memory.prune()
+            memory = memory.window(box.offset - offset, offset + box.width)
+        args = (queue.pointer, memory.pointer, pattern, len(pattern), offset, box.width)
         return _wrap_event(enqueue(QUICK, "EnqueueFillBuffer", after, *args), False)
 
     def start_transfer(

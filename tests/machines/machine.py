@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from aclasync import Context, Target, _hazards, _lanes, _pinned, _steps, _transfer
+from aclasync import Context, Target, _backend, _hazards, _lanes, _pinned, _transfer
 
 from ..fake import SOURCE, fake_driver
 from ..support import DEVICE, IS_CPU_DEVICE, IS_POCL, until
@@ -121,7 +121,7 @@ class Machine(RuleBasedStateMachine):
         patch.setattr(_lanes, "MAX_LANES", 2)
         patch.setattr(_hazards, "_SLACK", 0)
         patch.setattr(_hazards, "MANY", 1)
-        patch.setattr(_steps, "LARGEST_FILL", ROW_BYTES)
+        patch.setattr(_backend, "LARGEST_FILL", ROW_BYTES)
 
     @contextlib.contextmanager
     def _task_group(self):
