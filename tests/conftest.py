@@ -9,7 +9,7 @@ import pytest
 
 import aclasync
 from aclasync import Context, Target
-from aclasync._opencl.driver import ClDriver
+from aclasync._backend.opencl.driver import ClDriver
 
 from .support import DEVICE, IS_CPU_DEVICE
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from aclasync import Context
-from aclasync._opencl import discovery
+from aclasync._backend.opencl import discovery
 
 from .conftest import DEVICE_FLAVOURS, _checked, _options
 from .support import DEVICE

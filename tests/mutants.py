@@ -34,7 +34,7 @@ class Mutant(NamedTuple):
 
 # For each module: the bug, the text that it replaces, and what it puts there.
 _BUGS = {
-    "_hazards.py": [
+    "_core/hazards.py": [
         ("missing edge from the last writer", "found.append(self.writer)", "pass"),
         ("missing edge from readers", "self.readers.append(command)", "pass"),
         ("a split forgets the uses", "self.record(command, lo, hi, writes)", "pass"),
@@ -47,7 +47,7 @@ _BUGS = {
         ("devices share parts of a buffer", "self.coarse = coarse", "self.coarse = False"),
         ("a repair mends the bytes after it", "if hi < last[1]:", "if False:"),
     ],
-    "_dispatch.py": [
+    "_engine/dispatch.py": [
         ("the fast path crosses queues", " or other.lane is not lane:", ":"),
         (
             "the fast path takes unordered queues",
@@ -58,20 +58,20 @@ _BUGS = {
         ("a full queue is never fed again", "if lane.backlog:", "if False:"),
         ("only the last step can fail", "for event in command.earlier:", "for event in ():"),
     ],
-    "_order.py": [
+    "_core/order.py": [
         ("wait_for is ignored", "if other.state < DONE]", "if False]"),
         ("no new edges after a withdrawal", "conflicting(dependant, heirs)", "()"),
         ("a cut-short result stays valid", "if spoiled:", "if False:"),
     ],
-    "_graph.py": [
+    "_core/graph.py": [
         ("a withdrawn writer hides earlier commands", "elif other.heirs:", "elif False:"),
     ],
-    "_withdrawal.py": [
+    "_core/withdrawal.py": [
         ("a needed command is withdrawn", "_is_needed(command, verdicts)\n", "False\n"),
         ("earlier contents are lost", "not is_begun and _has_contents(storage, command)", "False"),
         ("a need behind another writer is missed", "if storage.hazards.coarse:", "if False:"),
     ],
-    "_failures.py": [
+    "_core/failures.py": [
         ("invalid bytes can be read", "if mode & READS and storage.spoilage and", "if False and"),
         (
             "a region's write mends its gaps",
@@ -81,7 +81,7 @@ _BUGS = {
         ("a failed event can be followed", "if other.state == FAILED and", "if False and"),
         ("a pending repair is overlooked", " and not is_being_written(storage, lo, hi)", ""),
     ],
-    "_resource.py": [
+    "_resources/resource.py": [
         (
             "early release under a command",
             "not (self.commands or self.retains or",
@@ -96,7 +96,7 @@ _BUGS = {
         ("the last release does not close", "life.runtime.dispatcher.later(life.settle)", "pass"),
         ("aclose hides a leak", "raise life.leak()", "return"),
     ],
-    "_teardown.py": [
+    "_scopes/teardown.py": [
         ("the oldest closes first", "for life in reversed(lives):", "for life in lives:"),
         ("nothing is withdrawn", "_withdraw_all_but_lasting(runtime, owner, lives)", "pass"),
         ("a lasting write is withdrawn", "bool(lasting_writes(command, owner))", "False"),
@@ -105,18 +105,18 @@ _BUGS = {
         ("a scope hides a failure", "errors.append(error)", "pass"),
         ("a draining scope takes new work", "life.state = DRAINING", "pass"),
     ],
-    "_scope.py": [
+    "_scopes/scope.py": [
         (
             "adopt leaves an image's tensor",
             "for part in (life, life.backing):",
             "for part in (life,):",
         ),
     ],
-    "_nursery.py": [
+    "_scopes/nursery.py": [
         ("a reservation outlives its scope", "owner.account.end()", "pass"),
         ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
     ],
-    "_budget.py": [
+    "_core/budget.py": [
         (
             "the last to ask is served first",
             "next(iter(self.line.items()))",
@@ -128,7 +128,7 @@ _BUGS = {
             "pass",
         ),
     ],
-    "_pool.py": [
+    "_memory/pool.py": [
         (
             "the pool does not count",
             "(excess := self.total + sum(sizes)",
@@ -141,10 +141,10 @@ _BUGS = {
             "if self.in_use + sum(sizes) > self.root.reserved:",
         ),
     ],
-    "_allocator.py": [
+    "_memory/allocator.py": [
         ("no wait for closing tensors", "return missing <= 0", "return False"),
     ],
-    "_launch.py": [
+    "_commands/launch.py": [
         (
             "a misaligned view is not copied back",
             "if modes[storage, lo, hi] == UPDATE:",
@@ -152,19 +152,19 @@ _BUGS = {
         ),
         ("a launch does not hold its sampler", "holds[arg._life] = None", "pass"),
     ],
-    "_steps.py": [
+    "_memory/steps.py": [
         ("steps are not chained", "step(queue, [event])", "step(queue, None)"),
         ("temporary copies leak", "allocator.cancel(request)", "pass"),
     ],
-    "_access.py": [
+    "_resources/access.py": [
         ("a map is not written back", "is_copy = self._writes and", "is_copy = False and"),
         ("a borrow is not copied back", "steps.append(self._copy(back=True))", "pass"),
     ],
-    "_loan.py": [
+    "_resources/loan.py": [
         ("a borrow ignores other queues", "if other is not queue:", "if False:"),
         ("a kept slice's memory is reused", "self._leases.add(self)", "pass"),
     ],
-    "_stream.py": [
+    "_scopes/stream.py": [
         ("a buffer is refilled under an item", " and self._refills.may_advance()", ""),
         (
             "undelivered results stay open",
@@ -172,14 +172,14 @@ _BUGS = {
             "self._window.pop()",
         ),
     ],
-    "_transfer.py": [
+    "_memory/transfer.py": [
         (
             "a staging block is reused early",
             "command.then = lambda command: self.staging.give_small(block)",
             "self.staging.give_small(block)",
         ),
     ],
-    "_waiting.py": [
+    "_engine/waiting.py": [
         (
             "a cancelled write is left running",
             "await self._outlast(command, interruption)\n            if not",

@@ -6,8 +6,8 @@ import sys
 import anyio
 import numpy as np
 
-from aclasync._opencl.api import failure
-from aclasync._opencl.driver import ClDriver
+from aclasync._backend.opencl.api import failure
+from aclasync._backend.opencl.driver import ClDriver
 
 from .support import Gate, until
 

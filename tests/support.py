@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 import pyopencl as cl
 
-from aclasync._opencl.discovery import choose
+from aclasync._backend.opencl.discovery import choose
 
 ROOT = Path(__file__).parent.parent
 DEVICE = choose(None)[0]

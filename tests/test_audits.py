@@ -306,7 +306,7 @@ def imports_of_private_modules():
 
 def test_imports_point_one_way():
     graph = imports_of_private_modules()
-    assert "aclasync._errors" in graph["aclasync._opencl.api"]
+    assert "aclasync._core.errors" in graph["aclasync._backend.opencl.api"]
     graphlib.TopologicalSorter(graph).prepare()  # which raises on a cycle
     ours = {name for found in graph.values() for name in found if name.startswith("aclasync")}
     assert ours <= set(graph)  # and so no private module imports a public one
@@ -315,15 +315,15 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("library", "importers"),
     [
-        ("pyopencl", {"_opencl"}),
-        ("asyncio", {"_loop"}),
-        ("anyio", {"_loop"}),
-        ("trio", {"_loop", "_errors"}),
+        ("pyopencl", {"_backend.opencl"}),
+        ("asyncio", {"_engine.loop"}),
+        ("anyio", {"_engine.loop"}),
+        ("trio", {"_engine.loop", "_core.errors"}),
     ],
 )
 def test_a_library_is_known_only_to_its_own_layer(library, importers):
     assert importers == {
-        module.split(".")[1]
+        ".".join(module.split(".")[1:3])
         for module, found in imports_of_private_modules().items()
         if any(name.split(".")[0] == library for name in found)
     }

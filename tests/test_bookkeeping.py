@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aclasync import Context, DeviceError
-from aclasync._trace import Trace
+from aclasync._engine.trace import Trace
 
 from .scenes import Boom, explode, held, ints, nothing, other_tasks, settled, values
 from .sweeps.lab import leaves

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aclasync import BuildError, InvalidArgumentError
-from aclasync._opencl import compiler
+from aclasync._backend.opencl import compiler
 
 from .kit import answer_of, one_context, refused
 from .support import IS_OCLGRIND

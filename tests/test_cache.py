@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aclasync import BuildError, InvalidArgumentError
-from aclasync._opencl import compiler
+from aclasync._backend.opencl import compiler
 
 from .kit import answer_of, one_context
 from .support import ROOT, run_python

@@ -10,7 +10,7 @@ import trio
 import trio.testing
 
 from aclasync import Context, DeviceError
-from aclasync._opencl.driver import ClDriver
+from aclasync._backend.opencl.driver import ClDriver
 
 from .scenes import (
     SOURCE,

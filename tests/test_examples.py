@@ -477,7 +477,9 @@ def test_every_frame_of_a_mixed_folder_gets_its_own_result(run, folder, tmp_path
 
 
 def test_the_demo_counts_the_bytes_that_were_staged(run, folder, monkeypatch):
-    monkeypatch.setattr("aclasync._opencl.driver.ClDriver._shares_memory", lambda *args: False)
+    monkeypatch.setattr(
+        "aclasync._backend.opencl.driver.ClDriver._shares_memory", lambda *args: False
+    )
     Image.fromarray(PIECE).save(folder / "a.png")
     status, output = run("frames", folder)
     assert status == 0

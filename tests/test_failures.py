@@ -8,7 +8,7 @@ import pytest
 
 import aclasync
 from aclasync import Context, DeviceError, InvalidObjectStateError
-from aclasync._runtime import MAX_UNSEEN
+from aclasync._memory.runtime import MAX_UNSEEN
 
 from .scenes import (
     SOURCE,

@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from aclasync import AclError, Context, DeviceError, OutOfMemoryError, _dispatch, _pool
-from aclasync._backend import Driver, Window
-from aclasync._layout import Box
-from aclasync._source import Source
+from aclasync import AclError, Context, DeviceError, OutOfMemoryError
+from aclasync._backend.protocol import Driver, Window
+from aclasync._backend.source import Source
+from aclasync._core.layout import Box
+from aclasync._engine import dispatch as _dispatch
+from aclasync._memory import pool as _pool
 
 from .fake import KERNELS, SOURCE, Violation, fake_driver
 from .fake.driver import QUEUE_DEPTH, FakeDriver, Gate

@@ -6,15 +6,9 @@ import anyio
 import numpy as np
 import pytest
 
-from aclasync import (
-    Context,
-    DeviceError,
-    InvalidObjectStateError,
-    LeakError,
-    OutOfMemoryError,
-    _backend,
-    _pool,
-)
+from aclasync import Context, DeviceError, InvalidObjectStateError, LeakError, OutOfMemoryError
+from aclasync._backend import protocol as _backend
+from aclasync._memory import pool as _pool
 
 from .fake import SOURCE, fake_driver
 from .support import Gate, until

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError
-from aclasync._runtime import HOST_TASK_THREADS
+from aclasync._memory.runtime import HOST_TASK_THREADS
 
 from .scenes import SOURCE, Boom, affine, ints, nothing, values
 from .support import Gate, until

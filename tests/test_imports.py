@@ -204,7 +204,9 @@ async def test_overlapping_imports_are_refused_until_the_first_closes(sharing):
 
 
 async def test_a_device_with_its_own_memory_cannot_import_an_array(monkeypatch):
-    monkeypatch.setattr("aclasync._opencl.driver.ClDriver._shares_memory", lambda *args: False)
+    monkeypatch.setattr(
+        "aclasync._backend.opencl.driver.ClDriver._shares_memory", lambda *args: False
+    )
     async with Context() as ctx:
         tensor = await ctx.empty(4, np.float32, allocate=False)
         with refused(ctx, UnsupportedConfigError, r"upload\(\)"):

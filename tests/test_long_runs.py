@@ -8,9 +8,11 @@ import anyio
 import numpy as np
 import pytest
 
-from aclasync import Context, OutOfMemoryError, Target, _pinned, _transfer
-from aclasync._opencl import driver
-from aclasync._opencl.handles import Handle
+from aclasync import Context, OutOfMemoryError, Target
+from aclasync._backend.opencl import driver
+from aclasync._backend.opencl.handles import Handle
+from aclasync._memory import pinned as _pinned
+from aclasync._memory import transfer as _transfer
 
 from .support import Gate, until
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError, _pool
+from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
+from aclasync._memory import pool as _pool
 
 from .scenes import Boom, held, ints, is_closing, once, other_tasks, settled
 from .support import until

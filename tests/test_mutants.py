@@ -16,4 +16,4 @@ def test_a_bug_still_applies_and_changes_the_code(mutant):
 @pytest.mark.parametrize("old", ["no such text", "import"])
 def test_text_that_is_missing_or_ambiguous_is_refused(old):
     with pytest.raises(LookupError, match="times"):
-        Mutant("a bug", "_dispatch.py", old, "").applied(ROOT)
+        Mutant("a bug", "_engine/dispatch.py", old, "").applied(ROOT)

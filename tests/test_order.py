@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aclasync import _hazards
-from aclasync._command import DONE, HELD, READ, REPLACE, UPDATE, WRITES, Command, Join
-from aclasync._hazards import Hazards
-from aclasync._order import Order
+from aclasync._core import hazards as _hazards
+from aclasync._core.command import DONE, HELD, READ, REPLACE, UPDATE, WRITES, Command, Join
+from aclasync._core.hazards import Hazards
+from aclasync._core.order import Order
 
 SIZE = 24
 ranges = st.tuples(st.integers(0, SIZE), st.integers(0, SIZE)).map(sorted) | st.just([0, SIZE])

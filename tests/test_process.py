@@ -151,7 +151,7 @@ def test_a_forked_child_is_told_to_use_spawn_and_the_parent_goes_on():
 @pytest.mark.parametrize("compiler", ["real", "stuck"])
 def test_ctrl_c_in_a_build(loop, compiler, tmp_path):
     code = """
-        from aclasync._opencl.driver import ClDriver
+        from aclasync._backend.opencl.driver import ClDriver
 
         def is_compiling():
             frames = sys._current_frames().values()
@@ -311,7 +311,7 @@ def test_ctrl_c_withdraws_writes_to_a_parents_tensor_too(loop, place, when):
 @pytest.mark.parametrize("handler", ["signal.signal", "the loop's"])
 def test_a_sigint_that_the_program_handles_changes_nothing(loop, handler, ending):
     code = """
-        from aclasync import _waiting
+        from aclasync._engine import waiting as _waiting
 
         _waiting._GRACE = 0
         gate, caught = threading.Event(), []

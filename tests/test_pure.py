@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from aclasync import InvalidArgumentError
-from aclasync._budget import Account
-from aclasync._hazards import Spoilage
-from aclasync._layout import Layout
-from aclasync._values import cast_may_overflow, check_fit, packer
+from aclasync._core.budget import Account
+from aclasync._core.hazards import Spoilage
+from aclasync._core.layout import Layout
+from aclasync._core.values import cast_may_overflow, check_fit, packer
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

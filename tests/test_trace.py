@@ -9,7 +9,8 @@ import anyio
 import numpy as np
 import pytest
 
-from aclasync import Context, InvalidArgumentError, Target, _trace
+from aclasync import Context, InvalidArgumentError, Target
+from aclasync._engine import trace as _trace
 
 from .support import Gate, until
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from aclasync import Context, InvalidArgumentError
-from aclasync._pinned import INLINE, PIECE
-from aclasync._transfer import _SMALLEST_PIECE
+from aclasync._memory.pinned import INLINE, PIECE
+from aclasync._memory.transfer import _SMALLEST_PIECE
 
 from .kit import TARGETS, assert_holds, assert_same, noise, one_context, ramp, refused
 from .support import until

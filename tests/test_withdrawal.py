@@ -9,7 +9,7 @@ import pyopencl as cl
 import pytest
 
 from aclasync import Context, InvalidObjectStateError, Target
-from aclasync._lanes import SHARE
+from aclasync._engine.lanes import SHARE
 
 from .scenes import (
     SOURCE,

@@ -15,7 +15,7 @@ Its memory is apart from the host's and starts as garbage. It runs a command onl
 in any order that in-order queues and wait lists allow, as the seed decides. Releases, pinning,
 loading a program and a big stack's first launch wait for all running commands, as NVIDIA's do.
 
-A breach of the rules in `aclasync._backend` is recorded in ``fake.violations`` and raised as a
+A breach of the rules of the driver protocol is recorded in ``fake.violations`` and raised as a
 `Violation` when the block ends, whatever the package did meanwhile. `Fake` has the controls, and
 `tests.fake.kernels` the kernels. ``SOURCE`` is real OpenCL C too.
 """
@@ -24,9 +24,9 @@ import contextlib
 
 import pytest
 
-from aclasync import _opencl
-from aclasync._pool import Pool
-from aclasync._runtime import Runtime
+from aclasync._backend import opencl as _opencl
+from aclasync._memory.pool import Pool
+from aclasync._memory.runtime import Runtime
 
 from .control import FAULTS, Fake, Violation
 from .driver import FakeDriver, Gate

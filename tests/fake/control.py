@@ -5,7 +5,7 @@ import threading
 import traceback
 from dataclasses import dataclass
 
-from aclasync._opencl.api import failure
+from aclasync._backend.opencl.api import failure
 
 # The OpenCL code of each fault. "status" accepts a command, which then fails as it runs.
 FAULTS = {"memory": -4, "resources": -5, "status": -5, "lost": -9999}

@@ -9,10 +9,10 @@ import threading
 import numpy as np
 
 from aclasync import BuildError, InvalidArgumentError
-from aclasync._backend import Compiled, DeviceInfo, Window
-from aclasync._layout import Box
-from aclasync._opencl.api import failure
-from aclasync._signature import SCALARS, KernelInfo
+from aclasync._backend.opencl.api import failure
+from aclasync._backend.protocol import Compiled, DeviceInfo, Window
+from aclasync._core.layout import Box
+from aclasync._core.signature import SCALARS, KernelInfo
 
 from .control import FAULTS
 from .device import Device, Op, Touch

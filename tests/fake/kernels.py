@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aclasync._signature import Declaration
+from aclasync._core.signature import Declaration
 
 _PARAMETER = re.compile(r"(?:__(global|local) )?(const |read_only )?(?:write_only )?(\w+) \*?(\w+)")
 

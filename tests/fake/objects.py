@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from aclasync._backend import Memory, address_of
+from aclasync._backend.protocol import Memory, address_of
 
 from .device import GARBAGE
 

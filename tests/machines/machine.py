@@ -12,7 +12,12 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from aclasync import Context, Target, _backend, _hazards, _lanes, _pinned, _transfer
+from aclasync import Context, Target
+from aclasync._backend import protocol as _backend
+from aclasync._core import hazards as _hazards
+from aclasync._engine import lanes as _lanes
+from aclasync._memory import pinned as _pinned
+from aclasync._memory import transfer as _transfer
 
 from ..fake import SOURCE, fake_driver
 from ..support import DEVICE, IS_CPU_DEVICE, IS_POCL, until

@@ -10,7 +10,7 @@ from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from aclasync._opencl.driver import ClDriver
+from aclasync._backend.opencl.driver import ClDriver
 
 from ..conftest import DEVICE_FLAVOURS
 from ..support import IS_POCL

@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 
-from aclasync._opencl import compiler
-from aclasync._opencl.api import QUICK, SLOW
+from aclasync._backend.opencl import compiler
+from aclasync._backend.opencl.api import QUICK, SLOW
 
 from ..fake import FAULTS
 from ..fake.control import Injection

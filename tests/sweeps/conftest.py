@@ -2,7 +2,10 @@ import signal
 
 import pytest
 
-from aclasync import _array, _pinned, _transfer, _waiting
+from aclasync._engine import waiting as _waiting
+from aclasync._memory import pinned as _pinned
+from aclasync._memory import transfer as _transfer
+from aclasync._resources import array as _array
 
 
 @pytest.fixture(autouse=True)

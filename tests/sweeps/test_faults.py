@@ -6,7 +6,8 @@ import math
 import anyio
 import pytest
 
-from aclasync import AclError, DeviceError, OutOfMemoryError, _cache
+from aclasync import AclError, DeviceError, OutOfMemoryError
+from aclasync._backend import cache as _cache
 
 from ..fake import FAULTS, fake_driver
 from .calls import Calls, on_cpu_devices, wait_for_release

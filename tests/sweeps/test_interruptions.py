@@ -8,8 +8,8 @@ import anyio
 import pytest
 import trio
 
-from aclasync import _runtime
-from aclasync._loop import Loop
+from aclasync._engine.loop import Loop
+from aclasync._memory import runtime as _runtime
 
 from ..fake import fake_driver
 from .calls import Calls, on_cpu_devices

@@ -1,0 +1,64 @@
+"""Compiled programs on disk. Whatever goes wrong here costs a compile, and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import tempfile
+import zipfile
+from pathlib import Path
+
+import platformdirs
+
+from .._core.signature import Declaration, KernelInfo
+from .protocol import Compiled
+
+_log = logging.getLogger("aclasync")
+_FORMAT = 4  # raise it whenever the same source would be inspected or stored differently
+_MAX_ENTRIES = 512
+
+
+def entry_for(*identity: object) -> Path:
+    """Return the file for a build that ``identity``, plain JSON values, describes in full."""
+    folder = os.environ.get("ACLASYNC_CACHE_DIR") or platformdirs.user_cache_dir("aclasync")
+    digest = hashlib.sha256(json.dumps([_FORMAT, *identity]).encode()).hexdigest()
+    return Path(folder, f"{digest}.program")
+
+
+def load(entry: Path) -> Compiled | None:
+    try:
+        with zipfile.ZipFile(entry) as archive:  # which checks each member's CRC
+            name, kernels, log, options, count = json.loads(archive.read("index"))
+            binaries = [archive.read(str(index)) for index in range(count)]
+        if name != entry.name:
+            return None
+        infos = [
+            KernelInfo(kernel[0], kernel[1], [Declaration(*d) for d in kernel[2]], *kernel[3:])
+            for kernel in kernels
+        ]
+    except Exception as error:
+        _log.debug("no cached program in %s: %r", entry, error)
+        return None
+    with contextlib.suppress(OSError):
+        entry.touch()
+    return Compiled(infos, binaries, log, options)
+
+
+def store(entry: Path, compiled: Compiled) -> None:
+    index = [entry.name, compiled.kernels, compiled.log, compiled.options, len(compiled.binaries)]
+    try:
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
+            draft = Path(scratch, "draft")
+            with zipfile.ZipFile(draft, "w") as archive:
+                archive.writestr("index", json.dumps(index))
+                for number, binary in enumerate(compiled.binaries):
+                    archive.writestr(str(number), binary)
+            draft.replace(entry)
+        for stale in sorted(entry.parent.glob("*.program"), key=os.path.getmtime)[:-_MAX_ENTRIES]:
+            stale.unlink()
+    except OSError as error:
+        _log.debug("cannot cache the program in %s: %r", entry, error)

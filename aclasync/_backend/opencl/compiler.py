@@ -1,0 +1,314 @@
+"""Compiles in a context of its own, where the driver's lock stops nobody, and reads signatures."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import re
+import struct
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..._core.errors import BuildError, DeviceError
+from ..._core.signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
+from .. import cache
+from ..protocol import Compiled
+from ..source import Source, make_scratch
+from .api import SLOW, call, cl, create, failure, pointers, query, sizes
+from .pocl import check_cache, check_linker, check_typedefs, is_pocl
+
+INCLUDE_DIR = Path(cl.__file__).with_name("cl")  # pyopencl-complex.h and the like
+
+_SPACES = {
+    getattr(cl.kernel_arg_address_qualifier, space.upper()): space
+    for space in ("global", "local", "constant", "private")
+}
+_FLAG_VARIABLES = (  # through which drivers take further build options
+    "AMD_OCL_BUILD_OPTIONS",
+    "AMD_OCL_BUILD_OPTIONS_APPEND",
+    "OCLGRIND_BUILD_OPTIONS",
+    "POCL_EXTRA_BUILD_FLAGS",
+)
+_PROBE = "aclasync_probe"
+# The number types that a typedef may stand for: how C spells each, and what a signature calls it.
+_NUMBERS = {
+    scalar + width: scalar + width
+    for scalar in SCALARS
+    for width in (WIDTHS[:1] if scalar == "bool" else WIDTHS)
+} | {"signed char": "char"}
+_OTHERS = ("sampler_t", "cfloat_t", "cdouble_t")
+# So that the probe can name pyopencl's complex types in a source that does not have them. The
+# first type that matches is the answer, so char never passes for a type that it stands in for.
+_COMPLEX_TYPES = """
+#ifndef PYOPENCL_DECLARE_COMPLEX_TYPE
+#define cfloat_t char
+#endif
+#if !defined(PYOPENCL_DECLARE_COMPLEX_TYPE) || !defined(PYOPENCL_DEFINE_CDOUBLE)
+#define cdouble_t char
+#endif
+"""
+_compiling: set[threading.Event] = set()
+
+
+@atexit.register
+def _wait_for_compilers() -> None:
+    """A compiler that is still at work would crash as its library is unloaded."""
+    for finished in tuple(_compiling):
+        finished.wait()
+
+
+os.register_at_fork(after_in_child=_compiling.clear)
+
+
+def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
+    check_linker(devices[0])
+    identity = [(d.name, d.version, d.driver_version, d.platform.version) for d in devices]
+    flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
+    entry = cache.entry_for(source.text, source.headers, source.options, identity, flags)
+    if (compiled := cache.load(entry)) is None:
+        # PoCL's own cache goes by the preprocessed text, and would give another source's log.
+        source = source._replace(text=f"{source.text}typedef int aclasync_{entry.stem};\n")
+        if needs_filler(devices[0]):
+            source = source.with_filler_parameters()
+        _compiling.add(finished := threading.Event())
+        try:
+            with contextlib.ExitStack() as stack:
+                compiled = _Scratch(devices, source, stack).compile()
+        finally:
+            _compiling.remove(finished)
+            finished.set()
+        if not source.folders:
+            cache.store(entry, compiled)
+    return compiled._replace(log=source.restore_names(compiled.log))
+
+
+def needs_filler(device: Any) -> bool:
+    """NVIDIA's assembler fails on the argument info of a kernel that has no parameters."""
+    return "NVIDIA" in device.platform.name
+
+
+def _text(raw: bytes) -> str:
+    return raw.rstrip(b"\0").decode(errors="replace")
+
+
+def _number(raw: bytes) -> int:
+    return int.from_bytes(raw, sys.byteorder)
+
+
+def _name_numbers() -> str:
+    """Return a typedef for each of `_NUMBERS`, to go where no macro of the user's is defined."""
+    lines = [
+        f"#ifdef {extension}\n#pragma OPENCL EXTENSION {extension} : enable\n#endif"
+        for extension in ("cl_khr_fp16", "cl_khr_fp64")
+    ]
+    for n, number in enumerate(_NUMBERS):
+        line = f"typedef {number} {_PROBE}_t{n};"
+        if number.startswith(("double", "half")) and number != "half":
+            extension = "cl_khr_fp16" if number.startswith("half") else "cl_khr_fp64"
+            line = f"#ifdef {extension}\n{line}\n#else\ntypedef char {_PROBE}_t{n};\n#endif"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _with_probes(text: str, names: Sequence[str]) -> str:
+    """Add three kernels for each type, which tell its size, its alignment and what it matches.
+
+    The last answer counts through `_NUMBERS` and `_OTHERS` from 2, and is 1 for no match.
+    """
+    lengths = []
+    for name in names:
+        same = f"__builtin_types_compatible_p({name}, "
+        tests = [f"{same}{_PROBE}_t{n}) + {same}{_PROBE}_t{n}[])" for n in range(len(_NUMBERS))]
+        tests += [f"{same}{other})" for other in _OTHERS]
+        match = "".join(f"{test} ? {n} : " for n, test in enumerate(tests, 2)) + "1"
+        lengths += [f"sizeof({name})", f"__alignof__({name})", match]
+    probes = [
+        f"__kernel void {_PROBE}{n}(__global char (*{_PROBE}_p)[{length}]) {{}}"
+        for n, length in enumerate(lengths)
+    ]
+    # The compiler reports names with macros expanded, so no macro may apply to them again.
+    words = re.findall(r"\b(?!__)[^\W\d]\w*", " ".join([*names, *_OTHERS, "char sizeof void"]))
+    undefines = [f"#undef {word}" for word in dict.fromkeys(words)]
+    return "\n".join([_name_numbers(), text, *undefines, _COMPLEX_TYPES, *probes])
+
+
+class _Scratch:
+    """One build. ``stack`` releases all that it makes."""
+
+    def __init__(self, devices: Sequence[Any], source: Source, stack: contextlib.ExitStack[Any]):
+        self._devices = devices
+        self._source = source
+        self._stack = stack
+        self._ids = pointers([device.int_ptr for device in devices])
+        self._text, self._options = source.write_headers(stack.enter_context(make_scratch()))
+        self._context = self._create("Context", "", None, len(devices), self._ids, None, None)
+
+    def _create(self, kind: str, suffix: str, *args: Any) -> int:
+        pointer = create(SLOW, f"Create{kind}{suffix}", *args)
+        self._stack.callback(SLOW[f"Release{kind}"], pointer)
+        return pointer
+
+    def compile(self) -> Compiled:
+        program, log = self._build(self._text)
+        symbols = ""
+        if self._has_kernels(program):
+            symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
+        kernels = [self._inspect(program, symbol) for symbol in symbols.split(";") if symbol]
+        names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
+        types = dict(self._resolve(sorted(filter(needs_probe, names))))
+        for index, kernel in enumerate(kernels):
+            resolved = [d._replace(**types.get(d.type_name, {})) for d in kernel.declarations]
+            kernels[index] = kernel._replace(declarations=resolved)
+        check_typedefs(self._devices[0], kernels)
+        return Compiled(kernels, self._binaries(program), log, self._source.options)
+
+    def _has_kernels(self, program: int) -> bool:
+        """NVIDIA crashes if it is asked for the names of no kernels, and Intel refuses to count."""
+        try:
+            return _number(query("GetProgramInfo", program, cl.program_info.NUM_KERNELS)) > 0
+        except DeviceError as error:
+            if error.code != cl.status_code.INVALID_PROGRAM_EXECUTABLE:
+                raise
+            return False
+
+    def _build(self, text: str) -> tuple[int, str]:
+        source = ctypes.c_char_p(text.encode(errors="replace"))
+        program = self._create(
+            "Program", "WithSource", self._context, 1, ctypes.byref(source), None
+        )
+        options = f"-cl-kernel-arg-info {self._options}".strip()
+        code = SLOW["BuildProgram"](program, 0, None, options.encode(), None, None)
+        statuses = cl.status_code
+        if code not in (0, statuses.BUILD_PROGRAM_FAILURE, statuses.INVALID_BUILD_OPTIONS):
+            raise failure("clBuildProgram", code)
+        logs = [
+            _text(query("GetProgramBuildInfo", program, d.int_ptr, cl.program_build_info.LOG))
+            for d in self._devices
+        ]
+        log = "\n".join(dict.fromkeys(logs)).strip()
+        if code:
+            check_cache(self._devices[0])
+            log = self._source.restore_names(log)
+            given = f" with the options {self._source.options}" if self._source.options else ""
+            raise BuildError(f"the build for {self._devices[0].name}{given} failed:\n{log}", log)
+        return program, log
+
+    def _inspect(self, program: int, symbol: str) -> KernelInfo:
+        try:
+            kernel = self._create("Kernel", "", program, symbol.encode())
+        except DeviceError as error:
+            if error.code != cl.status_code.INVALID_KERNEL_NAME:
+                raise
+            raise BuildError(f"kernel {symbol} calls a function that is not defined") from None
+
+        def per_device(name: str) -> list[bytes]:
+            code = getattr(cl.kernel_work_group_info, name)
+            return [query("GetKernelWorkGroupInfo", kernel, d.int_ptr, code) for d in self._devices]
+
+        # PoCL renames a kernel that has a built-in function's name.
+        is_renamed = is_pocl(self._devices[0]) and symbol not in self._text
+        return KernelInfo(
+            symbol.removeprefix("_cl_") if is_renamed else symbol,
+            symbol,
+            self._declarations(kernel),
+            struct.unpack("3N", per_device("COMPILE_WORK_GROUP_SIZE")[0]),
+            list(map(_number, per_device("WORK_GROUP_SIZE"))),
+            list(map(_number, per_device("LOCAL_MEM_SIZE"))),
+            max(map(_number, per_device("PRIVATE_MEM_SIZE"))),
+        )
+
+    def _declarations(self, kernel: int) -> list[Declaration]:
+        declarations = []
+        for index in range(_number(query("GetKernelInfo", kernel, cl.kernel_info.NUM_ARGS))):
+            name, type_name, space, access, qualifiers = (
+                query("GetKernelArgInfo", kernel, index, getattr(cl.kernel_arg_info, what))
+                for what in (
+                    "NAME",
+                    "TYPE_NAME",
+                    "ADDRESS_QUALIFIER",
+                    "ACCESS_QUALIFIER",
+                    "TYPE_QUALIFIER",
+                )
+            )
+            declared = Declaration(
+                _text(name).removeprefix("_cl_"),
+                _text(type_name).removesuffix("*").strip(),
+                _SPACES[_number(space)],
+                _SPACES[_number(space)] == "constant"
+                or bool(_number(qualifiers) & cl.kernel_arg_type_qualifier.CONST),
+            )
+            if _number(access) != cl.kernel_arg_access_qualifier.NONE:  # an image
+                declared = declared._replace(
+                    read_only=_number(access) == cl.kernel_arg_access_qualifier.READ_ONLY,
+                    resolved="image_t" if needs_probe(declared.type_name) else None,
+                )
+            declarations.append(declared)
+        return declarations
+
+    def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Have the compiler tell each type's size and alignment, and its built-in type.
+
+        It reports no more than a typedef's name, but it does evaluate the length of an array that
+        a parameter points to. So a kernel is appended whose array lengths are the answers.
+        """
+        if not names:
+            return
+        try:
+            program, _ = self._build(_with_probes(self._text, names))
+        except BuildError:  # some type has no size, as an incomplete struct has none
+            if len(names) > 1:
+                yield from self._resolve(names[::2])
+                yield from self._resolve(names[1::2])
+            return
+        answers = []
+        for n in range(3 * len(names)):
+            kernel = self._create("Kernel", "", program, f"{_PROBE}{n}".encode())
+            reported = query("GetKernelArgInfo", kernel, 0, cl.kernel_arg_info.TYPE_NAME)
+            match = re.search(rb"\[(\d+)\]", reported)
+            answers.append(int(match[1]) if match else 0)
+        choices = dict(enumerate([*_NUMBERS.values(), *_OTHERS], 2))
+        for index, name in enumerate(names):
+            size, alignment, choice = answers[3 * index : 3 * index + 3]
+            if size:
+                yield name, {"size": size, "alignment": alignment, "resolved": choices.get(choice)}
+
+    def _binaries(self, program: int) -> list[bytes]:
+        raw = query("GetProgramInfo", program, cl.program_info.BINARY_SIZES)
+        buffers = [ctypes.create_string_buffer(n) for (n,) in struct.iter_unpack("N", raw)]
+        places = pointers([ctypes.addressof(buffer) for buffer in buffers])
+        code = cl.program_info.BINARIES
+        call(SLOW, "GetProgramInfo", program, code, ctypes.sizeof(places), places, None)
+        return [buffer.raw for buffer in buffers]
+
+
+def load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
+    try:
+        return _load_binaries(context, devices, compiled)
+    except DeviceError:
+        check_cache(devices[0])
+        raise
+
+
+def _load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
+    binaries = compiled.binaries
+    program = create(
+        SLOW,
+        "CreateProgramWithBinary",
+        context,
+        len(devices),
+        pointers([device.int_ptr for device in devices]),
+        sizes([len(binary) for binary in binaries]),
+        (ctypes.c_char_p * len(binaries))(*binaries),
+        None,
+    )
+    try:
+        call(SLOW, "BuildProgram", program, 0, None, compiled.options.encode(), None, None)
+    except BaseException:
+        SLOW["ReleaseProgram"](program)
+        raise
+    return program

@@ -1,0 +1,207 @@
+"""Finding and choosing devices, and reading their limits."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ..._core.errors import InvalidArgumentError, UnsupportedConfigError, UnsupportedTargetError
+from ..._core.types import Shape
+from ..protocol import DeviceInfo
+from . import pocl
+from .api import cl, load_drivers, query
+
+_INSTALL_DRIVER = (
+    "Install your GPU's driver, or one that runs on the CPU with pip install 'aclasync[pocl]'; "
+    "`aclasync doctor` checks the result"
+)
+
+# pyopencl's device types are plain integers. DEFAULT is left out, since it is 1, which nearly
+# always means the second device.
+_TYPES = {
+    getattr(cl.device_type, name): name for name in ("CPU", "GPU", "ACCELERATOR", "CUSTOM", "ALL")
+}
+_PROPERTIES = {"platform": 0x1084, "interop_user_sync": 0x1085}
+
+
+def devices() -> list[Any]:
+    """Return this machine's ``pyopencl.Device`` objects, each once, the default choice first.
+
+    The list is empty where there is no driver. The first call loads the drivers, and so blocks.
+    """
+    load_drivers()
+    found: dict[tuple[str, ...], list[Any]] = {}
+    for platform in _or_nothing(cl.get_platforms):
+        members = [device for device in _or_nothing(platform.get_devices) if device.available]
+        for device in members:
+            pocl.name_unknown_cpu(device)
+        found.setdefault((platform.name, platform.version, *[d.name for d in members]), members)
+    return sorted((device for members in found.values() for device in members), key=_rank)
+
+
+def _or_nothing(getter: Any) -> list[Any]:
+    try:
+        return list(getter())
+    except cl.Error:  # OpenCL reports an empty list as an error
+        return []
+
+
+def _rank(device: Any) -> tuple[int, ...]:
+    kinds = cl.device_type
+    if device.type & kinds.CPU:
+        return (2, bool(device.type & kinds.GPU))  # a simulator claims to be everything
+    if not device.type & kinds.GPU:
+        return (3,)
+    power = device.max_compute_units * device.max_clock_frequency
+    return (bool(device.host_unified_memory), -power)
+
+
+def choose(choice: Any) -> list[Any]:
+    """Return the devices for `Context`'s ``device``."""
+    available = devices()
+    if not available:
+        advice = _explain_idle_pocl() or _INSTALL_DRIVER
+        raise UnsupportedTargetError(f"no OpenCL device was found. {advice}")
+    if isinstance(choice, (list, tuple)):
+        chosen = list(dict.fromkeys(d for item in choice for d in _match(item, available)))
+        if len({device.platform for device in chosen}) != 1:
+            raise InvalidArgumentError(
+                f"a context takes one or more devices of one platform, not {list(choice)}"
+            )
+        return chosen
+    if choice is not None:
+        return _match(choice, available)
+    if not (wish := os.environ.get("PYOPENCL_CTX")):
+        return available[:1]
+    try:
+        return list(cl.choose_devices(interactive=False, answers=wish.split(":")))
+    except (cl.Error, RuntimeError) as error:
+        raise _no_match(f"PYOPENCL_CTX={wish!r} ({error})", available) from None
+
+
+def _match(choice: Any, available: list[Any]) -> list[Any]:
+    if isinstance(choice, cl.Device):
+        return [choice]
+    if isinstance(choice, str) and not re.fullmatch("[0-9]", choice):
+        part = choice.lower()
+        found = [d for d in available if part in d.name.lower()]
+        found = (found or [d for d in available if part in d.platform.name.lower()])[:1]
+    elif isinstance(choice, int) and choice in _TYPES:
+        found = [d for d in available if d.type & choice]
+        found = [d for d in found if d.platform == found[0].platform]
+        if not found:
+            meaning = f"pyopencl.device_type.{_TYPES[choice]}, not aclasync.devices()[{choice}]"
+            raise _no_match(f"device={choice}, which means {meaning}", available)
+    elif isinstance(choice, (str, numbers.Integral)) and not isinstance(choice, bool):
+        raise InvalidArgumentError(
+            f"device={choice!r} is not taken as a position: pass aclasync.devices()[{choice}]. An "
+            f"integer must be one pyopencl.device_type out of {', '.join(_TYPES.values())}"
+        )
+    else:
+        raise InvalidArgumentError(
+            "device must be part of a name, a pyopencl.device_type, a pyopencl.Device or a list "
+            f"of those, such as aclasync.devices()[0]; not {choice!r}"
+        )
+    if not found:
+        raise _no_match(f"device={choice!r}", available)
+    return found
+
+
+def _no_match(what: str, available: list[Any]) -> UnsupportedTargetError:
+    names = ", ".join(repr(device.name) for device in available)
+    message = f"no device matches {what}; this machine has {names}"
+    return UnsupportedTargetError(". ".join(filter(None, [message, _explain_idle_pocl()])))
+
+
+def _explain_idle_pocl() -> str | None:
+    """Say what to do if PoCL is installed and offers no device."""
+    for platform in _or_nothing(cl.get_platforms):
+        if platform.name == pocl.PLATFORM and not _or_nothing(platform.get_devices):
+            return pocl.explain_no_device()
+    return None
+
+
+def narrow(device: Any, units: int) -> Any:
+    """Return a part of ``device`` with ``units`` compute units, or itself if it has no more."""
+    if units >= device.max_compute_units:
+        return device
+    try:
+        return device.create_sub_devices([cl.device_partition_property.EQUALLY, units])[0]
+    except cl.Error:
+        raise UnsupportedConfigError(
+            f"{device.name} cannot be divided, so max_compute_units must be at least its "
+            f"{device.max_compute_units}, not {units}"
+        ) from None
+
+
+def read_properties(properties: Any) -> dict[int, Any]:
+    """Check `Context`'s ``properties``, and return them by their number."""
+    try:
+        pairs = dict(properties.items() if isinstance(properties, Mapping) else properties or ())
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(
+            f"properties must be a mapping or a list of pairs, not {properties!r}"
+        ) from None
+    result = {}
+    for key, value in pairs.items():
+        number = _PROPERTIES.get(key.lower()) if isinstance(key, str) else key
+        if not isinstance(number, int) or number <= 0:
+            raise InvalidArgumentError(
+                f"{key!r} is neither a property's number nor one of {list(_PROPERTIES)}"
+            )
+        is_platform = number == cl.context_properties.PLATFORM
+        if not isinstance(value, cl.Platform if is_platform else int):
+            kind = "a pyopencl.Platform" if is_platform else "an integer or a bool"
+            raise InvalidArgumentError(f"the property {key!r} takes {kind}, not {value!r}")
+        result[number] = value
+    return result
+
+
+def describe(device: Any) -> DeviceInfo:
+    if device.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
+        raise UnsupportedTargetError(f"{device.name} has {device.version}; aclasync needs 1.2")
+    image_limits: dict[str, Shape] = {}
+    image_alignment = None
+    if device.image_support:
+        height, width = device.image2d_max_height, device.image2d_max_width
+        layers = device.image_max_array_size
+        image_limits = {
+            "image1d_t": (width,),
+            "image1d_buffer_t": (device.image_max_buffer_size,),
+            "image1d_array_t": (layers, width),
+            "image2d_t": (height, width),
+            "image2d_array_t": (layers, height, width),
+            "image3d_t": tuple(
+                getattr(device, f"image3d_max_{axis}") for axis in ("depth", "height", "width")
+            ),
+        }
+        if "cl_khr_image2d_from_buffer" in device.extensions.split():
+            image_alignment = _image_alignment(device)
+    return DeviceInfo(
+        name=device.name.strip(),
+        memory=device.global_mem_size,
+        max_allocation=device.max_mem_alloc_size,
+        handle=device,
+        alignment=device.mem_base_addr_align // 8,
+        doubles=bool(device.double_fp_config),
+        out_of_order=bool(
+            device.queue_properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        ),
+        max_items=tuple(device.max_work_item_sizes),
+        local_memory=device.local_mem_size,
+        constant_memory=device.max_constant_buffer_size,
+        image_limits=image_limits,
+        image_alignment=image_alignment,
+    )
+
+
+def _image_alignment(device: Any) -> tuple[int, int]:
+    pitch, start = (
+        int.from_bytes(query("GetDeviceInfo", device.int_ptr, name), sys.byteorder) or 1
+        for name in (0x104A, 0x104B)  # CL_DEVICE_IMAGE_{PITCH,BASE_ADDRESS}_ALIGNMENT
+    )
+    return pitch, start

@@ -1,0 +1,450 @@
+"""One OpenCL context as a `Driver`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_void_p
+from typing import Any, TypeVar
+
+from ..._core.errors import AclError, DeviceError, InvalidArgumentError, UnsupportedConfigError
+from ..._core.layout import Box
+from ..._core.signature import Grid
+from ..._core.types import DType, NDArray, Shape
+from .. import protocol
+from ..protocol import (
+    Compiled,
+    DeviceInfo,
+    ImageSpec,
+    Memory,
+    SharedBuffer,
+    Window,
+    address_of,
+    host_bytes,
+)
+from ..source import Source
+from . import compiler, discovery, images, moves
+from .api import (
+    QUICK,
+    SLOW,
+    call,
+    cl,
+    create,
+    enqueue,
+    failure,
+    keep_gil_in_all_calls,
+    pointers,
+    skip_exit_handlers_if,
+)
+from .foreign import flush_foreign
+from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
+from .pocl import is_pocl, wait_until_let_go
+
+T = TypeVar("T")
+
+_log = logging.getLogger("aclasync")
+_LAST_RELEASE_SECONDS = 3.0
+_wrap_event = cl.Event.from_int_ptr
+_OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+_PROFILING = cl.command_queue_properties.PROFILING_ENABLE
+
+
+def open_context(choice: Any, properties: Mapping[int, Any], units: int | None) -> ClDriver:
+    """On a worker, make a context."""
+    devices = discovery.choose(choice)
+    if units is not None:
+        devices = [discovery.narrow(device, units) for device in devices]
+    listed = {cl.context_properties.PLATFORM: devices[0].platform, **properties}
+    words = [getattr(word, "int_ptr", word) for pair in listed.items() for word in pair]
+    ids = pointers([device.int_ptr for device in devices])
+    try:
+        pointer = create(
+            SLOW, "CreateContext", pointers([*words, 0]), len(devices), ids, None, None
+        )
+    except DeviceError as error:
+        if not properties:
+            raise
+        raise UnsupportedConfigError(
+            f"{devices[0].name} does not take the properties {dict(properties)}: {error}"
+        ) from None
+    return ClDriver(Handle("Context", pointer), devices)
+
+
+def share_context(context: Any) -> ClDriver:
+    """On a worker, take a user's context."""
+    if not isinstance(context, cl.Context):
+        raise InvalidArgumentError(f"set_cl_context takes a pyopencl.Context, not {context!r}")
+    discovery.devices()  # which readies the drivers, and refuses a forked child
+    call(SLOW, "RetainContext", context.int_ptr)
+    return ClDriver(Handle("Context", context.int_ptr, context), context.devices)
+
+
+class ClDriver:
+    """See `Driver`."""
+
+    def __init__(self, context: Handle, devices: Sequence[Any]) -> None:
+        if devices[0].platform.name == "Oclgrind":
+            keep_gil_in_all_calls()
+        self._context = context
+        self._cl_devices = devices
+        self._live: dict[Any, None] = {context: None}  # all that `close` must release
+        self._queues: list[Handle] = []
+        self._pooled: set[int] = set()  # the buffers that are not for users to import
+        self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
+        self._has_lent = False
+        # PoCL 3 allocates memory at its first use, and crashes if two threads get there at once.
+        self._first_use = threading.Lock()
+        self._flags = cl.mem_flags.READ_WRITE
+        if all(map(_is_plain_cpu, devices)):
+            self._flags |= cl.mem_flags.ALLOC_HOST_PTR
+        self._new_event = c_void_p()  # for launches, which the gate lets through one at a time
+        self._new_event_place = byref(self._new_event)
+        try:
+            self.devices: Sequence[DeviceInfo] = [discovery.describe(d) for d in devices]
+            context.export()
+            self._service = self.create_queue(0, False, False)
+            self.shared = self._shares_memory(0)
+            self._shares_any_address = self.shared and self._shares_memory(1)
+        except BaseException:
+            with contextlib.suppress(AclError):
+                self.close([])
+            raise
+
+    @property
+    def driver(self) -> ClDriver:
+        return self
+
+    def _shares_memory(self, offset: int) -> bool:
+        """Try whether the devices work on a buffer's host memory itself, with no map call.
+
+        Only CPU devices are asked: an integrated GPU's caches need not be coherent.
+        """
+        if not all(map(_is_plain_cpu, self._cl_devices)):
+            return False
+        host = host_bytes(4096, whole_pages=True)[offset : offset + 2048]
+        memory = self._wrap_host(host)
+        try:
+            host[:1024] = 1
+            self.copy(memory, Box(1024, 1024), memory, Box(0, 1024), self._service, None)
+            self.finish(self._service)
+            return bool(host.all())
+        finally:
+            self.release(memory)
+
+    def _own(self, handle: T) -> T:
+        self._live[handle] = None
+        return handle
+
+    def release(self, handle: Any) -> None:
+        del self._live[handle]
+        if isinstance(handle, ClMemory):
+            self._pooled.discard(handle.pointer)
+        elif handle in self._queues:
+            self._queues.remove(handle)
+        handle.release()
+
+    def close(self, events: list[object]) -> None:
+        errors = []
+
+        def attempt(step: Callable[..., None], *args: Any) -> None:
+            try:
+                step(*args)
+            except AclError as error:
+                errors.append(error)
+
+        for queue in self._queues:
+            attempt(self.finish, queue)
+        events.clear()
+        if self._has_lent:  # pyopencl.array keeps kernels for each context that it has seen
+            cl.tools.clear_first_arg_caches()
+        if is_pocl(self._cl_devices[0]):
+            attempt(wait_until_let_go, self._queues)
+        while len(self._live) > 1:
+            attempt(self._live.popitem()[0].release)
+        # NVIDIA never lets go of a context in which a user dropped a user event without setting it.
+        last = threading.Thread(target=attempt, args=[self._live.popitem()[0].release], daemon=True)
+        last.start()
+        last.join(_LAST_RELEASE_SECONDS)
+        if last.is_alive():
+            _log.warning("the driver keeps the empty context; was a pyopencl.UserEvent never set?")
+        if errors:
+            raise errors[0]
+
+    def abandon(self, events: Sequence[Any]) -> None:
+        def is_running() -> bool:
+            with contextlib.suppress(AclError):
+                return not all(map(self.is_done, events))
+            return False
+
+        if "Intel" in self._cl_devices[0].platform.name:  # its exit handler waits for every kernel
+            skip_exit_handlers_if(is_running)
+
+    # Memory
+
+    def create_buffer(self, nbytes: int) -> Memory:
+        if self.shared:
+            memory = self._wrap_host(host_bytes(nbytes))
+        else:
+            pointer = create(
+                QUICK, "CreateBuffer", self._context.pointer, self._flags, nbytes, None
+            )
+            memory = self._own(ClMemory(pointer))
+        self._pooled.add(memory.pointer)
+        return memory
+
+    def share_array(self, array: NDArray) -> Memory:
+        alignment = max(device.alignment for device in self.devices)
+        if address_of(array) % alignment and not self._shares_any_address:
+            raise UnsupportedConfigError(
+                f"{self.devices[0].name} shares only memory that starts at a multiple of "
+                f"{alignment} bytes, as an array from empty_pinned() does"
+            )
+        return self._wrap_host(array)
+
+    def _wrap_host(self, host: NDArray) -> ClMemory:
+        # pyopencl makes it, so that a `cl_mem` which a user keeps also keeps the host memory.
+        access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
+        try:
+            buffer = cl.Buffer(self._context.exported, access | cl.mem_flags.USE_HOST_PTR, 0, host)
+        except cl.Error as error:
+            raise failure("clCreateBuffer", error.code) from None
+        call(QUICK, "RetainMemObject", buffer.int_ptr)
+        return self._own(ClMemory(buffer.int_ptr, host, buffer))
+
+    def pin(self, host: NDArray) -> Any:
+        return self._own(Pin(self._context.pointer, self._service.pointer, host))
+
+    def image_formats(self, kind: str) -> set[tuple[DType, int, bool]]:
+        if kind not in self._formats:
+            self._formats[kind] = images.formats(self._context.exported, kind)
+        return self._formats[kind]
+
+    def create_image(self, spec: ImageSpec, backing: Window | None) -> Memory:
+        base: Any = None if backing is None else backing.memory
+        part = None
+        if backing is not None and backing.offset:
+            part = ClMemory(base.sub_buffer(backing.offset, backing.nbytes))
+        buffer = 0 if base is None else (part or base).pointer
+        try:
+            described = images.format_and_descriptor(spec, buffer)
+            flags = self._flags if base is None else 0
+            pointer = create(SLOW, "CreateImage", self._context.pointer, flags, *described, None)
+        except AclError as error:
+            if part is None:
+                raise
+            part.release()
+            if getattr(error, "code", None) != cl.status_code.INVALID_MEM_OBJECT:
+                raise
+            raise UnsupportedConfigError(
+                f"{self.devices[0].name} makes images only from the start of a tensor, not of a "
+                "view that starts later: copyto() an image of its own"
+            ) from None
+        image = ClMemory(pointer, None if base is None else base.host)
+        image.format = (spec.dtype, spec.channels, spec.normalized)
+        # NVIDIA refuses or garbles copies of parts of these, but transfers them correctly.
+        image.is_copyable = spec.kind != "image1d_array_t"
+        image.pixel = spec.channels * spec.dtype.itemsize
+        image.row = spec.shape[-1] * image.pixel
+        image.height = spec.shape[-2] if len(spec.shape) > 1 else 1
+        if part is not None:
+            image.windows[0, 0] = part
+        return self._own(image)
+
+    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Any:
+        modes = (
+            getattr(cl.addressing_mode, addressing.upper()),
+            getattr(cl.filter_mode, filter.upper()),
+        )
+        pointer = create(SLOW, "CreateSampler", self._context.pointer, normalized, *modes)
+        return self._own(Handle("Sampler", pointer))
+
+    # Programs
+
+    def compile(self, source: Source) -> Compiled:
+        return compiler.compile_for(self._cl_devices, source)
+
+    def load(self, compiled: Compiled) -> Any:
+        pointer = compiler.load_binaries(self._context.pointer, self._cl_devices, compiled)
+        program = ClProgram(pointer)
+        try:
+            for info in compiled.kernels:
+                kernel = create(SLOW, "CreateKernel", pointer, info.symbol.encode())
+                program.kernels.append(ClKernel(kernel, len(info.parameters)))
+                if len(info.parameters) < len(info.declarations):
+                    call(SLOW, "SetKernelArg", kernel, 0, 4, bytes(4))
+        except BaseException:
+            program.release()
+            raise
+        return self._own(program)
+
+    # Queues and commands
+
+    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
+        flags = _OUT_OF_ORDER * out_of_order | _PROFILING * profiling
+        owners = (self._context.pointer, self._cl_devices[device].int_ptr)
+        pointer = create(SLOW, "CreateCommandQueue", *owners, flags)
+        queue = Handle("CommandQueue", pointer, None, device)
+        self._queues.append(queue)
+        return self._own(queue)
+
+    def flush(self, queue: Any) -> None:
+        if code := QUICK["Flush"](queue.value):
+            raise failure("clFlush", code)
+
+    def finish(self, queue: Any) -> None:
+        call(SLOW, "Finish", queue.pointer)
+
+    def is_done(self, event: Any) -> bool:
+        try:
+            status: int = event.command_execution_status
+        except cl.Error as error:
+            raise failure("reading a command's status", error.code, fatal=True) from None
+        if status < 0:
+            raise failure("the command", status)
+        return not status
+
+    def times(self, event: Any) -> tuple[int, int, int]:
+        kinds = cl.profiling_info
+        try:
+            queued, start, end = map(
+                event.get_profiling_info, (kinds.QUEUED, kinds.START, kinds.END)
+            )
+        except cl.Error:  # not every driver times every kind of command, and it did its work
+            return 0, 0, 0
+        return queued, start, end
+
+    def launch(self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Any) -> Any:
+        if values != kernel.values:
+            kernel.set_arguments(values)
+        if grid is not kernel.grid:
+            kernel.set_grid(grid)
+        handle, axes, offset, total, local = kernel.grid_arguments
+        count, waits = (len(after), pointers([e.int_ptr for e in after])) if after else (0, None)
+        is_warm = queue.device in kernel.warm
+        if code := (QUICK if is_warm else SLOW)["EnqueueNDRangeKernel"](
+            queue.value, handle, axes, offset, total, local, count, waits, self._new_event_place
+        ):
+            raise failure("clEnqueueNDRangeKernel", code)
+        if not is_warm:
+            kernel.warm.add(queue.device)
+        return _wrap_event(self._new_event.value, False)
+
+    def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
+        name, args = moves.copy_call(dst, to, src, at)
+        return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
+
+    def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
+        offset = box.offset
+        if offset + box.width > protocol.LARGEST_FILL:  # a sub-buffer keeps the offset small too
+            offset %= max(device.alignment for device in self.devices)
+            memory.prune()
+            memory = memory.window(box.offset - offset, offset + box.width)
+        args = (queue.pointer, memory.pointer, pattern, len(pattern), offset, box.width)
+        return _wrap_event(enqueue(QUICK, "EnqueueFillBuffer", after, *args), False)
+
+    def start_transfer(
+        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Any
+    ) -> Any:
+        name, args = moves.transfer_call(memory, box, address_of(host), up)
+        return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
+
+    def transfer(self, memory: Any, box: Box, host: NDArray, up: bool, queue: Any) -> None:
+        # Not a blocking enqueue, with which NVIDIA's threads get in each other's way.
+        name, args = moves.transfer_call(memory, box, address_of(host), up)
+        with contextlib.nullcontext() if memory.used else self._first_use:
+            event = enqueue(SLOW, name, None, queue.pointer, *args)
+            memory.used = True
+        try:
+            call(SLOW, "WaitForEvents", 1, pointers([event]))
+        finally:
+            SLOW["ReleaseEvent"](event)
+
+    # Users' objects
+
+    def export(self, handle: Any) -> Any:
+        if isinstance(handle, cl.Event):
+            return handle
+        if isinstance(handle, Window):
+            return self._export_window(handle)
+        return (self._context if handle is self else handle).export()
+
+    def _export_window(self, window: Window) -> Any:
+        memory: Any = window.memory
+        if not window.offset and window.nbytes == memory.export().size:
+            return memory.export()
+        return memory.window(window.offset, window.nbytes).export()
+
+    def finished_event(self) -> Any:
+        event = cl.UserEvent(self._context.exported)
+        event.set_status(cl.command_execution_status.COMPLETE)
+        return event
+
+    def _check_ours(self, thing: Any, kind: Any) -> None:
+        if not isinstance(thing, kind):
+            raise InvalidArgumentError(f"that must be a pyopencl.{kind.__name__}, not {thing!r}")
+        if thing.context != self._context.exported:
+            raise InvalidArgumentError(f"that {kind.__name__} belongs to another OpenCL context")
+
+    def share_buffer(self, buffer: Any) -> SharedBuffer:
+        self._check_ours(buffer, cl.Buffer)
+        flags = cl.mem_flags
+        closed = flags.WRITE_ONLY | flags.HOST_NO_ACCESS | flags.HOST_READ_ONLY
+        if buffer.flags & (closed | flags.HOST_WRITE_ONLY):
+            raise UnsupportedConfigError(
+                "a tensor's buffer must be readable by kernels and open to the host, "
+                "so it cannot be WRITE_ONLY or have HOST_* flags"
+            )
+        root = buffer.associated_memobject
+        if (buffer if root is None else root).int_ptr in self._pooled:
+            raise InvalidArgumentError(
+                "that buffer overlaps a tensor of this context, and two tensors would not keep "
+                "order on it: take views"
+            )
+        call(QUICK, "RetainMemObject", buffer.int_ptr)
+        memory = self._own(ClMemory(buffer.int_ptr, None, buffer))
+        if root is not None:
+            memory.root, memory.base = root.int_ptr, buffer.offset
+        place = (memory.root, memory.base)
+        if buffer.flags & flags.USE_HOST_PTR:  # it could overlap an imported NumPy array
+            place = (0, address_of(buffer.get_host_array((buffer.size,), "u1")))
+        return SharedBuffer(memory, *place, buffer.size, bool(buffer.flags & flags.READ_ONLY))
+
+    def share_queue(self, queue: Any) -> tuple[Any, tuple[int, bool, bool]]:
+        self._check_ours(queue, cl.CommandQueue)
+        device, flags = self._cl_devices.index(queue.device), queue.properties
+        call(QUICK, "RetainCommandQueue", queue.int_ptr)
+        handle = self._own(Handle("CommandQueue", queue.int_ptr, queue, device))
+        return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
+
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object) -> Any:
+        import pyopencl.array  # noqa: F401  (slow, and few programs need it)
+
+        self._has_lent = True
+        data = None
+        if window.nbytes:
+            memory: Any = window.memory
+            memory.prune()
+            data = cl.MemoryObject.from_int_ptr(self._export_window(window).int_ptr)
+            data.aclasync_lease = lease
+        return cl.array.Array(queue.export(), shape, dtype, data=data)
+
+    def disarm(self, array: Any) -> tuple[list[Any], Any]:
+        events, buffer = list(array.events), array.base_data
+        array.base_data = array.queue = array.context = None
+        array.events.clear()
+        return events, buffer
+
+    def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
+        for event in events:
+            flush_foreign(event)
+        if events := [*events, *(after or ())]:
+            barrier = enqueue(QUICK, "EnqueueBarrierWithWaitList", events, queue.pointer)
+            QUICK["ReleaseEvent"](barrier)
+        marker = enqueue(QUICK, "EnqueueMarkerWithWaitList", None, queue.pointer)
+        return _wrap_event(marker, False)
+
+
+def _is_plain_cpu(device: Any) -> bool:
+    return bool(device.type & ~cl.device_type.DEFAULT == cl.device_type.CPU)

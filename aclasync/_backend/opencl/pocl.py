@@ -1,0 +1,123 @@
+"""PoCL's needs and faults."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..._core.errors import UnsupportedConfigError
+from ..._core.signature import KernelInfo
+from .api import SLOW, call, cl
+
+PLATFORM = "Portable Computing Language"
+
+# The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
+_WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
+_WHEEL_VERSION = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, "
+_CPU_NAME_OFFSET = 640
+# The CPUs for which that build has a kernel library, by the feature that makes it choose each.
+_CPUS = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "avx": b"sandybridge", "sse2": b"x86-64"}
+
+
+def is_pocl(device: Any) -> bool:
+    return bool(device.platform.name == PLATFORM)
+
+
+def _explain_cache() -> str | None:
+    """Say what to do if PoCL cannot write its cache folder. PoCL itself gives no reason.
+
+    It offers no device if it cannot make the folder, and fails each build if it cannot write there.
+    """
+    home = os.environ.get("HOME")
+    base = os.environ.get("XDG_CACHE_HOME") or ("/tmp" if home is None else f"{home}/.cache")
+    folder = os.environ.get("POCL_CACHE_DIR", f"{base}/pocl/kcache")
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return (
+            f"PoCL cannot write its cache folder {folder!r} ({error.strerror}): set POCL_CACHE_DIR "
+            "to a folder that it can write"
+        )
+    return None
+
+
+def check_cache(device: Any) -> None:
+    """After a failed build, raise if the cause lies with PoCL's cache folder."""
+    if is_pocl(device) and (advice := _explain_cache()):
+        raise UnsupportedConfigError(advice)
+
+
+def explain_no_device() -> str:
+    """Say what to do about a PoCL that is installed, yet offers no device."""
+    return _explain_cache() or (
+        "PoCL is installed, but offers no device: correct or unset POCL_DEVICES, or set "
+        "POCL_DEBUG=error to have it say why"
+    )
+
+
+def check_linker(device: Any) -> None:
+    """Without ``ld``, PoCL 3 aborts the process at the first launch, and PoCL 7 skips kernels."""
+    if is_pocl(device) and device.type & cl.device_type.CPU and not shutil.which("ld"):
+        raise UnsupportedConfigError(
+            "PoCL links every kernel with `ld`, which is not on PATH: install binutils and gcc"
+        )
+
+
+def check_typedefs(device: Any, kernels: Sequence[KernelInfo]) -> None:
+    """PoCL 7 crashes on a sampler, and misreads an image, whose type has another name."""
+    if not is_pocl(device) or "PoCL 3." in device.platform.version:
+        return
+    for kernel in kernels:
+        for declared in kernel.declarations:
+            if declared.resolved in ("image_t", "sampler_t"):
+                raise UnsupportedConfigError(
+                    f"this PoCL mishandles a typedef of an image or a sampler: in kernel "
+                    f"{kernel.name}, declare `{declared.name}` with its own type"
+                )
+
+
+def wait_until_let_go(queues: Sequence[Any]) -> None:
+    """Give PoCL's threads a moment to drop their references, which outlast ``clFinish``.
+
+    The last release is then ours, and the context's reference count is final when it has closed.
+    A user's own events also hold a queue, hence the bound.
+    """
+    deadline = time.monotonic() + 0.02
+    count = ctypes.c_uint32()
+    for queue in queues:
+        ours = 1 + (queue.exported is not None)
+        question = (queue.pointer, cl.command_queue_info.REFERENCE_COUNT, 4, ctypes.byref(count))
+        while time.monotonic() < deadline:
+            call(SLOW, "GetCommandQueueInfo", *question, None)
+            if count.value <= ours:
+                break
+            time.sleep(0.0002)
+
+
+def name_unknown_cpu(device: Any) -> None:
+    """Make pip's PoCL work on a CPU that is newer than its compiler, such as AMD's Zen 5.
+
+    LLVM 14 calls such a CPU "generic", and then refuses every build for that name. No option or
+    variable overrides the name, so it is replaced where the driver keeps it, by that of an older
+    CPU with the same features. Any other build of PoCL, and any CPU that it knows, is left alone.
+    """
+    if not (
+        device.version.endswith("x86_64-unknown-linux-gnu-generic")
+        and device.platform.version.startswith(_WHEEL_VERSION)
+        and str(_WHEEL_LIBRARY.resolve()).encode() in Path("/proc/self/maps").read_bytes()
+    ):
+        return
+    field = device.int_ptr + _CPU_NAME_OFFSET
+    if ctypes.c_char_p.from_address(field).value == b"generic":
+        features = Path("/proc/cpuinfo").read_text().split()
+        strdup = ctypes.CDLL(None).strdup  # the driver frees the name
+        strdup.restype = ctypes.c_void_p
+        name = next(name for feature, name in _CPUS.items() if feature in features)
+        ctypes.c_void_p.from_address(field).value = strdup(name)

@@ -1,0 +1,252 @@
+"""What the runtime needs from a driver. `_opencl` and `_host` implement it, and tests fake it.
+
+A GPU driver has one lock for each context, and some calls keep it until running kernels end.
+So every method belongs to one of three groups, which say where it may be called:
+
+free
+    never blocks: any thread, at any time.
+gated
+    quick, unless a slow call is under way: only while holding the dispatcher's gate. Dropping
+    the last reference to an event is gated too.
+slow
+    waits for the device or the compiler: only on a worker thread. Those that keep the driver's
+    lock meanwhile are marked *exclusive*, and hold the gate as well.
+
+Methods raise `AclError`. Queues, events, kernels and other handles are opaque to the runtime.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .._core.errors import OutOfMemoryError
+from .._core.layout import Box
+from .._core.signature import Grid, KernelInfo
+from .._core.types import MIB, DType, NDArray, Shape, format_bytes
+from .source import Source
+
+# NVIDIA's fills go wrong past 2 GiB: they skip bytes in silence, never end, or fault the device.
+LARGEST_FILL = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """The limits of one device."""
+
+    name: str
+    memory: int
+    max_allocation: int
+    handle: Any = None
+    alignment: int = 1  # of a buffer that starts inside another, in bytes
+    doubles: bool = True
+    out_of_order: bool = True
+    max_items: Shape = ()
+    local_memory: int = 0
+    constant_memory: int = 0
+    # The largest shape for each kind of image, such as "image2d_t"; empty with no image support.
+    image_limits: Mapping[str, Shape] = field(default_factory=dict)
+    # For 2D images over a buffer, in pixels: of each row, and of the start. None if it has none.
+    image_alignment: tuple[int, int] | None = None
+
+
+class ImageSpec(NamedTuple):
+    """An image's kind, as its OpenCL C type, its shape in NumPy's order, and its format."""
+
+    kind: str
+    shape: Shape
+    dtype: DType
+    channels: int
+    normalized: bool
+    row_pitch: int = 0
+
+
+class Memory:
+    """A buffer or an image. ``host`` is its bytes, where host and device share them."""
+
+    __slots__ = ("format", "host", "is_copyable", "pixel", "row")
+
+    def __init__(self, host: NDArray | None = None, row: int | None = None, pixel: int = 1):
+        self.host = host
+        self.is_copyable = True  # by the driver; if not, copies go through the host
+        self.format: object = None  # equal for images that can be copied to each other directly
+        self.row = row  # the bytes in one row of an image; None for a buffer
+        self.pixel = pixel  # the bytes in one of its pixels
+
+
+class Window(NamedTuple):
+    """Part of a buffer as a kernel argument. ``offset`` has the device's alignment."""
+
+    memory: Memory
+    offset: int
+    nbytes: int
+
+
+class SharedBuffer(NamedTuple):
+    """A user's buffer, and where it lies: in the buffer ``root``, or at 0 in host memory."""
+
+    memory: Memory
+    root: int
+    start: int
+    nbytes: int
+    read_only: bool
+
+
+class Compiled(NamedTuple):
+    """A program that is ready to load."""
+
+    kernels: Sequence[KernelInfo]
+    binaries: Sequence[bytes]
+    log: str
+    options: str
+
+
+class Backend(Protocol):
+    """Memory, which every target has."""
+
+    devices: Sequence[DeviceInfo]
+    shared: bool  # whether every buffer has `Memory.host`
+
+    @property
+    def driver(self) -> Driver | None:
+        """The rest, on a target that has it."""
+
+    def create_buffer(self, nbytes: int) -> Memory:
+        """Free."""
+
+    def share_array(self, array: NDArray) -> Memory:
+        """Free. Make a buffer of an array of bytes, on a shared back end."""
+
+    def release(self, handle: Any) -> None:
+        """Slow, exclusive. Give back what any method of this back end created."""
+
+    def close(self, events: list[object]) -> None:
+        """Slow, exclusive. Wait for every queue, clear ``events``, and give back all the rest."""
+
+
+class Driver(Backend, Protocol):
+    """Queues, kernels and images. ``after`` lists events that the work must follow."""
+
+    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
+        """Gated on the loop, but for a user who asks for ``cl_queue``; free on a worker."""
+
+    def flush(self, queue: Any) -> None:
+        """Gated."""
+
+    def finish(self, queue: Any) -> None:
+        """Slow."""
+
+    def is_done(self, event: Any) -> bool:
+        """Free. Raises if the command failed."""
+
+    def times(self, event: Any) -> tuple[int, int, int]:
+        """Free. When a profiled command was enqueued, began and ended, in nanoseconds."""
+
+    def launch(self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Any) -> Any:
+        """Gated; slow and exclusive the first time for a kernel with much private memory.
+
+        A value is a `Memory`, a `Window`, a sampler, ``bytes``, an ``int`` (that much local
+        memory) or ``None``.
+        """
+
+    def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
+        """Gated. The boxes do not overlap, and a buffer's is packed if the other is an image's."""
+
+    def fill(self, memory: Memory, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
+        """Gated. Fill one run of a buffer, of at most `LARGEST_FILL` bytes."""
+
+    def start_transfer(
+        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Any
+    ) -> Any:
+        """Gated. Move ``box`` to the device (``up``) or from it. ``host`` is pinned bytes."""
+
+    def transfer(self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any) -> None:
+        """Slow. The same, to the end."""
+
+    def pin(self, host: NDArray) -> Any:
+        """Slow, exclusive. Pin whole pages until the result is released."""
+
+    def compile(self, source: Source) -> Compiled:
+        """Slow. May still be running when the back end closes."""
+
+    def load(self, compiled: Compiled) -> Any:
+        """Slow, exclusive. Return a program, whose ``kernels`` are released with it."""
+
+    def image_formats(self, kind: str) -> set[tuple[DType, int, bool]]:
+        """Free. The dtypes, channel counts and normalizations that images of ``kind`` may have."""
+
+    def create_image(self, spec: ImageSpec, backing: Window | None) -> Memory:
+        """Gated."""
+
+    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Any:
+        """Gated."""
+
+    def abandon(self, events: Sequence[Any]) -> None:
+        """Free. Instead of `close`: see that the process can exit, though these may never end."""
+
+    # The rest hands pyopencl objects to users and takes theirs.
+
+    def export(self, handle: Any) -> Any:
+        """Return the pyopencl object for a handle, a `Window`, or the back end itself."""
+
+    def finished_event(self) -> Any:
+        """Free. Return a pyopencl event that is complete."""
+
+    def share_buffer(self, buffer: Any) -> SharedBuffer:
+        """Free. Wrap a user's buffer."""
+
+    def share_queue(self, queue: Any) -> tuple[Any, tuple[int, bool, bool]]:
+        """Free. Wrap a user's queue; also return what `create_queue` would have been given."""
+
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object) -> Any:
+        """Slow, exclusive. Return a ``pyopencl.array.Array`` of the window.
+
+        Its buffer keeps ``lease`` alive, and so does every slice of it.
+        """
+
+    def disarm(self, array: Any) -> tuple[list[Any], Any]:
+        """Free. Make an array from `lend` unusable; return its events and its buffer.
+
+        Dropping the buffer is gated.
+        """
+
+    def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
+        """Gated. Return an event that follows ``events`` and all that ``queue`` has."""
+
+
+def host_bytes(nbytes: int, *, whole_pages: bool = False) -> NDArray:
+    """Allocate aligned host memory.
+
+    Large blocks are mappings of their own, since Python unmaps those with the GIL released.
+    """
+    try:
+        if nbytes < MIB and not whole_pages:
+            raw = np.empty(nbytes + 511, np.uint8)
+            start = -address_of(raw) % 512
+            return raw[start : start + nbytes]
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except (MemoryError, OSError, OverflowError):
+        raise OutOfMemoryError(f"the host cannot allocate {format_bytes(nbytes)}") from None
+    _advise_huge_pages(pages)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _advise_huge_pages(pages: mmap.mmap) -> None:
+    try:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    except (AttributeError, OSError):  # only advice, and not every system takes it
+        return
+
+
+def address_of(array: NDArray) -> int:
+    if array.flags.writeable and array.nbytes:  # several times faster
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return array.ctypes.data
+
+
+Enqueue = Callable[[Any, Any], Any]  # a gated method, short of its queue and its events

@@ -1,0 +1,300 @@
+"""Turns users' sources, headers, defines and options into one self-contained `Source`.
+
+Nothing of the user's goes into the compiler's command line but plain flags. Defines become
+``#define`` lines. Headers are read here, cleaned like any source, and handed over as copies
+under plain names, because drivers mishandle ``-I`` paths with spaces, byte-order marks in
+headers, and their own caches when a header changes. Every file starts with a ``#line``
+directive under a stand-in name, which `Source.restore_names` swaps back in the log.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import math
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.errors import InvalidArgumentError
+
+FILLER = "aclasync_filler"
+_STAND_IN = "aclasync_file_{}_"
+_HEADER_FOLDER = "@aclasync_headers@"
+_SCRATCH = r"/proc/self/fd/\d+/aclasync_build_\w+"  # as `make_scratch` names it
+_MAX_TEXT = 1 << 26  # characters in all sources, headers and defines together
+_MAX_OPTION = 1 << 16  # characters in one option, since shlex takes quadratic time over a word
+
+# Repeats are possessive, because re keeps about 130 bytes for each step that it may take back.
+# The empty (?!) keeps Python 3.11.4 and older from losing their place after a failed repeat.
+_BLANK = r"(?:[ \t]++|/\*.*?\*/|(?!))*+"
+_INCLUDE = re.compile(rf'^({_BLANK}#{_BLANK}include\b{_BLANK})("[^"\n]++"|<[^>\n]++>)?', re.M)
+_NO_PARAMETERS = re.compile(
+    r"(\b(?:__)?kernel\b[^;{}]{0,200}?\bvoid\s++"
+    r"(?:__attribute__[^;{}]{0,200}?\)\)\s*+)?[\w#]++\s*+\()(\s*+)(?:void\b)?(\s*+\))"
+)
+_MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
+# The group takes all from a quote or a comment that is never closed, so that it is read only once.
+_QUOTED_OR_COMMENT = re.compile(
+    r""""(?:\\.|[^"\\]|(?!))*+"|'(?:\\.|[^'\\]|(?!))*+'|/\*.*?\*/|//.*|((?:["']|/\*).*)"""
+)
+_FILE_START = re.compile(f'^#line 1 "({_STAND_IN.format("[0-9]+")})"$', re.M)
+# How UTF-16 and UTF-32 begin when read as UTF-8: perhaps a byte-order mark, then padded ASCII.
+_WIDE_TEXT = re.compile(r"\0{0,2}\ufffd{0,2}\0{0,3}(?:[\t-~]\0{1,3}){2}")
+
+
+class Source(NamedTuple):
+    """All that decides what a build gives, apart from the device."""
+
+    text: str
+    headers: Sequence[str]
+    options: str
+    names: Sequence[str]
+    # Empty unless a macro or __has_include names a header, which only the compiler can follow.
+    # It then searches these folders itself, and the result must not be cached.
+    folders: Sequence[Path] = ()
+
+    def write_headers(self, scratch: Path) -> tuple[str, str]:
+        """Put the headers into ``scratch``. Return the text and the options that find them."""
+        for index, header in enumerate(self.headers):
+            text = header.replace(_HEADER_FOLDER, str(scratch))
+            (scratch / f"{index}.h").write_text(text, "utf-8", "replace")
+        text, options = self.text.replace(_HEADER_FOLDER, str(scratch)), self.options
+        for index, folder in enumerate(self.folders):
+            (link := scratch / f"aclasync_folder_{index}_").symlink_to(folder.absolute())
+            options += f" -I {link}"  # a new path each time, which drivers' own caches notice
+        return text, options
+
+    def with_filler_parameters(self) -> Source:
+        """Give a parameter called `FILLER` to each kernel that has none."""
+
+        def fill(text: str) -> str:
+            return _NO_PARAMETERS.sub(rf"\1int {FILLER}\2\3", text)
+
+        return self._replace(text=fill(self.text), headers=list(map(fill, self.headers)))
+
+    def restore_names(self, log: str) -> str:
+        starts = functools.cache(_file_starts)
+        # NVIDIA and Oclgrind ignore #line in the text, and Oclgrind also in the headers' copies.
+        log = re.sub(
+            r"(?:<kernel>|\binput\.cl):(\d+)", lambda m: _locate(starts(self.text), int(m[1])), log
+        )
+        log = re.sub(
+            rf"{_SCRATCH}/(\d+)\.h:(\d+)",
+            lambda m: _locate(starts(self.headers[int(m[1])]), int(m[2])),
+            log,
+        )
+        log = re.sub(
+            rf"{_SCRATCH}/aclasync_folder_(\d+)_", lambda m: str(self.folders[int(m[1])]), log
+        )
+        return re.sub(_STAND_IN.format(r"(\d+)"), lambda m: self.names[int(m[1])], log)
+
+
+@contextlib.contextmanager
+def make_scratch() -> Iterator[Path]:
+    """Make a folder for `Source.write_headers`, and name it with plain characters only.
+
+    No quoting gets a space through PoCL's options, or a quote through ``#include``. So the path
+    leads through a descriptor of the temporary folder, whatever that is called.
+    """
+    parent = os.open(tempfile.gettempdir(), os.O_PATH)
+    try:
+        # Not a TemporaryDirectory, which Python would remove at exit under a running compiler.
+        scratch = Path(tempfile.mkdtemp(prefix="aclasync_build_"))
+        try:
+            yield Path(f"/proc/self/fd/{parent}", scratch.name)
+        finally:
+            shutil.rmtree(scratch)
+    finally:
+        os.close(parent)
+
+
+def _file_starts(text: str) -> list[tuple[int, str]]:
+    """Return the line of each ``#line`` directive that `_Reader` wrote, and its stand-in name."""
+    starts, line, position = [], 1, 0
+    for match in _FILE_START.finditer(text):
+        line += text.count("\n", position, match.start())
+        position = match.start()
+        starts.append((line, match[1]))
+    return starts
+
+
+def _locate(starts: Sequence[tuple[int, str]], line: int) -> str:
+    """Return the stand-in name and the line that the ``#line`` directives at ``starts`` give."""
+    if before := bisect.bisect_left(starts, (line, "")):
+        start, stand_in = starts[before - 1]
+        return f"{stand_in}:{line - start}"
+    return f"line {line}"
+
+
+def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> Source:
+    """Read and check everything that `Scope.build` was given."""
+    if defines is not None and not isinstance(defines, Mapping):
+        raise InvalidArgumentError(f"defines must be a mapping of names to values, not {defines!r}")
+    flags, flag_folders, flag_defines = _split_options(options)
+    searched = [_folder(folder) for folder in (*flag_folders, *folders)]
+    lines = [_define(*pair) for pair in (flag_defines | dict(defines or {})).items()]
+    pieces = source if isinstance(source, (list, tuple)) else [source]
+    if not pieces:
+        raise InvalidArgumentError("the list of sources is empty")
+    reader = _Reader(searched)
+    parts = [reader.prepare("".join(lines), "<defines>", None)]
+    for index, piece in enumerate(pieces):
+        parts.append(reader.take(piece, f"<source {index}>" if len(pieces) > 1 else "<source>"))
+    reader.read_headers()
+    left = [*reader.unfollowed, *searched] if reader.unfollowed else []
+    return Source("".join(parts), reader.headers, " ".join(flags), reader.names, left)
+
+
+class _Reader:
+    """Follows ``#include`` lines. The compiler still decides which of them count."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.headers: list[str] = []
+        self.names: list[str] = []
+        self.unfollowed: dict[Path, None] = {}  # the folders of files that name headers indirectly
+        self._folders = folders
+        self._indices: dict[Path, int] = {}
+        self._unread: deque[Path] = deque()
+        self._room = _MAX_TEXT
+
+    def take(self, piece: Any, name: str) -> str:
+        if isinstance(piece, os.PathLike):
+            return self.read(Path(piece))
+        if not isinstance(piece, str):
+            raise InvalidArgumentError(
+                f"a source must be a str of OpenCL C or a Path, not {type(piece).__name__}"
+            )
+        if re.fullmatch(r"[^\n;{}#*]+\.\w+", piece) and not piece.lstrip().startswith("//"):
+            raise InvalidArgumentError(
+                f"a str is source text, but {piece!r} looks like a file name: pass Path({piece!r})"
+            )
+        return self.prepare(piece, name, None)
+
+    def read(self, path: Path) -> str:
+        try:
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(self._room + 1)
+        except (OSError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot read the source file {path}: {error}") from None
+        return self.prepare(text, str(path), path.parent)
+
+    def read_headers(self) -> None:
+        """Read each header that was named so far, and those that they name, in that order."""
+        while self._unread:
+            self.headers.append(self.read(self._unread.popleft()))
+
+    def prepare(self, text: str, name: str, home: Path | None) -> str:
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            advice = "remove it, or if this is a compiled binary, pass its OpenCL C source instead"
+            if _WIDE_TEXT.match(text):
+                advice = "the text looks like UTF-16 or UTF-32, so save it as UTF-8"
+            raise InvalidArgumentError(
+                f"{name}, line {line}, holds a NUL character, where the compiler would stop "
+                f"reading: {advice}"
+            )
+        self._room -= len(text)
+        if self._room < 0:
+            raise InvalidArgumentError(
+                f"with {name}, the sources, headers and defines have more than {_MAX_TEXT} "
+                "characters, the most that one build takes: pass large tables as tensors"
+            )
+        text = text.replace("\ufeff", "")  # also from files that were joined
+        stand_in = _STAND_IN.format(len(self.names))
+        self.names.append(name)
+        if "__has_include" in text:
+            self.unfollowed[home or Path()] = None
+        text = _INCLUDE.sub(lambda match: match[1] + self._redirect(match[2], home), text)
+        return f'#line 1 "{stand_in}"\n{text}\n\n'
+
+    def _redirect(self, target: str | None, home: Path | None) -> str:
+        """Return what to include instead of ``target``, a path in quotes or angle brackets."""
+        if target is None:
+            self.unfollowed[home or Path()] = None
+            return ""
+        beside = [home] if home is not None and target[0] == '"' else []
+        # Compilers look in the working directory last; a header there must reach the cache key.
+        for folder in (*beside, *self._folders, Path()):
+            if os.path.isfile(path := folder / target[1:-1]):
+                if (key := path.resolve()) not in self._indices:
+                    self._indices[key] = len(self._indices)
+                    self._unread.append(path)
+                return f'"{_HEADER_FOLDER}/{self._indices[key]}.h"'
+        return target  # if the line counts, the compiler reports the missing file
+
+
+def _folder(folder: Any) -> Path:
+    if not isinstance(folder, (str, os.PathLike)):
+        raise InvalidArgumentError(f"an include directory must be a path, not {folder!r}")
+    return Path(folder)
+
+
+def _split_options(options: Any) -> tuple[list[str], list[str], dict[str, str]]:
+    """Sort options into plain flags, ``-I`` folders and ``-D`` defines."""
+    words: list[str] = []
+    is_many = isinstance(options, Iterable) and not isinstance(options, str)
+    for option in options if is_many else [options]:
+        if not isinstance(option, str):
+            raise InvalidArgumentError(f"a build option must be a str, not {option!r}")
+        if len(option) > _MAX_OPTION:
+            raise InvalidArgumentError(
+                f"a build option may have {_MAX_OPTION} characters, not {len(option)}: pass "
+                "long macros with defines="
+            )
+        try:
+            words += [option] if words[-1:] in (["-I"], ["-D"]) else shlex.split(option)
+        except ValueError as error:
+            raise InvalidArgumentError(f"cannot read the option {option!r}: {error}") from None
+    flags, folders, defines = [], [], {}
+    remaining = iter(words)
+    for word in remaining:
+        if word.startswith("-I"):
+            folders.append(word[2:] or next(remaining, ""))
+        elif word.startswith("-D"):
+            name, equals, value = (word[2:] or next(remaining, "")).partition("=")
+            defines[name] = value if equals else "1"
+        elif re.fullmatch(r"-[\w=.,+-]+", word, re.ASCII):
+            flags.append(word)
+        else:
+            raise InvalidArgumentError(
+                f"{word!r} is not a build option; for macros and folders whose text has spaces, "
+                "use defines= and include_dirs="
+            )
+    return flags, folders, defines
+
+
+def _define(name: Any, value: Any) -> str:
+    if not isinstance(name, str) or not _MACRO_NAME.fullmatch(name):
+        raise InvalidArgumentError(f"{name!r} is not a macro name")
+    if value is None or isinstance(value, (bool, np.bool_)):
+        text = "1" if value is None or value else "0"
+    elif isinstance(value, (float, np.floating)):
+        text = repr(float(value))
+        if not math.isfinite(value):
+            text = text.replace("inf", "INFINITY").replace("nan", "NAN")
+        elif isinstance(value, np.float32):
+            text += "f"
+    elif isinstance(value, (str, int, np.integer)):
+        text = str(value)
+    else:
+        raise InvalidArgumentError(f"the define {name} must be a str or a number, not {value!r}")
+    if (
+        re.search(r"[\n\r\0]", text)
+        or text.rstrip().endswith(("\\", "??/"))
+        or "/*" in _QUOTED_OR_COMMENT.sub(r" \1", text)
+    ):
+        raise InvalidArgumentError(
+            f"the value of the define {name}, {text!r}, would run into the next line: it may not "
+            "hold a line break, a NUL or an open comment, or end in a backslash"
+        )
+    return f"#define {name} {text}\n"

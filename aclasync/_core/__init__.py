@@ -1,0 +1,1 @@
+"""Pure logic: no thread, clock, file or ``async``."""

@@ -1,0 +1,94 @@
+"""How failures spread from command to command, through the bytes they use. Pure logic."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from .command import FAILED, READS, REPLACES, WRITES, Command, Failure
+from .errors import AclError, DeviceError, InvalidObjectStateError
+
+_FAILED_EVENT = "it waits for an event that failed"
+
+
+class Refusal(Exception):
+    """Raised by a running command that has changed nothing. It ends as withdrawn."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def cause(command: Command) -> tuple[Failure, str] | None:
+    """Return the failure that spoils something the command needs, and what that is."""
+    for storage, lo, hi, mode in command.uses:
+        if mode & READS and storage.spoilage and (failure := storage.spoilage.cause(lo, hi)):
+            return failure, f"the contents of {storage.label} are invalid"
+    for other in () if command.vital else command.after:
+        if other.state == FAILED and other.failure is not None:
+            return other.failure, _FAILED_EVENT
+    return None
+
+
+def refuse_if_doomed(command: Command, is_being_written: Callable[[Any, int, int], bool]) -> None:
+    """Raise at the call if the command reads invalid bytes that nothing pending may mend."""
+    for storage, lo, hi, mode in command.uses:
+        failure = storage.spoilage.cause(lo, hi) if mode & READS else None
+        if failure is not None and not is_being_written(storage, lo, hi):
+            failure.see(command.owner)
+            raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
+
+
+def judge(command: Command, loss: Failure | None) -> bool:
+    """Decide whether a command that has ended failed, and mark the bytes that it wrote."""
+    if loss is not None:
+        command.failure, command.error = loss, loss_error(loss)
+    elif inherited := cause(command):
+        command.failure, command.error = inherited[0], _consequence(command, *inherited)
+    elif command.error is not None:
+        command.failure = Failure(command.error, command.label, command.owner)
+        if isinstance(command.error, AclError):
+            command.error.add_note(f"in {command.label}")
+    for storage, lo, hi, mode in command.uses:
+        if mode & (REPLACES if command.failure is None else WRITES):
+            storage.spoilage.mark(lo, hi, command.failure)
+        if command.failure is not None:
+            storage.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
+    return command.failure is not None
+
+
+def drop_locals(error: BaseException) -> None:
+    """Have an error, and those behind it, keep their tracebacks but not the variables in them."""
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (member := stack.pop()) is not None and id(member) not in seen:
+            seen.add(id(member))
+            traceback.clear_frames(member.__traceback__)
+            stack += (member.__cause__, member.__context__)
+            stack += member.exceptions if isinstance(member, BaseExceptionGroup) else ()
+
+
+def loss_error(loss: Failure) -> DeviceError:
+    """Return a fresh error for one more caller of a lost context."""
+    code = getattr(loss.error, "code", None)
+    error = DeviceError(f"the context is lost, and can only be closed: {loss.error}", code)
+    error.__cause__ = loss.error.__cause__
+    return error
+
+
+def _consequence(command: Command, failure: Failure, what: str) -> AclError:
+    message = (
+        f"{command.label} cannot run: {what}, because {failure.label} failed with {failure.error!r}"
+    )
+    error: AclError
+    if what != _FAILED_EVENT:
+        error = InvalidObjectStateError(
+            f"{message}. write, fill or copyto make a tensor, or a contiguous view, valid again"
+        )
+    elif failure.origin is None and isinstance(failure.error, DeviceError):
+        error = DeviceError(message, failure.error.code)  # a pyopencl event has no error of its own
+    else:
+        error = InvalidObjectStateError(message)
+    error.__cause__ = failure.error
+    return error

@@ -1,0 +1,191 @@
+"""Which commands conflict, and which bytes are invalid, by byte range. Pure logic."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from operator import itemgetter
+from typing import TypeAlias
+
+from .command import DONE, Command, Failure, Join
+from .graph import stand_ins
+
+_SLACK = 32  # entries that may be added before finished commands are first swept out
+MANY = 16  # more commands than this are followed through a join, and more parts split a stretch
+
+# Puts a join behind some commands, and returns what to follow in their place.
+Fold: TypeAlias = Callable[[Join, list[Command]], list[Command]]
+
+
+class _Stretch:
+    """The uses of the bytes from ``lo`` to ``hi``, since the last command that wrote them all.
+
+    Uses of only some of the bytes are listed in ``parts``. When those grow many, the stretch is
+    split, and its ``halves`` have them instead.
+    """
+
+    __slots__ = ("depth", "halves", "hi", "lo", "parts", "readers", "summaries", "writer")
+
+    def __init__(self, lo: int, hi: int, depth: int = 0) -> None:
+        self.depth = depth
+        self.lo = lo
+        self.hi = hi
+        self.writer: Command | None = None
+        self.readers: list[Command] = []
+        self.parts: list[tuple[int, int, bool, Command]] | None = None
+        self.halves: tuple[_Stretch, _Stretch] | None = None
+        # What a reader (False) and a writer (True) of all the bytes must follow in the halves.
+        self.summaries: dict[bool, list[Command]] | None = None
+
+    def find(
+        self, root: Hazards, lo: int, hi: int, writes: bool, found: list[Command], fold: Fold
+    ) -> None:
+        if self.writer is not None:
+            found.append(self.writer)
+        if writes and self.readers:
+            if len(self.readers) > MANY:
+                join = Join((root, self.lo, self.hi, True), of_readers=True)
+                self.readers = fold(join, [r for r in self.readers if r.state < DONE])
+            found += self.readers
+        if self.parts:
+            found += [c for a, b, wrote, c in self.parts if a < hi and lo < b and (writes or wrote)]
+        elif self.halves is None:
+            return
+        elif lo <= self.lo and self.hi <= hi:
+            summaries = self.summaries = self.summaries or {}
+            if writes not in summaries:
+                below: list[Command] = []
+                for half in self.halves:
+                    half.find(root, lo, hi, writes, below, fold)
+                summaries[writes] = fold(Join((root, self.lo, self.hi, writes)), below)
+            found += summaries[writes]
+        else:
+            for half in self.halves:
+                if half.lo < hi and lo < half.hi:
+                    half.find(root, lo, hi, writes, found, fold)
+
+    def record(self, command: Command, lo: int, hi: int, writes: bool) -> None:
+        if lo <= self.lo and self.hi <= hi:
+            if writes:
+                self.writer = command
+                self.readers.clear()
+                self.parts = self.halves = self.summaries = None
+            else:
+                self.readers.append(command)
+        elif self.halves is not None:
+            self.summaries = None
+            for half in self.halves:
+                if half.lo < hi and lo < half.hi:
+                    half.record(command, lo, hi, writes)
+        else:
+            lo, hi = max(lo, self.lo), min(hi, self.hi)
+            parts = self.parts = self.parts or []
+            if writes:
+                parts[:] = [part for part in parts if part[0] < lo or hi < part[1]]
+            parts.append((lo, hi, writes, command))
+            if len(parts) > MANY:
+                self._split([part for part in parts if _counts(part[3])])
+
+    def _split(self, parts: list[tuple[int, int, bool, Command]]) -> None:
+        self.parts = parts
+        if len(parts) <= MANY // 2:
+            return
+        # A cut where a use ends lets later uses of that view cover a stretch. Every third cut is
+        # in the middle, or uses that move along the allocation would make the tree a list.
+        cut = middle = (self.lo + self.hi) // 2
+        if self.depth % 3 != 2:
+            ends = [end for part in parts for end in part[:2] if self.lo < end < self.hi]
+            cut = min(ends, key=lambda end: abs(end - middle))
+        depth = self.depth + 1
+        self.parts = None
+        self.halves = (_Stretch(self.lo, cut, depth), _Stretch(cut, self.hi, depth))
+        for lo, hi, writes, command in parts:
+            self.record(command, lo, hi, writes)
+
+    def sweep(self) -> int:
+        """Forget the commands that have ended, and return how many entries are left."""
+        if self.writer is not None and not _counts(self.writer):
+            self.writer = None
+        self.readers = [reader for reader in self.readers if reader.state < DONE]
+        self.parts = [part for part in self.parts or () if _counts(part[3])] or None
+        below = len(self.parts or ()) + sum([half.sweep() for half in self.halves or ()])
+        if not below:
+            self.halves = None
+        self.summaries = None
+        return (self.writer is not None) + len(self.readers) + below
+
+
+def _counts(command: Command) -> bool:
+    """Whether it is pending, or was withdrawn and hides earlier commands that still are."""
+    return command.state < DONE or bool(command.heirs and stand_ins(command))
+
+
+class Hazards:
+    """The pending uses of one allocation, as a tree of ever smaller stretches.
+
+    A use costs time in the logarithm of the number of pending ones. Finished commands stay until
+    the table has doubled, so whoever asks must skip them.
+    """
+
+    __slots__ = ("_budget", "_whole", "coarse")
+
+    def __init__(self, size: int, *, coarse: bool = False) -> None:
+        self.coarse = coarse  # every use counts as one of the whole allocation
+        self._whole = _Stretch(0, size)
+        self._budget = _SLACK
+
+    def span(self, lo: int, hi: int) -> tuple[int, int]:
+        """Return the bytes that count for a use of these."""
+        return (0, self._whole.hi) if self.coarse and lo < hi else (lo, hi)
+
+    def find(self, lo: int, hi: int, writes: bool, found: list[Command], fold: Fold) -> None:
+        """Append to ``found`` what a use of bytes ``lo`` to ``hi`` must follow.
+
+        A writer always follows the previous writer directly, even with readers in between, so
+        that any reader can be withdrawn without a change to the other commands' edges.
+        """
+        if lo < hi:
+            self._whole.find(self, lo, hi, writes, found, fold)
+
+    def record(self, command: Command, lo: int, hi: int, writes: bool) -> None:
+        """Note a use, once `find` has been asked about all the uses of its command."""
+        if lo < hi:
+            if self.coarse:
+                lo, hi = self.span(lo, hi)
+            self._whole.record(command, lo, hi, writes)
+            self._budget -= 1
+            if self._budget < 0:
+                self._budget = _SLACK + self._whole.sweep()
+
+    def sweep_soon(self) -> None:
+        self._budget -= 2 * _SLACK
+
+
+class Spoilage(list[tuple[int, int, Failure]]):
+    """The ranges of one allocation that failed commands left invalid: sorted and disjoint."""
+
+    __slots__ = ()
+
+    def _overlapping(self, lo: int, hi: int) -> slice:
+        if lo == hi:
+            return slice(0, 0)
+        return slice(
+            bisect_right(self, lo, key=itemgetter(1)), bisect_left(self, hi, key=itemgetter(0))
+        )
+
+    def cause(self, lo: int, hi: int) -> Failure | None:
+        """Return why some byte from ``lo`` to ``hi`` is invalid, if one is."""
+        span = self._overlapping(lo, hi)
+        return self[span.start][2] if span.start < span.stop else None
+
+    def mark(self, lo: int, hi: int, failure: Failure | None) -> None:
+        """Make the bytes invalid because of ``failure``, or valid if that is ``None``."""
+        span = self._overlapping(lo, hi)
+        ranges = [(lo, hi, failure)] if failure is not None and lo < hi else []
+        if span.start < span.stop:
+            first, last = self[span.start], self[span.stop - 1]
+            if first[0] < lo:
+                ranges.insert(0, (first[0], lo, first[2]))
+            if hi < last[1]:
+                ranges.append((hi, last[1], last[2]))
+        self[span] = ranges

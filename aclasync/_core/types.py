@@ -1,0 +1,104 @@
+"""Plain public values, and the checks of plain arguments."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .errors import InvalidArgumentError
+
+NDArray: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+DType: TypeAlias = "np.dtype[Any]"
+Shape: TypeAlias = tuple[int, ...]
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+class Target(enum.Enum):
+    """Where a context keeps its tensors."""
+
+    CPU = "cpu"
+    """Host memory and host tasks, with no driver."""
+    OPENCL = "opencl"
+    """An OpenCL device."""
+
+
+class ExecutionMode(enum.Enum):
+    """When a context starts its threads and pins its staging memory."""
+
+    FAST_RERUN = "fast_rerun"
+    """As it opens."""
+    FAST_START = "fast_start"
+    """At first use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Local:
+    """The argument for a ``__local`` pointer: ``nbytes`` for each work-group."""
+
+    nbytes: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nbytes", whole(self.nbytes, "the size of Local", minimum=1))
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    """A snapshot of a context, from `Context.statistics`."""
+
+    bytes_in_use: int
+    """Device memory under live tensors and images, and commands' temporary copies."""
+    bytes_pooled: int
+    """Device memory that is unused and not yet back with the driver."""
+    bytes_reserved: int
+    """Memory that scopes have reserved and are not using."""
+    peak_bytes: int
+    """The most that `bytes_in_use` and `bytes_pooled` have ever come to together."""
+    memory_limit: int
+    """The limit that was given, or else the device's memory."""
+    bytes_pinned: int
+    """Host memory that is pinned."""
+    bytes_recycled: int
+    """Host memory that waits to be used for another result."""
+    bytes_staged: int
+    """How much has moved through staging blocks so far."""
+    live_resources: int
+    """The same as `Context.refcount`."""
+    open_scopes: int
+    """Scopes that are open below the context."""
+    waiting_scopes: int
+    """Scopes that wait for their ``reserve``."""
+    pending_commands: int
+    """Commands that are held or running, open maps included."""
+    threads: int
+    """Worker threads that were started."""
+
+
+def whole(value: Any, what: str, *, minimum: int = 0) -> int:
+    """Return ``value`` as an ``int``, or refuse it."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{what} must be an integer, not {value!r}") from None
+    if number < minimum:
+        raise InvalidArgumentError(f"{what} must be at least {minimum}, not {number}")
+    return number
+
+
+def wholes(value: Any, what: str, *, minimum: int = 0) -> Shape:
+    """Return one integer, or a sequence of them, as a tuple."""
+    if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):
+        return tuple([whole(n, f"each number in {what}", minimum=minimum) for n in value])
+    return (whole(value, what, minimum=minimum),)
+
+
+def format_bytes(nbytes: int) -> str:
+    """Write a size exactly, and also in MiB where that helps."""
+    if MIB <= nbytes < 1 << 64:
+        return f"{nbytes} bytes ({nbytes / MIB:.1f} MiB)"
+    return f"{nbytes} bytes"

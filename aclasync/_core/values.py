@@ -1,0 +1,171 @@
+"""Checks and conversions of users' dtypes, arrays and numbers. Pure logic."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import struct
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from .errors import InvalidArgumentError
+from .types import DType, NDArray
+
+_MAX_ITEMSIZE = 1 << 20
+_COMMON = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
+_KIND_NAMES = {"O": "object", "U": "string", "S": "string", "T": "string"}
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Return the native-order dtype that a tensor would have, or refuse it."""
+    try:
+        result: DType = np.dtype(dtype)
+        if result in _COMMON and dtype is not None and result.names is None:
+            return result
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{dtype!r} is not a dtype: {error}") from None
+    if dtype is None:
+        raise InvalidArgumentError("dtype is None: name one, such as np.float32")
+    is_struct = result.names is not None and not result.hasobject
+    if not (result.kind in "biufc" or is_struct) or result.char in "gG":
+        kind = "object" if result.hasobject and result.names else _KIND_NAMES.get(result.kind)
+        raise InvalidArgumentError(
+            f"a tensor cannot hold {kind or 'these'} elements (dtype {result}): "
+            "it takes bools, numbers of up to 64 bits a part, and structs of those"
+        )
+    if not 0 < result.itemsize <= _MAX_ITEMSIZE:
+        raise InvalidArgumentError(
+            f"an element must have 1 to {_MAX_ITEMSIZE} bytes, not {result.itemsize}"
+        )
+    return result.newbyteorder("=") if is_struct or not result.isnative else result
+
+
+def as_array(value: Any) -> NDArray:
+    """Return ``value`` as a plain array, with no copy if it is an array already."""
+    if type(value) is not np.ndarray:
+        try:
+            value = np.asanyarray(value)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"not an array: {error}") from None
+        if isinstance(value, np.ma.MaskedArray):
+            raise InvalidArgumentError(
+                "a tensor has no mask, so a masked array would lose it: pass array.filled(value)"
+            )
+        value = np.asarray(value)
+    if value.dtype.kind not in "biufc":
+        as_dtype(value.dtype)
+    return cast("NDArray", value)
+
+
+def check_castable(source: DType, target: DType) -> None:
+    if source != target and not np.can_cast(source, target, "unsafe"):
+        raise InvalidArgumentError(f"{source} cannot be cast to {target}")
+
+
+def cast_may_overflow(source: DType, target: DType) -> bool:
+    """Refuse a cast that is not ``same_kind``; else say whether `check_fit` must be asked."""
+    if source == target or np.can_cast(source, target, "safe"):
+        return False
+    if not np.can_cast(source, target, "same_kind"):
+        raise InvalidArgumentError(
+            f"{source} cannot be cast to {target} within its kind: convert it with astype()"
+        )
+    return True
+
+
+def check_fit(array: NDArray, target: DType) -> None:
+    """Refuse ``array`` if a cast to ``target`` would wrap a value or make one infinite."""
+    if not array.size:
+        return
+    if target.names is not None:
+        for ours, theirs in zip(array.dtype.names or (), target.names, strict=True):
+            if cast_may_overflow(array.dtype[ours].base, target[theirs].base):
+                check_fit(array[ours], target[theirs].base)
+    elif target.kind in "iu":
+        limits = np.iinfo(target)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise InvalidArgumentError(
+                    f"the value {extreme} does not fit in {target} ({limits.min} to {limits.max})"
+                )
+    elif target.kind in "fc":
+        try:
+            with np.errstate(all="ignore", over="raise"):
+                array.astype(target)
+        except FloatingPointError:
+            raise InvalidArgumentError(
+                f"a value does not fit in {target}, whose largest is {np.finfo(target).max}"
+            ) from None
+
+
+def packer(dtype: DType) -> Callable[[Any], bytes]:
+    """Return a function from a number, or a tuple for a struct, to the bytes of one ``dtype``.
+
+    It converts by value, and raises ``ValueError`` rather than wrap, truncate or overflow.
+    """
+    if dtype.kind == "V":
+        return lambda value: _pack_struct(value, dtype)
+    if dtype.kind == "c":
+        pack_part = packer(np.finfo(dtype).dtype)
+        return lambda value: pack_part(_number(value).real) + pack_part(_number(value).imag)
+    if dtype.kind == "f":
+        pack = struct.Struct("=" + dtype.char).pack
+
+        def pack_float(value: Any) -> bytes:
+            try:
+                return pack(value if type(value) is float else float(_real(value)))
+            except OverflowError:
+                raise ValueError(f"{value!r} is too large for {dtype}") from None
+
+        return pack_float
+    if dtype.kind not in "biu":
+        return lambda value: np.array(value, dtype).tobytes()
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    code = {1: "b", 2: "h", 4: "i", 8: "q"}[dtype.itemsize]
+    pack = struct.Struct("=" + (code if low else code.upper())).pack
+
+    def pack_integer(value: Any) -> bytes:
+        if type(value) is not int:
+            real = _real(value)
+            if real != real or abs(real) == math.inf or real != int(real):
+                raise ValueError(f"{value!r} is not a whole number")
+            value = int(real)
+        if not low <= value <= high:
+            raise ValueError(f"{value} is outside {low} to {high}")
+        return pack(value)
+
+    return pack_integer
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, (np.generic, np.ndarray)) and not value.ndim:
+        value = value.item()
+    if not isinstance(value, numbers.Complex):
+        raise ValueError(f"{value!r} is not a number")
+    return value
+
+
+def _real(value: Any) -> Any:
+    number = _number(value)
+    if not isinstance(number, numbers.Real):
+        raise ValueError(f"{value!r} is not a real number")
+    return number
+
+
+def _pack_struct(value: Any, dtype: DType) -> bytes:
+    if dtype.subdtype is not None:
+        base, shape = dtype.subdtype
+        return b"".join(map(packer(base), np.broadcast_to(value, shape).flat))
+    names = dtype.names or ()
+    if isinstance(value, (np.void, np.ndarray)) and not value.ndim and value.dtype.names:
+        value = value.item()
+    parts = value if isinstance(value, (tuple, list)) else [_number(value)] * len(names)
+    if len(parts) != len(names):
+        raise ValueError(f"{value!r} does not have the {len(names)} fields of {dtype}")
+    packed = bytearray(dtype.itemsize)
+    for name, part in zip(names, parts, strict=True):
+        field, offset = cast("Any", dtype.fields)[name][:2]
+        packed[offset : offset + field.itemsize] = packer(field)(part)
+    return bytes(packed)

@@ -1,0 +1,99 @@
+"""Which commands a scope that ends early takes back, and what that leaves invalid. Pure logic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import takewhile
+from typing import Any
+
+from .command import DONE, HELD, PATCH, REPLACES, WRITES, Command, Join, Use
+from .owner import Owner
+
+
+def lasting_writes(command: Command, owner: Owner) -> list[Use]:
+    """Return the command's writes to memory that outlives the scope of ``owner``."""
+    return [
+        (storage, lo, hi, PATCH)
+        for storage, lo, hi, mode in command.uses
+        if mode & WRITES and lo < hi and (storage.owner is not owner or storage.is_imported)
+    ]
+
+
+def needless(commands: Sequence[Command], must_run: Callable[[Command], bool]) -> list[Command]:
+    """Return the held commands that nothing which runs depends on, the latest first."""
+    verdicts: dict[Command, bool] = {}
+    for command in reversed(commands):
+        if command.state == HELD and not command.vital and not must_run(command):
+            verdicts[command] = _is_needed(command, verdicts)
+    return [c for c, is_needed in verdicts.items() if not is_needed and not isinstance(c, Join)]
+
+
+def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
+    """Whether a later command that runs would give another result without this one."""
+
+    def runs(other: Command) -> bool:
+        return other.state < DONE and other.owner is not None and verdicts.get(other, True)
+
+    def is_read(hazards: Any, lo: int, hi: int, later: Iterable[Command]) -> bool:
+        for other in later:
+            if isinstance(other, Join):
+                claim = None if other.of_readers else other.claim
+                if claim is not None and claim[0] is hazards and claim[1] < hi and lo < claim[2]:
+                    if other not in verdicts:
+                        verdicts[other] = is_read(*claim[:3], other.dependants or ())
+                    if verdicts[other]:
+                        return True
+            elif runs(other) and any(
+                used.hazards is hazards and max(a, lo) < min(b, hi) and not how & REPLACES
+                for used, a, b, how in other.uses
+            ):
+                return True
+        return False
+
+    dependants = command.dependants or ()
+    if any(runs(other) and command in other.after for other in dependants):
+        return True
+    for storage, lo, hi, mode in command.uses:
+        later: Iterable[Command] = dependants
+        if storage.hazards.coarse:  # then an edge may lead through a writer of other bytes
+            later = takewhile(lambda other: other is not command, reversed(storage.commands))
+        if mode & WRITES and is_read(storage.hazards, lo, hi, later):
+            return True
+    return False
+
+
+def casualties(
+    owner: Owner, commands: Collection[Command], withdrawn: Sequence[Command]
+) -> dict[Command, list[Use]]:
+    """Return the bytes that are invalid once ``withdrawn``, of the scope's ``commands``, are gone.
+
+    A tensor keeps its earlier contents if it had any, and none of the scope's writes to it runs.
+    """
+    gone = set(withdrawn)
+    running = [command for command in commands if command not in gone]
+    written = {use[0] for command in running for use in lasting_writes(command, owner)}
+    is_intact: dict[Any, bool] = {}
+    for command in reversed(withdrawn):  # so that the first write to each tensor decides
+        for storage, *_ in lasting_writes(command, owner):
+            if storage not in is_intact:
+                is_begun = storage in written or owner.has_written(storage)
+                is_intact[storage] = not is_begun and _has_contents(storage, command)
+    spoiled: dict[Use, Command] = {}  # of equal writes, the latest speaks for all
+    for command in withdrawn:
+        for use in lasting_writes(command, owner):
+            if not is_intact[use[0]]:
+                spoiled.setdefault(use, command)
+    result: dict[Command, list[Use]] = {}
+    for use, command in spoiled.items():
+        result.setdefault(command, []).append(use)
+    return result
+
+
+def _has_contents(storage: Any, command: Command) -> bool:
+    """Whether anything that was called before ``command`` writes the storage."""
+    earlier = takewhile(lambda other: other is not command, storage.commands)
+    return bool(storage.is_imported or storage.writer is not None) or any(
+        used is storage and lo < hi and mode & WRITES
+        for other in earlier
+        for used, lo, hi, mode in other.uses
+    )

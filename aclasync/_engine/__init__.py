@@ -1,0 +1,1 @@
+"""Runs commands. The only part that knows the event loop."""

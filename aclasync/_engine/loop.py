@@ -1,0 +1,242 @@
+"""The only module that knows which event loop is running.
+
+Trio is used directly. On asyncio, anyio supplies nurseries and cancel scopes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import sniffio
+import trio
+
+from .._core.errors import InvalidObjectStateError, UnsupportedConfigError
+
+# Marks bookkeeping that Ctrl-C must not cut in half. Trio then delivers it at a checkpoint, as
+# asyncio's runner does with the first Ctrl-C anyway.
+atomic = trio.lowlevel.enable_ki_protection
+
+
+class Flag(Protocol):
+    """A one-shot event."""
+
+    def set(self) -> None: ...
+
+    async def wait(self) -> Any: ...
+
+
+class Loop:
+    """The running event loop, as the few operations that aclasync needs."""
+
+    token: object
+    checkpoint: Callable[[], Awaitable[None]]
+    check_cancelled: Callable[[], Awaitable[None]]  # yields only if it raises
+    flag: Callable[[], Flag]
+    task: Callable[[], object]
+    nursery: Callable[[], Any]
+    cancel_scope: Callable[..., Any]
+    # What a wait can raise in spite of a shield.
+    unshieldable: tuple[type[BaseException], ...]
+    _running: Callable[[], object]
+    _schedule: Callable[[Callable[[], None]], object]
+
+    def __init__(self) -> None:
+        try:
+            library = sniffio.current_async_library()
+        except sniffio.AsyncLibraryNotFoundError:
+            raise InvalidObjectStateError("aclasync must run in a trio or asyncio task") from None
+        if library == "trio":
+            self._use_trio()
+        else:
+            self._use_asyncio()
+
+    def _use_trio(self) -> None:
+        self.token = token = trio.lowlevel.current_trio_token()
+        self._schedule = token.run_sync_soon
+        self.checkpoint = trio.lowlevel.checkpoint
+        self.check_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self.flag = trio.Event
+        self.task = trio.lowlevel.current_task
+        self.nursery = functools.partial(trio.open_nursery, strict_exception_groups=True)
+        self.cancel_scope = trio.CancelScope
+        self.unshieldable = (KeyboardInterrupt,)
+        self._running = trio.lowlevel.current_trio_token
+
+    def _use_asyncio(self) -> None:
+        import asyncio
+
+        try:
+            import anyio.lowlevel
+        except ImportError:
+            raise UnsupportedConfigError(
+                "on asyncio, aclasync needs anyio: pip install 'aclasync[asyncio]'"
+            ) from None
+        self.token = loop = asyncio.get_running_loop()
+        self._schedule = loop.call_soon_threadsafe
+        self.checkpoint = anyio.lowlevel.checkpoint
+        self.check_cancelled = anyio.lowlevel.checkpoint_if_cancelled
+        self.flag = asyncio.Event
+        self.task = asyncio.current_task
+        self.nursery = anyio.create_task_group
+        self.cancel_scope = anyio.CancelScope
+        self.unshieldable = (KeyboardInterrupt, asyncio.CancelledError)
+        self._running = asyncio.get_running_loop
+
+    def check_running(self) -> None:
+        """Refuse a task of another event loop in the same thread, which would never be woken."""
+        try:
+            if self._running() is self.token:
+                return
+        except RuntimeError:  # the running loop is of the other kind
+            pass
+        raise InvalidObjectStateError(
+            "this context belongs to another event loop: open it in the one that uses it"
+        )
+
+    def call_soon(self, fn: Callable[[], None]) -> None:
+        """Call ``fn`` on the loop, unless it has ended. Safe in any thread or signal handler."""
+        with contextlib.suppress(RuntimeError):
+            self._schedule(fn)
+
+    async def shielded(
+        self, wait: Callable[[], Awaitable[object]], caught: BaseException | None = None
+    ) -> BaseException | None:
+        """Call ``wait`` until it returns, whatever interrupts it.
+
+        Returns what the caller must raise afterwards: Ctrl-C if there was one, else ``caught``,
+        else the first interruption.
+        """
+        while True:
+            try:
+                with self.cancel_scope(shield=True):
+                    await wait()
+                return caught
+            except self.unshieldable as interruption:
+                caught = gravest(caught, interruption)
+
+
+def is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    asyncio = sys.modules.get("asyncio")
+    return isinstance(error, (trio.Cancelled, asyncio.CancelledError if asyncio else ()))
+
+
+def will_repeat(error: BaseException) -> bool:
+    """Whether it is from a cancel scope, and so may be put off: the next checkpoint raises it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(will_repeat, error.exceptions))
+    if isinstance(error, trio.Cancelled):
+        return True
+    # Only the message tells anyio's cancellation from asyncio's own, and anyio goes by it too.
+    # It says "by" before anyio 4.11, and "via" from then on.
+    return is_cancellation(error) and str(error).startswith(
+        ("Cancelled by cancel scope", "Cancelled via cancel scope")
+    )
+
+
+def gravest(first: BaseException | None, second: BaseException) -> BaseException:
+    """Choose which of two exceptions goes on: the first, unless the second is Ctrl-C.
+
+    A cancellation that the loop will not repeat also outranks an ordinary error, or the task
+    would never learn of it. The error stays attached as its context.
+    """
+    if first is None:
+        return second
+    if isinstance(second, KeyboardInterrupt) or (
+        isinstance(first, Exception)
+        and not isinstance(second, Exception)
+        and not will_repeat(second)
+    ):
+        if second is not first:
+            second.__context__ = first
+        return second
+    return first
+
+
+class Signal:
+    """Wakes every task that waits on it, any number of times."""
+
+    __slots__ = ("_flag", "_loop")
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._flag: Flag | None = None
+
+    def wake(self) -> None:
+        if self._flag is not None:
+            self._flag.set()
+            self._flag = None
+
+    async def wait(self) -> None:
+        if self._flag is None:
+            self._flag = self._loop.flag()
+        await self._flag.wait()
+
+
+def is_ctrl_c(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)
+
+
+class _Tap:
+    """Stands before another handler of SIGINT, and calls ``tell`` if that one stops the program."""
+
+    def __init__(
+        self, handler: Callable[[int, FrameType | None], object], tell: Callable[[], None]
+    ):
+        self.handler = handler
+        self._tell = tell
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.handler(number, frame)
+        except BaseException:
+            self._tell()
+            raise
+        # The loops' own handlers return, and interrupt the main task a moment later.
+        module = getattr(getattr(self.handler, "func", self.handler), "__module__", None)
+        if module in ("trio._core._ki", "asyncio.runners"):
+            self._tell()
+
+
+class _Interrupts:
+    """Counts Ctrl-Cs, and tells listeners about them.
+
+    Both loops give Ctrl-C to the main task alone, so a teardown in any other task has no other
+    way to learn of it. The tap is in place only while there are listeners.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._listeners: dict[Callable[[], object], None] = {}
+
+    def add(self, listener: Callable[[], object]) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        handler = signal.getsignal(signal.SIGINT)
+        if callable(handler) and not isinstance(handler, _Tap):
+            signal.signal(signal.SIGINT, _Tap(handler, self._tell))
+        self._listeners[listener] = None
+
+    def discard(self, listener: Callable[[], object]) -> None:
+        if listener in self._listeners:
+            del self._listeners[listener]
+            if not self._listeners and isinstance(tap := signal.getsignal(signal.SIGINT), _Tap):
+                signal.signal(signal.SIGINT, tap.handler)
+
+    def _tell(self) -> None:
+        self.count += 1
+        for listener in tuple(self._listeners):
+            listener()
+
+
+interrupts = _Interrupts()

@@ -1,0 +1,1 @@
+"""Who gets memory and when, and how bytes move."""

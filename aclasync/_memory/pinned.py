@@ -1,0 +1,257 @@
+"""Host memory for transfers: staging blocks, pinned arrays and recycled results.
+
+NumPy owns all of it, and pinning only registers it with the driver. So an array that a user
+keeps is ordinary memory once its context has closed, and can never dangle.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from .._backend.host import physical_memory
+from .._backend.protocol import Driver, host_bytes
+from .._core.errors import OutOfMemoryError
+from .._core.layout import Layout
+from .._core.types import KIB, MIB, NDArray, format_bytes
+from .._engine.dispatch import Dispatcher
+from .pool import Pool
+
+PIECE = 8 * MIB  # the most that a thread stages at a time; each piece costs about 0.1 ms
+INLINE = MIB  # the most that the loop copies itself, in about 0.1 ms
+THREADS = min(len(os.sched_getaffinity(0)), 12)
+_INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16))  # size, count
+_RECYCLED_FROM = 256 * KIB  # smaller arrays cost less to allocate than to track
+
+
+def recycling_cap() -> int:
+    return min(2048 * MIB, physical_memory() // 8)
+
+
+class Lease:
+    """The base of an array that is handed to a user. It dies with the array's last view."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "_memory", "_on_end", "block")
+
+    def __init__(self, memory: NDArray, block: Any, on_end: Callable[[], None]) -> None:
+        self._memory = memory
+        self._on_end = on_end
+        self.block = block
+        self.__array_interface__ = memory.__array_interface__
+
+    def __del__(self) -> None:
+        self._on_end()
+
+
+def lease_under(array: NDArray) -> Lease | None:
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base if type(base) is Lease else None
+
+
+class HostBlock:
+    """Whole pages, which may be pinned."""
+
+    __slots__ = ("counted", "memory", "pin", "pool", "since")
+
+    def __init__(self, pool: HostPool, nbytes: int) -> None:
+        self.pool = pool
+        self.memory = host_bytes(nbytes, whole_pages=True)
+        self.pin: Any = None
+        self.counted = False  # towards the cap, which it does from its first reuse on
+        self.since = 0.0
+
+
+class HostPool:
+    """Recycles the memory of results that users have dropped.
+
+    A fresh array costs more in page faults than the transfer that fills it. A block is pinned
+    when it is first reused, so users who keep their results never pay for pinning.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, pool: Pool, driver: Driver | None) -> None:
+        self.recycled = 0
+        self._pins: dict[HostBlock, None] = {}
+        self._dispatcher = dispatcher
+        self._pool = pool
+        self._driver = driver  # None where pinning gains nothing
+        self._cap = recycling_cap()
+        self._counted = 0
+        self._free: dict[int, dict[HostBlock, None]] = {}
+        self._returned: deque[HostBlock] = deque()
+        self._closed = False
+        pool.also_trim = self._trim
+
+    @property
+    def pinned(self) -> int:
+        return sum([block.memory.nbytes for block in tuple(self._pins)])
+
+    def empty(self, layout: Layout) -> NDArray:
+        """Return an array for a result."""
+        if layout.nbytes < _RECYCLED_FROM:
+            return np.empty(layout.shape, layout.dtype)
+        return self.lease(self.take(layout.nbytes), layout)
+
+    def take(self, nbytes: int) -> HostBlock:
+        self.collect()
+        step = max(1 << nbytes.bit_length() >> 4, mmap.PAGESIZE)  # sizes at most 1/8 apart
+        nbytes = max(-(-nbytes // step), 1) * step
+        if alike := self._free.get(nbytes):
+            block = alike.popitem()[0]
+            self.recycled -= nbytes
+            return block
+        return HostBlock(self, nbytes)
+
+    def lease(self, block: HostBlock, layout: Layout) -> NDArray:
+        def on_end() -> None:  # in any thread, at any moment
+            if not self._closed:
+                self._returned.append(block)
+                if not self._pool.will_trim:  # which collects it too, as the next `take` does
+                    self._dispatcher.post(self.collect)
+
+        memory = np.asarray(Lease(block.memory, block, on_end))
+        return np.ndarray(layout.shape, layout.dtype, memory)
+
+    def block_under(self, array: NDArray) -> HostBlock | None:
+        block = None if (lease := lease_under(array)) is None else lease.block
+        return block if type(block) is HostBlock and block.pool is self else None
+
+    def check_pinnable(self, nbytes: int) -> None:
+        if self.pinned + nbytes > (most := physical_memory() // 2):
+            raise OutOfMemoryError(
+                f"cannot pin {format_bytes(nbytes)}: a context pins at most half of the host's "
+                f"memory, {format_bytes(most)}, and has pinned {format_bytes(self.pinned)}"
+            )
+
+    def pin(self, array: NDArray) -> None:
+        """On a worker, pin the block under ``array``, which keeps it from being reused."""
+        block = self.block_under(array)
+        if self._driver is not None and block is not None and block.pin is None:
+            with self._dispatcher.exclusive():
+                if block.pin is None:
+                    block.pin = self._driver.pin(block.memory)
+                    self._pins[block] = None
+
+    def collect(self) -> None:
+        while self._returned and not self._closed:
+            block = self._returned.popleft()
+            nbytes = block.memory.nbytes
+            if not block.counted and self._counted + nbytes <= self._cap:
+                block.counted = True
+                self._counted += nbytes
+            if self._dispatcher.loss is not None:
+                self._dispatcher.wreckage.append(block)
+            elif block.counted:
+                block.since = perf_counter()
+                self._free.setdefault(nbytes, {})[block] = None
+                self.recycled += nbytes
+                self._pool.trim_later()
+            else:
+                self._drop(block)
+
+    def _drop(self, block: HostBlock) -> None:
+        if block.pin is not None:
+            del self._pins[block]
+            self._pool.discard(block.pin)
+
+    def _trim(self, cutoff: float) -> bool:
+        self.collect()
+        stale = []
+        for nbytes, alike in tuple(self._free.items()):
+            for block in [block for block in alike if block.since <= cutoff]:
+                del alike[block]
+                self.recycled -= nbytes
+                self._counted -= nbytes
+                self._drop(block)
+                stale.append(block)
+            if not alike:
+                del self._free[nbytes]
+        if stale:
+            self._dispatcher.workers.run(stale.clear)  # unmapping takes long
+        return self.recycled > 0
+
+    def close(self) -> None:
+        self._closed = True
+        self.recycled = 0
+
+    def drop_memory(self) -> None:
+        """On a worker, once the back end has closed and so unpinned everything."""
+        self._free.clear()
+        self._pins.clear()
+        self._returned.clear()
+
+
+class Slot:
+    """One thread's staging block, with its own driver queue on each device."""
+
+    __slots__ = ("memory", "queues")
+
+    def __init__(self) -> None:
+        self.memory: Any = None
+        self.queues: dict[int, Any] = {}
+
+
+class Staging:
+    """A context's fixed set of staging blocks. Holding a slot is also the right to a thread."""
+
+    def __init__(self, dispatcher: Dispatcher, driver: Driver | None) -> None:
+        self.pinned = 0
+        self._dispatcher = dispatcher
+        self._driver = driver  # None where pinning gains nothing
+        self._small: dict[int, list[NDArray]] = {size: [] for size, _ in _INLINE_SLOTS}
+        self._slots = [Slot() for _ in range(THREADS)]
+        self._idle: SimpleQueue[Slot] = SimpleQueue()
+        self._lock = threading.Lock()
+        for slot in self._slots:
+            self._idle.put(slot)
+
+    def prepare(self) -> None:
+        """On a worker, allocate and pin the blocks unless that is done."""
+        with self._lock:
+            if self._slots[0].memory is not None:
+                return
+            sizes = [PIECE] * THREADS + [size for size, n in _INLINE_SLOTS for _ in range(n)]
+            arena = host_bytes(sum(sizes), whole_pages=True)
+            if self._driver is not None:
+                with self._dispatcher.exclusive():
+                    self._driver.pin(arena)
+                self.pinned = arena.nbytes
+            blocks = np.split(arena, np.cumsum(sizes[:-1]))
+            for slot, block in zip(self._slots, blocks, strict=False):
+                slot.memory = block
+            for block in blocks[THREADS:]:
+                self.give_small(block)
+
+    def take_small(self, nbytes: int) -> NDArray | None:
+        for size, blocks in self._small.items():
+            if nbytes <= size and blocks:
+                return blocks.pop()
+        return None
+
+    def give_small(self, block: NDArray) -> None:
+        self._small[block.nbytes].append(block)
+
+    def take(self, *, wait: bool) -> Slot | None:
+        try:
+            return self._idle.get(wait)
+        except Empty:
+            return None
+
+    def give(self, slot: Slot) -> None:
+        self._idle.put(slot)
+
+    def close(self) -> None:
+        self.pinned = 0
+        for slot in self._slots:
+            slot.memory = None
+        for blocks in self._small.values():
+            blocks.clear()

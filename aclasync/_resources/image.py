@@ -1,0 +1,262 @@
+"""Images and samplers."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from .._backend.protocol import Driver, ImageSpec, Window
+from .._core.command import READ
+from .._core.errors import InvalidArgumentError, UnsupportedConfigError
+from .._core.layout import Layout
+from .._core.owner import Owner
+from .._core.types import whole, wholes
+from .._core.values import as_dtype
+from .._memory.runtime import Runtime
+from .array import Array
+from .resource import Lifetime, Resource
+from .storage import Storage
+from .tensor import Tensor
+
+ADDRESSING = ("none", "clamp", "clamp_to_edge", "repeat", "mirrored_repeat")
+FILTERS = ("nearest", "linear")
+# By the number of axes, and whether the first one counts layers.
+_KINDS = {
+    (1, False): "image1d_t",
+    (2, False): "image2d_t",
+    (3, False): "image3d_t",
+    (2, True): "image1d_array_t",
+    (3, True): "image2d_array_t",
+}
+
+
+class Image(Array):
+    """An OpenCL image. As an array it has a last axis for its channels, if it has several."""
+
+    __slots__ = ("_handle", "_spec")
+    _handle: Any
+    _spec: ImageSpec
+
+    @property
+    def kind(self) -> str:
+        """Its type in OpenCL C, such as ``"image2d_t"``."""
+        return self._spec.kind
+
+    @property
+    def channels(self) -> int:
+        """How many values each pixel has."""
+        return self._spec.channels
+
+    @property
+    def normalized(self) -> bool:
+        """Whether kernels see its integers as floats from 0, or -1, to 1."""
+        return self._spec.normalized
+
+    @property
+    def row_pitch(self) -> int:
+        """The bytes from one row to the next, as it is read and written."""
+        spec = self._spec
+        return spec.row_pitch or spec.shape[-1] * spec.channels * spec.dtype.itemsize
+
+    @property
+    def cl_mem(self) -> Any:
+        """The ``pyopencl.Image``. aclasync does not order what you do with it."""
+        self._use(None, READ)
+        self._storage.never_reuse()
+        return self._life.runtime.need_driver("cl_mem").export(self._handle)
+
+    def _details(self) -> tuple[str, ...]:
+        return (self.kind, *super()._details())
+
+
+class Sampler(Resource):
+    """How kernels read images: coordinates, edges and interpolation."""
+
+    __slots__ = ("_handle", "_modes")
+
+    def __init__(self, life: Lifetime, handle: Any, modes: tuple[bool, str, str]) -> None:
+        self._life = life
+        self._handle = handle
+        self._modes = modes
+        life.dispose = partial(life.runtime.pool.discard, handle)
+
+    @property
+    def normalized(self) -> bool:
+        """Whether coordinates run from 0 to 1, rather than in pixels."""
+        return self._modes[0]
+
+    @property
+    def addressing(self) -> str:
+        """What is read beyond the edge."""
+        return self._modes[1]
+
+    @property
+    def filter(self) -> str:
+        """How it reads between pixels."""
+        return self._modes[2]
+
+    @property
+    def cl_sampler(self) -> Any:
+        """The ``pyopencl.Sampler``."""
+        self._life.check()
+        return self._life.runtime.need_driver("cl_sampler").export(self._handle)
+
+    def _details(self) -> tuple[str, ...]:
+        return (f"normalized={self.normalized}", self.addressing, self.filter)
+
+
+async def make_sampler(
+    runtime: Runtime, owner: Owner, normalized: bool, addressing: Any, filter: Any
+) -> Sampler:
+    driver = _image_driver(runtime, "sampler")
+    for what, value, choices in (
+        ("addressing", addressing, ADDRESSING),
+        ("filter", filter, FILTERS),
+    ):
+        if not isinstance(value, str) or value not in choices:
+            raise InvalidArgumentError(f"{what} must be one of {choices}, not {value!r}")
+    if addressing.endswith("repeat") and not normalized:
+        raise InvalidArgumentError(f"addressing={addressing!r} needs normalized coordinates")
+    modes = (bool(normalized), addressing, filter)
+    handle = await runtime.create(owner, "create a sampler", partial(driver.create_sampler, *modes))
+    return Sampler(Lifetime(runtime, owner, "sampler"), handle, modes)
+
+
+def describe_image(
+    runtime: Runtime, shape: Any, dtype: Any, channels: Any, layered: bool, normalized: bool
+) -> ImageSpec:
+    _image_driver(runtime, "image")
+    lengths = wholes(shape, "shape", minimum=1)
+    if (kind := _KINDS.get((len(lengths), bool(layered)))) is None:
+        axes = "2 or 3 axes with layered=True" if layered else "1 to 3 axes"
+        raise InvalidArgumentError(
+            f"an image's shape has {axes}, and channels= gives its channels; not {lengths}"
+        )
+    return ImageSpec(
+        kind, lengths, as_dtype(dtype), whole(channels, "channels", minimum=1), bool(normalized)
+    )
+
+
+async def make_image(runtime: Runtime, owner: Owner, spec: ImageSpec, name: Any) -> Image:
+    driver = _check_supported(runtime, spec)
+    layout = _layout_of(spec)
+    runtime.check_size(layout.nbytes, "an image")
+    pool = runtime.pool
+    block = await runtime.allocate(owner, layout.nbytes, "an image", key=spec)
+    if block.memory is None:
+        try:
+            create = partial(driver.create_image, spec, None)
+            block.memory = await runtime.create(owner, "create an image", create)
+        except BaseException:
+            pool.give(block)
+            raise
+    storage = Storage(runtime, owner, "image", name, layout)
+    storage.fill_with(block)
+    image = Image((storage,), storage, layout)
+    image._handle, image._spec = block.memory, spec
+    return image
+
+
+async def make_image_over(
+    runtime: Runtime, owner: Owner, spec: ImageSpec, tensor: Any, row_pitch: Any, name: Any
+) -> Image:
+    """Make an image of a tensor's memory. All but kernels reach it through the tensor's buffer."""
+    if not isinstance(tensor, Tensor):
+        raise InvalidArgumentError(f"tensor must be a Tensor, not {type(tensor).__name__}")
+    storage, start, end, _ = tensor._use(runtime, READ)
+    if storage.owner not in owner.lineage():
+        raise InvalidArgumentError(
+            f"the image would outlive the scope of {storage.label}: make it in that scope"
+        )
+    if tensor.dtype != spec.dtype:
+        raise InvalidArgumentError(f"the image holds {spec.dtype}, but the tensor {tensor.dtype}")
+    spec = _check_backing(runtime, spec, start, storage.skew, row_pitch)
+    driver = _check_supported(runtime, spec)
+    layout = _layout_of(spec, start)
+    if (needed := spec.row_pitch * spec.shape[0] or layout.nbytes) > end - start:
+        raise InvalidArgumentError(
+            f"the image needs {needed} bytes, but {storage.label} has {end - start}"
+        )
+    create = partial(driver.create_image, spec, Window(storage.memory, start, needed))
+    storage.keepers += 1
+    try:
+        handle = await runtime.create(owner, "create an image", create)
+    except BaseException:
+        storage.keepers -= 1
+        storage.settle()
+        raise
+    life = Lifetime(runtime, owner, "image", name)
+    life.backing = storage
+    life.dispose = partial(runtime.pool.discard, handle)
+    image = Image((life, storage), storage, layout, tensor._readonly)
+    image._handle, image._spec = handle, spec
+    return image
+
+
+def _check_backing(
+    runtime: Runtime, spec: ImageSpec, start: int, skew: int, row_pitch: Any
+) -> ImageSpec:
+    pixel = spec.channels * spec.dtype.itemsize
+    alignment = runtime.alignment
+    if spec.kind == "image1d_t" and row_pitch is None:
+        spec = spec._replace(kind="image1d_buffer_t")
+    elif spec.kind == "image2d_t":
+        row = spec.shape[1] * pixel
+        pitch = row if row_pitch is None else whole(row_pitch, "row_pitch", minimum=row)
+        spec = spec._replace(row_pitch=pitch)
+        for device in runtime.devices:
+            if device.image_alignment is None:
+                raise UnsupportedConfigError(
+                    f"{device.name} makes only 1D images of a tensor; for a 2D one, make an image "
+                    "of its own and use copyto()"
+                )
+            row_step, start_step = (pixel * n for n in device.image_alignment)
+            alignment = max(alignment, start_step)
+            if pitch % row_step:
+                raise UnsupportedConfigError(
+                    f"{device.name} needs a row_pitch that is a multiple of {row_step}, not {pitch}"
+                )
+    else:
+        raise InvalidArgumentError("a tensor can back a 1D image, or a 2D one with a row_pitch")
+    if start % alignment or skew % pixel:
+        raise UnsupportedConfigError(
+            f"a tensor under an image must start at a multiple of {alignment} bytes"
+        )
+    return spec
+
+
+def _image_driver(runtime: Runtime, what: str) -> Driver:
+    driver = runtime.need_driver(what)
+    for device in runtime.devices:
+        if not device.image_limits:
+            raise UnsupportedConfigError(f"{device.name} has no images or samplers")
+    return driver
+
+
+def _check_supported(runtime: Runtime, spec: ImageSpec) -> Driver:
+    driver = runtime.need_driver("image")
+    for device in runtime.devices:
+        largest = device.image_limits[spec.kind]
+        if any(map(int.__gt__, spec.shape, largest)):
+            raise UnsupportedConfigError(
+                f"shape {spec.shape} is too large: {device.name} supports {spec.kind} "
+                f"of up to {largest}"
+            )
+    formats = driver.image_formats(spec.kind)
+    if (spec.dtype, spec.channels, spec.normalized) not in formats:
+        offers: dict[str, list[int]] = {}
+        for dtype, channels, normalized in sorted(formats, key=str):
+            offers.setdefault("normalized " * normalized + dtype.name, []).append(channels)
+        raise UnsupportedConfigError(
+            f"no {spec.kind} has {spec.channels} channels of {'normalized ' * spec.normalized}"
+            f"{spec.dtype}: {runtime.devices[0].name} supports these dtypes and channels: {offers}"
+        )
+    return driver
+
+
+def _layout_of(spec: ImageSpec, offset: int = 0) -> Layout:
+    shape = spec.shape if spec.channels == 1 else (*spec.shape, spec.channels)
+    layout = Layout(shape, spec.dtype, offset)
+    if spec.row_pitch:
+        return Layout(shape, spec.dtype, offset, (spec.row_pitch, *layout.strides[1:]))
+    return layout

@@ -1,0 +1,187 @@
+"""Tensors: contiguous arrays in a context's memory, and their views."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend.protocol import Window
+from .._core.command import READ, UPDATE
+from .._core.errors import InvalidArgumentError, UnsupportedConfigError
+from .._core.layout import Layout
+from .._core.owner import Owner
+from .._core.types import wholes
+from .._core.values import as_dtype
+from .._engine.loop import atomic
+from .._memory.runtime import Runtime
+from .access import Borrowing, is_writing
+from .array import MAX_NDIM, Array
+from .storage import Storage
+
+
+class Tensor(Array):
+    """A C-contiguous array in a context's memory.
+
+    Indexing, `reshape`, `view` and `readonly` give views, which share its refcount and lifetime.
+    Views that do not overlap do not conflict.
+    """
+
+    __slots__ = ()
+
+    @property
+    def cl_mem(self) -> Any:
+        """The ``pyopencl.Buffer``, or ``None`` for a tensor of no bytes.
+
+        aclasync does not order what you do with it, as it does for `borrow`. Its memory is not
+        reused for another tensor.
+        """
+        runtime, layout = self._life.runtime, self._layout
+        driver = runtime.need_driver("cl_mem")
+        self._use(None, READ)
+        if not layout.nbytes:
+            return None
+        if layout.offset % runtime.alignment:
+            raise UnsupportedConfigError(
+                f"this view starts at byte {layout.offset}, and the device makes buffers only at "
+                f"multiples of {runtime.alignment}: use its base's cl_mem, or borrow()"
+            )
+        self._storage.never_reuse()
+        return driver.export(Window(self._storage.memory, layout.offset, layout.nbytes))
+
+    @atomic
+    async def allocate(self) -> None:
+        """Give memory to a tensor that was made with ``allocate=False``.
+
+        Cancellation: the tensor stays without memory.
+        """
+        storage = self._storage
+        runtime = storage.runtime
+        storage.check_vacant()
+        await runtime.loop.checkpoint()
+        while True:
+            owner, nbytes = storage.owner, storage.layout.nbytes
+            block = await runtime.allocate(owner, nbytes, storage.label) if nbytes else None
+            if block is None or (owner is storage.owner and not (storage.state or storage.memory)):
+                storage.check_vacant()
+                storage.fill_with(block)
+                return
+            runtime.pool.give(block)  # another task changed the tensor while this one waited
+            storage.check_vacant()
+
+    @atomic
+    async def import_memory(self, memory: Any) -> None:
+        """Back a tensor that was made with ``allocate=False`` by your own memory, with no copy.
+
+        ``memory`` is a C-contiguous NumPy array of the tensor's dtype and size, where host and
+        device share memory, or a ``pyopencl.Buffer`` of this context. It stays yours, and does
+        not count towards ``memory_limit``. Touch it only while no command on it is pending.
+
+        Cancellation: the tensor stays without memory.
+        """
+        storage = self._storage
+        storage.check_vacant()
+        await storage.runtime.loop.checkpoint()
+        storage.check_vacant()
+        storage.share(memory)
+
+    def borrow(self, mode: str = "rw") -> Borrowing:
+        """Lend the tensor to another library: ``async with t.borrow() as array``.
+
+        ``array`` is a ``pyopencl.array.Array`` on the queue of the scope that owns the tensor.
+        The block begins when earlier commands on the tensor have ended. It ends when the array's
+        events have, and the work on the queues of all the borrows that the task had open with it.
+        The array is unusable afterwards, and a slice that you keep shows no other tensor.
+
+        Cancellation: as for `map`.
+        """
+        self._life.runtime.need_driver("borrow")
+        self._use(None, UPDATE if is_writing(mode) else READ)
+        return Borrowing(self._lives, self._storage, self._layout, mode)
+
+    def readonly(self) -> Tensor:
+        """Return a view that kernels are trusted only to read, though they don't say ``const``."""
+        self._life.check()
+        return Tensor(self._lives, self._storage, self._layout, True)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """Return a view of another shape. One length may be -1."""
+        lengths = wholes(shape[0] if len(shape) == 1 else shape, "shape", minimum=-1)
+        known = math.prod([n for n in lengths if n != -1])
+        if lengths.count(-1) == 1 and known:
+            lengths = tuple([self.size // known if n == -1 else n for n in lengths])
+        if -1 in lengths or math.prod(lengths) != self.size:
+            raise InvalidArgumentError(f"cannot reshape {self.shape} to {shape}")
+        return self._derive(make_layout(lengths, self.dtype, self._layout.offset))
+
+    def view(self, dtype: Any) -> Tensor:
+        """Return a view of the same bytes as ``dtype``. The last axis changes length to suit."""
+        target = as_dtype(dtype)
+        if target != np.dtype(dtype):
+            raise InvalidArgumentError(f"a tensor has native byte order, unlike {np.dtype(dtype)}")
+        shape = self.shape
+        if target.itemsize != self.dtype.itemsize:
+            row = (shape[-1] if shape else 1) * self.dtype.itemsize
+            if row % target.itemsize:
+                raise InvalidArgumentError(
+                    f"cannot view {shape} of {self.dtype} as {target}: "
+                    f"{row} bytes are not a multiple of {target.itemsize}"
+                )
+            shape = (*shape[:-1], row // target.itemsize)
+        return self._derive(Layout(shape, target, self._layout.offset))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        layout = self._layout.select(key)
+        if not layout.dense:
+            raise InvalidArgumentError(
+                f"the index {key!r} of shape {self.shape} is not contiguous, as a view must be: "
+                "tensor.region[...] takes any rectangle"
+            )
+        return self._derive(Layout(layout.shape, layout.dtype, layout.offset))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidArgumentError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def _derive(self, layout: Layout) -> Tensor:
+        self._life.check()
+        return Tensor(self._lives, self._storage, layout, self._readonly)
+
+
+def make_layout(shape: Any, dtype: Any, offset: int = 0) -> Layout:
+    lengths, element = wholes(shape, "shape"), as_dtype(dtype)
+    if len(lengths) > MAX_NDIM:
+        raise InvalidArgumentError(f"a shape may have {MAX_NDIM} axes, not {len(lengths)}")
+    if 0 in lengths and math.prod(filter(None, lengths)) * element.itemsize >= 1 << 63:
+        raise InvalidArgumentError(f"the lengths of shape {lengths} overflow 2**63 bytes")
+    return Layout(lengths, element, offset)
+
+
+def check_doubles(runtime: Runtime, layout: Layout) -> None:
+    if layout.dtype.char in "dD":
+        for device in runtime.devices:
+            if not device.doubles:
+                raise UnsupportedConfigError(
+                    f"{device.name} has no float64, which {layout.dtype} needs: use float32"
+                )
+
+
+async def make_tensor(
+    runtime: Runtime, owner: Owner, layout: Layout, name: Any, *, allocate: bool = True
+) -> Tensor:
+    """Make a tensor whose contents are unspecified. Yields only to wait for memory."""
+    runtime.check()
+    owner.check()
+    check_doubles(runtime, layout)
+    what = "a tensor" if name is None else f"tensor {name!r}"
+    block = None
+    if layout.nbytes > runtime.max_allocation or allocate:
+        runtime.check_size(layout.nbytes, what)
+    if allocate and layout.nbytes:
+        block = await runtime.allocate(owner, layout.nbytes, what)
+    storage = Storage(runtime, owner, "tensor", name, layout)
+    if allocate:
+        storage.fill_with(block)
+    return Tensor((storage,), storage, layout)

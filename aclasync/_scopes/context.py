@@ -1,0 +1,354 @@
+"""The context: the root scope, which opens and closes the back end."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from threading import get_ident
+from types import MappingProxyType
+from typing import Any, TextIO, TypeVar
+
+from .._backend import opencl
+from .._backend.host import HostBackend
+from .._backend.protocol import Backend
+from .._core.command import Command
+from .._core.errors import (
+    AclError,
+    ClosedError,
+    InvalidArgumentError,
+    InvalidTargetError,
+    UnsupportedConfigError,
+    UnsupportedTargetError,
+)
+from .._core.owner import Owner
+from .._core.types import ExecutionMode, Statistics, Target, whole
+from .._engine.loop import Loop, atomic, interrupts
+from .._engine.trace import Trace
+from .._engine.waiting import Patience
+from .._memory.pinned import THREADS
+from .._memory.runtime import Runtime, Settings
+from .._resources.resource import check_callback
+from .describe import describe
+from .scope import Scope
+
+E = TypeVar("E", bound=enum.Enum)
+_log = logging.getLogger("aclasync")
+
+
+class Context(Scope):
+    """A device, and the root scope of all that runs on it: ``async with Context() as ctx``.
+
+    Args:
+        target: `Target.OPENCL`, or `Target.CPU` for host memory and host tasks with no driver.
+        device: Part of a name, a ``pyopencl.device_type``, a ``pyopencl.Device``, or a list of one
+            platform's devices. By default ``PYOPENCL_CTX``, else the best GPU, else a CPU device.
+        mode: Whether threads and pinned staging memory are prepared ahead or at first use.
+        properties: OpenCL context properties, as a mapping or pairs. A key is the property's
+            number, ``"platform"`` or ``"interop_user_sync"``.
+        fast_math: Build every program with ``-cl-fast-relaxed-math``.
+        max_compute_units: Use a sub-device with at most this many compute units.
+        memory_limit: Bytes of device memory, pool included. By default all that the device has.
+        max_pending: How many commands may be pending before a call is refused.
+        close_timeout: Seconds that a teardown waits for running work before the context is lost.
+        on_error: Called on the loop with each failed command's error, which counts as seeing it.
+        trace: A file to which a timeline of the run is written, for Perfetto.
+    """
+
+    def __init__(
+        self,
+        target: Target | str = Target.OPENCL,
+        *,
+        device: Any = None,
+        mode: ExecutionMode | str = ExecutionMode.FAST_RERUN,
+        properties: Any = None,
+        fast_math: bool = False,
+        max_compute_units: int | None = None,
+        memory_limit: int | None = None,
+        max_pending: int = 1_000_000,
+        close_timeout: float | None = None,
+        on_error: Callable[[BaseException], object] | None = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(None)
+        self._target = _member(Target, target, UnsupportedTargetError)
+        self._mode = _member(ExecutionMode, mode, InvalidArgumentError)
+        self._choice = device
+        self._properties = opencl.read_properties(properties)
+        self._units = None
+        if max_compute_units is not None:
+            self._units = whole(max_compute_units, "max_compute_units", minimum=1)
+        if self._target is Target.CPU:
+            given = {
+                "device": device,
+                "properties": properties or None,
+                "max_compute_units": self._units,
+            }
+            for name, value in given.items():
+                if value is not None:
+                    raise UnsupportedConfigError(f"{name}= needs Target.OPENCL, not Target.CPU")
+        if on_error is not None:
+            check_callback(on_error, "on_error")
+        if close_timeout is not None and not (
+            isinstance(close_timeout, (int, float)) and close_timeout >= 0
+        ):
+            raise InvalidArgumentError(f"close_timeout must be seconds, not {close_timeout!r}")
+        if trace is not None and not isinstance(trace, (str, os.PathLike)):
+            raise InvalidArgumentError(f"trace must be a path, not {trace!r}")
+        self._settings = Settings(
+            bool(fast_math),
+            None if memory_limit is None else whole(memory_limit, "memory_limit"),
+            whole(max_pending, "max_pending", minimum=1),
+            close_timeout,
+            on_error,
+            None if trace is None else Trace(Path(trace).absolute()),
+        )
+
+    @property
+    def target(self) -> Target:
+        """The target that was given."""
+        return self._target
+
+    @property
+    def mode(self) -> ExecutionMode:
+        """The mode that was given."""
+        return self._mode
+
+    @property
+    def devices(self) -> list[Any]:
+        """The ``pyopencl.Device`` objects; none on `Target.CPU`."""
+        return [device.handle for device in self._runtime.devices if device.handle is not None]
+
+    @property
+    def properties(self) -> Mapping[int, Any]:
+        """The context properties that were given, by their numbers."""
+        return MappingProxyType(self._properties)
+
+    @property
+    def refcount(self) -> int:
+        """How many live resources users have made in it, in any scope."""
+        return self._runtime.live
+
+    def statistics(self) -> Statistics:
+        """Return a snapshot. It works after the block has ended too."""
+        runtime = self._runtime
+        pool = runtime.pool
+        if runtime.thread == get_ident():
+            runtime.host.collect()
+        return Statistics(
+            bytes_in_use=pool.in_use,
+            bytes_pooled=pool.total - pool.in_use,
+            bytes_reserved=pool.root.used - pool.in_use,
+            peak_bytes=pool.peak,
+            memory_limit=pool.root.reserved,
+            bytes_pinned=runtime.host.pinned + runtime.mover.staging.pinned,
+            bytes_recycled=runtime.host.recycled,
+            bytes_staged=runtime.mover.staged,
+            live_resources=runtime.live,
+            open_scopes=runtime.scopes,
+            waiting_scopes=len(pool.root.waiting),
+            pending_commands=len(runtime.dispatcher.pending),
+            threads=len(runtime.dispatcher.workers.threads),
+        )
+
+    def describe(self) -> str:
+        """Return the tree of scopes, resources, holders and held commands."""
+        self._runtime.check_thread()
+        return "\n".join(describe(self._owner))
+
+    def dump(self, file: TextIO | None = None) -> None:
+        """Print `describe`, to see what is stuck."""
+        print(self.describe(), file=file)
+
+    @atomic
+    async def set_cl_context(self, context: Any) -> None:
+        """Use a ``pyopencl.Context`` of yours from now on. It stays usable after this one closes.
+
+        `refcount` must be 0, and no command pending. Queues and pools then belong to ``context``.
+
+        Cancellation: either nothing has changed, or the change is complete.
+        """
+        runtime = self._runtime
+        runtime.check()
+        if self._target is Target.CPU:
+            raise InvalidTargetError("set_cl_context needs Target.OPENCL, not Target.CPU")
+        self._check_unused()
+        await runtime.loop.check_cancelled()
+        backend = await _open_backend(runtime, partial(opencl.share_context, context))
+        try:
+            runtime.check()
+            self._owner.check()
+            self._check_unused()
+        except BaseException:
+            _discard_backend(runtime, backend)
+            raise
+        closing = _detach(runtime)
+        runtime.attach(backend)
+        self._properties = {}
+        _reset_queues(self._owner, len(backend.devices))
+        await runtime.waiter.see_through(closing, must_report=True)
+
+    def _check_unused(self) -> None:
+        runtime = self._runtime
+        runtime.dispatcher.poll()
+        if runtime.live or runtime.dispatcher.pending or runtime.pool.root.used:
+            raise UnsupportedConfigError(
+                f"set_cl_context needs refcount 0 and nothing pending or reserved, but the "
+                f"refcount is {runtime.live}: call it first, or close every resource"
+            )
+
+    async def _prepare(self) -> tuple[Runtime, Owner]:
+        runtime = Runtime(Loop(), self._settings)
+        workers = runtime.dispatcher.workers
+        try:
+            await runtime.loop.check_cancelled()
+            runtime.attach(await _open_backend(runtime, self._make_backend))
+            if self._mode is ExecutionMode.FAST_RERUN:
+                await runtime.waiter.offload(runtime.chores, "prepare", partial(_warm_up, runtime))
+        except BaseException as error:
+            with Patience(runtime.waiter) as patience:
+                patience.notice(error)
+                outcome = await _shut_down(runtime, patience, error, [])
+            workers.stop()
+            if outcome is not error and outcome is not None:
+                raise outcome from None
+            raise
+        interrupts.add(runtime.dispatcher.post)  # so that Ctrl-Cs are counted from now on
+        _log.info("opened a context on %s", ", ".join(device.name for device in runtime.devices))
+        return runtime, runtime.root
+
+    def _make_backend(self) -> Backend:
+        if self._settings.trace is not None:
+            self._settings.trace.check_writable()
+        if self._target is Target.CPU:
+            return HostBackend()
+        return opencl.open_context(self._choice, self._properties, self._units)
+
+    async def _finish(
+        self, outcome: BaseException | None, errors: list[BaseException], patience: Patience
+    ) -> BaseException | None:
+        runtime = self._runtime
+        try:
+            outcome = await _shut_down(runtime, patience, outcome, errors)
+            return await self._write_trace(outcome, errors)
+        finally:
+            interrupts.discard(runtime.dispatcher.post)
+            runtime.dispatcher.workers.stop()
+            _log.info("closed the context")
+
+    async def _write_trace(
+        self, outcome: BaseException | None, errors: list[BaseException]
+    ) -> BaseException | None:
+        runtime = self._runtime
+        if (trace := runtime.dispatcher.trace) is not None:
+            trace.scope(self._owner.label, self._opened)
+            runtime.dispatcher.trace = None
+            written = runtime.loop.flag()
+
+            def write() -> None:
+                try:
+                    trace.write()
+                except BaseException as error:
+                    errors.append(error)
+                runtime.loop.call_soon(written.set)
+
+            runtime.dispatcher.workers.run(write)
+            outcome = await runtime.loop.shielded(written.wait, outcome)
+        return outcome
+
+
+def _member(kind: type[E], value: Any, error: type[AclError]) -> E:
+    try:
+        return kind(value)
+    except ValueError:
+        choices = ", ".join(map(str, kind))
+        raise error(f"{value!r} is no {kind.__name__}; there are {choices}") from None
+
+
+async def _open_backend(runtime: Runtime, make: Callable[[], Backend]) -> Backend:
+    undo = partial(_discard_backend, runtime)
+    return await runtime.waiter.offload(runtime.chores, "open the back end", make, undo)
+
+
+def _discard_backend(runtime: Runtime, backend: Backend) -> None:
+    close = partial(backend.close, [])
+    runtime.dispatcher.place(Command("close the back end", close, runtime.chores))
+
+
+def _warm_up(runtime: Runtime) -> None:
+    runtime.dispatcher.workers.prestart(THREADS)
+    if not runtime.backend.shared:
+        runtime.mover.staging.prepare()
+
+
+def _reset_queues(owner: Owner, device_count: int) -> None:
+    owner.device = owner.device if owner.device < device_count else 0
+    owner.channel.lane = owner.channel.dispose = None
+    owner.channel.kind = (owner.device, False, False)
+    for child in owner.children:
+        _reset_queues(child, device_count)
+
+
+def _errands(runtime: Runtime) -> list[Command]:
+    """Return the errands that use the back end. A compiler has a context of its own."""
+    runtime.dispatcher.poll()  # which places those that were only posted
+    return [e for e in runtime.dispatcher.errands if e.lane is not runtime.compilers]
+
+
+def _detach(runtime: Runtime) -> Command:
+    """Stop using the back end. Returns the command that closes it, after all other errands."""
+    dispatcher, backend = runtime.dispatcher, runtime.backend
+    host, staging = runtime.host, runtime.mover.staging
+    errands = _errands(runtime)
+    runtime.pool.close()
+    host.close()
+    events = dispatcher.take_events()
+
+    def close() -> None:
+        with dispatcher.exclusive():
+            try:
+                backend.close(events)
+            finally:
+                host.drop_memory()
+                staging.close()
+
+    command = Command("close the back end", close, runtime.chores)
+    command.after = errands
+    command.vital = True
+    dispatcher.place(command)
+    return command
+
+
+async def _shut_down(
+    runtime: Runtime, patience: Patience, outcome: BaseException | None, errors: list[BaseException]
+) -> BaseException | None:
+    """Wait for every errand but the compiler, and close the back end if there is one."""
+    dispatcher, waiter = runtime.dispatcher, runtime.waiter
+    runtime.thread, runtime.closed = None, True
+    patience.extend()
+
+    async def settle() -> None:
+        while errands := _errands(runtime):
+            await waiter.wait_all(errands, patience)
+
+    outcome = await patience.outlast(settle, outcome)
+    if hasattr(runtime, "backend"):
+        if not dispatcher.abandoned:
+            was_sound = dispatcher.loss is None
+            closing = _detach(runtime)
+            outcome = await patience.outlast(settle, outcome)
+            if closing.error is not None and was_sound:
+                errors.append(closing.error)
+        if dispatcher.abandoned:
+            runtime.pool.close()
+            runtime.host.close()
+            opencl.keep_for_ever(runtime)
+            if runtime.driver is not None:
+                runtime.driver.abandon(dispatcher.left_running)
+    for errand in tuple(dispatcher.errands):
+        dispatcher.finish(errand, ClosedError("the context closed during the build"))
+    dispatcher.watcher.stop()
+    return outcome

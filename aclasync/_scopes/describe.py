@@ -1,0 +1,58 @@
+"""The tree of scopes, resources, holders and held commands, as text."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from .._core.command import HELD, Command
+from .._core.owner import Owner
+from .._core.types import format_bytes
+from .._engine.lanes import Crew
+from .._resources.resource import STATE_NAMES, Lifetime
+
+_MAX_COMMANDS = 10  # shown for each resource
+
+
+def describe(owner: Owner, indent: str = "") -> Iterator[str]:
+    notes = [owner.state]
+    if owner.has_account:
+        account = owner.account
+        notes.append(
+            f"uses {format_bytes(account.used)}, reserved {format_bytes(account.reserved)}"
+        )
+    if owner.applicants:
+        notes.append(f"{len(owner.applicants)} scopes wait for their reserve")
+    yield f"{indent}{owner.label}: {', '.join(notes)}"
+    indent += "  "
+    for error, _ in owner.unseen.values():
+        yield f"{indent}failure that nobody has seen: {error!r}"
+    for life in owner.lives:
+        if life.counted or life.commands:
+            yield from _describe_life(life, indent)
+    for child in owner.children:
+        yield from describe(child, indent)
+
+
+def _describe_life(life: Lifetime, indent: str) -> Iterator[str]:
+    notes = [STATE_NAMES[life.state], f"refcount {life.refcount}"]
+    if life.charged:
+        notes.append(format_bytes(life.charged))
+    notes.append(f"made at {life.origin}" if life.counted else "the scope's own")
+    yield f"{indent}{life.label}: {', '.join(notes)}"
+    if life.retains:
+        yield f"{indent}  {life.holders()[-1]}"
+    for command in itertools.islice(life.commands, _MAX_COMMANDS):
+        yield f"{indent}  {command!r}{_why(command)}"
+    if len(life.commands) > _MAX_COMMANDS:
+        yield f"{indent}  and {len(life.commands) - _MAX_COMMANDS} more commands"
+
+
+def _why(command: Command) -> str:
+    if command.state != HELD:
+        return ""
+    if command.deps:
+        return f", waits for {', '.join(sorted(dep.label for dep in command.deps)[:3])}"
+    if isinstance(command.lane, Crew):
+        return ", waits for a thread"
+    return ", waits for room in its queue, for memory or for a slow driver call"

@@ -1,0 +1,279 @@
+"""A scope's life as a block of code: its tasks, its children and its way out."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from types import TracebackType
+from typing import Any, Self
+
+from .._commands.queue import Channel, Commands
+from .._core.budget import Account
+from .._core.errors import ClosedError, DeviceError, InvalidObjectStateError
+from .._core.owner import Owner
+from .._engine.loop import Signal, atomic, gravest, interrupts, is_cancellation, will_repeat
+from .._engine.reporting import combine
+from .._engine.waiting import Patience
+from .._memory.runtime import Runtime
+from .._resources.resource import check_callback
+from .teardown import tear_down
+
+_TEARDOWN_FRAMES = 100  # of Python's stack, which a scope must leave for its own end
+
+
+class Nursery(Commands):
+    """The part of `Scope` that is entered and left."""
+
+    _runtime: Runtime
+    _owner: Owner
+    _cancel_scope: Any
+
+    def __init__(
+        self, parent: Nursery | None, reserve: int = 0, device: int = 0, name: str | None = None
+    ) -> None:
+        self._parent = parent
+        self._reserve = reserve
+        self._device = device
+        self._name = name
+        self._account: Account | None = None  # a stream sets one, to measure its item
+        self._entered = False
+        self._takes_tasks = False
+        self._has_tasks = False
+        self._evicted = False  # its parent ended early, while it was open in a foreign task
+        self._childless: Signal | None = None
+        self._callbacks: list[Callable[[], object]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_runtime", "_owner", "_channel", "_cancel_scope"):
+            what = "open_scope()" if self._parent else "Context()"
+            raise InvalidObjectStateError(f"it is not open: write `async with {what} as scope:`")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    @property
+    def cancel_scope(self) -> Any:
+        """The cancel scope around the block, its tasks and its teardown's wait."""
+        return self._cancel_scope
+
+    @property
+    def closed(self) -> bool:
+        """Whether the block has ended, and everything in it is closed."""
+        return "_owner" in vars(self) and self._owner.closed
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Call ``callback()`` once, after the last resource has closed; at once if it has."""
+        check_callback(callback, "an on_close callback")
+        if self.closed:
+            callback()
+        else:
+            self._callbacks.append(callback)
+
+    @atomic
+    def start_soon(self, fn: Callable[..., Awaitable[Any]], *args: Any, name: Any = None) -> None:
+        """Start a task, as on a trio nursery."""
+        self._check_tasks().start_soon(self._as_task(fn), *args, name=name)
+
+    async def start(self, fn: Callable[..., Awaitable[Any]], *args: Any, name: Any = None) -> Any:
+        """Start a task and wait for its ``task_status.started()``, as on a trio nursery."""
+        return await self._check_tasks().start(self._as_task(fn), *args, name=name)
+
+    def _check_tasks(self) -> Any:
+        self._runtime.check()
+        if not self._takes_tasks:
+            raise ClosedError(f"{self._owner.label} has ended")
+        self._has_tasks = True
+        return self._nursery
+
+    def __enter__(self) -> None:
+        raise InvalidObjectStateError("write `async with`, not `with`")
+
+    def __exit__(self, *exc_info: object) -> None:
+        """Never reached, but ``with`` looks for it."""
+
+    @atomic
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise InvalidObjectStateError("this was entered before: make a new one each time")
+        _check_stack()
+        self._entered = True
+        runtime, owner = await self._prepare()
+        self._ctrl_cs = interrupts.count
+        self._as_task = runtime.waiter.within_blocks()
+        self._runtime, self._owner = runtime, owner
+        self._opened = perf_counter()
+        owner.channel = Channel(runtime, owner, (owner.device, False, False), counted=False)
+        self._channel = owner.channel
+        self._cancel_scope = runtime.loop.cancel_scope()
+        self._cancel_scope.__enter__()
+        self._manager = runtime.loop.nursery()
+        self._nursery = await self._manager.__aenter__()  # which does not yield
+        self._takes_tasks = True
+        return self
+
+    async def _prepare(self) -> tuple[Runtime, Owner]:
+        assert self._parent is not None
+        runtime, above = self._parent._runtime, self._parent._owner
+        runtime.check()
+        account = self._account or (Account(above.account) if self._reserve else above.account)
+        above.check_admits()
+        if self._reserve:
+            await runtime.allocator.reserve(above, account, self._reserve, runtime.check)
+        runtime.serial += 1
+        label = f"scope #{runtime.serial}" if self._name is None else f"scope {self._name!r}"
+        owner = Owner(label, above, account, self._device)
+        above.children[owner] = self
+        runtime.scopes += 1
+        return runtime, owner
+
+    @atomic
+    async def __aexit__(
+        self, kind: Any, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        __tracebackhide__ = True
+        runtime, owner = self._runtime, self._owner
+        outcome = await self._join_tasks(kind, error, traceback)
+        was_sound = not runtime.dispatcher.abandoned
+        with Patience(runtime.waiter) as patience:
+            try:
+                outcome, errors = await self._empty(outcome, patience)
+            except BaseException as fault:
+                owner.closing, errors = True, [fault]
+                runtime.dispatcher.break_down(fault)
+            try:
+                outcome = await self._finish(outcome, errors, patience)
+            except BaseException as fault:
+                errors.append(fault)
+        loss = runtime.dispatcher.loss
+        timed_out = was_sound and runtime.dispatcher.abandoned
+        if timed_out and loss is not None and not errors:
+            loss.see(None)
+            errors.append(loss.error)
+        if runtime.waiter.was_interrupted:
+            timed_out = False
+            if outcome is not None and is_cancellation(outcome):  # which is how Ctrl-C travels
+                errors = [error for error in errors if not isinstance(error, DeviceError)]
+        owner.closed, owner.channel = True, None
+        while self._callbacks:
+            try:
+                self._callbacks.pop()()
+            except BaseException as raised:
+                errors.append(raised)
+        outcome = self._leave_cancel_scope(outcome)
+        if timed_out and outcome is not None and will_repeat(outcome):
+            outcome = None  # close_timeout raises; the next checkpoint cancels again
+        if errors:
+            outcome = combine(outcome, errors, group=self._has_tasks)
+        if outcome is None and self._evicted:
+            outcome = ClosedError(f"{owner.label} was cancelled, because its parent ended early")
+        try:
+            if outcome is not None and outcome is not error:
+                context = outcome.__context__
+                try:
+                    raise outcome
+                finally:
+                    outcome.__context__ = context
+            return outcome is None
+        finally:
+            del outcome, error, errors  # a traceback keeps this frame
+
+    async def _empty(
+        self, outcome: BaseException | None, patience: Patience
+    ) -> tuple[BaseException | None, list[BaseException]]:
+        """See the children out, and then close the resources."""
+        runtime, owner = self._runtime, self._owner
+        for signal in owner.applicants:
+            signal.wake()
+        owner.admits = False
+        if owner.children:
+            outcome = await self._join_children(outcome, patience)
+        owner.closing = True
+        runtime.allocator.look_again()
+        early = outcome is not None or self._cancel_scope.cancel_called
+        # Any task but the main one meets Ctrl-C as a cancellation from outside.
+        by_ctrl_c = (
+            interrupts.count != self._ctrl_cs
+            and outcome is not None
+            and is_cancellation(outcome)
+            and (self._evicted or not self._cancel_scope.cancel_called)
+        )
+        return await tear_down(runtime, owner, patience, outcome, early=early, by_ctrl_c=by_ctrl_c)
+
+    async def _join_tasks(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+        """Wait for the tasks, and return the exception that is in flight then."""
+        if self._has_tasks:
+            try:
+                return None if await self._manager.__aexit__(kind, error, traceback) else error
+            except BaseException as raised:
+                return raised
+            finally:
+                self._takes_tasks = False
+        self._takes_tasks = False
+        try:
+            await self._manager.__aexit__(None, None, None)  # so that `error` stays bare
+        except BaseException as raised:
+            return gravest(error, _only_member(raised))
+        return error
+
+    async def _join_children(self, outcome: BaseException | None, patience: Patience) -> Any:
+        """Wait for child scopes that other tasks have open. Cancel them if this one ends early."""
+        children = self._owner.children
+        self._childless = childless = Signal(self._runtime.loop)
+
+        async def wait() -> None:
+            while children:
+                await childless.wait()
+
+        if outcome is None:
+            try:
+                await wait()
+                return None
+            except BaseException as interruption:
+                outcome = interruption
+        for child in children.values():
+            child._evicted = True
+            child._cancel_scope.cancel()
+        return await patience.outlast(wait, outcome)
+
+    async def _finish(
+        self, outcome: BaseException | None, errors: list[BaseException], patience: Patience
+    ) -> BaseException | None:
+        """Do what is left once the resources have closed."""
+        assert self._parent is not None
+        runtime, owner, above = self._runtime, self._owner, self._parent._owner
+        del above.children[owner]
+        runtime.scopes -= 1
+        for storage in owner.written or ():
+            if not storage.state:
+                above.note_write(storage)
+        if owner.has_account:
+            owner.account.end()
+        runtime.allocator.announce(owner.account)
+        if not above.children and self._parent._childless is not None:
+            self._parent._childless.wake()
+        if runtime.dispatcher.trace is not None:
+            runtime.dispatcher.trace.scope(owner.label, self._opened)
+        return outcome
+
+    def _leave_cancel_scope(self, outcome: BaseException | None) -> BaseException | None:
+        try:
+            if outcome is None:
+                self._cancel_scope.__exit__(None, None, None)
+            elif self._cancel_scope.__exit__(type(outcome), outcome, outcome.__traceback__):
+                return None
+        except BaseException as rest:
+            return rest
+        return outcome
+
+
+def _check_stack() -> None:
+    """Stop a runaway recursion here, while the scopes around it still have room to end."""
+    try:
+        sys._getframe(sys.getrecursionlimit() - _TEARDOWN_FRAMES)
+    except ValueError:
+        return
+    raise RecursionError("maximum recursion depth exceeded while opening a scope")
+
+
+def _only_member(error: BaseException) -> BaseException:
+    """Unwrap the interruption of a nursery that had no tasks."""
+    return error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,305 @@
+"""Scopes: nurseries that also own resources."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from .._commands.queue import Queue, make_queue
+from .._core.command import REPLACE, Command
+from .._core.errors import InvalidArgumentError
+from .._core.layout import Layout
+from .._core.types import NDArray, whole
+from .._core.values import as_array, check_castable
+from .._engine.loop import atomic
+from .._resources.array import is_lazy
+from .._resources.image import (
+    Image,
+    Sampler,
+    describe_image,
+    make_image,
+    make_image_over,
+    make_sampler,
+)
+from .._resources.program import Program, build
+from .._resources.resource import Resource
+from .._resources.tensor import Tensor, make_layout, make_tensor
+from .nursery import Nursery
+from .stream import Stream
+
+T = TypeVar("T")
+R = TypeVar("R")
+ResourceT = TypeVar("ResourceT", bound=Resource)
+SourcePiece = str | os.PathLike[str]
+
+
+class Scope(Nursery):
+    """A nursery that also owns resources, and has a queue of its own.
+
+    When its block ends, its tasks and child scopes have finished, every command on its
+    resources has finished or was withdrawn, and the resources are closed, the youngest first.
+
+    A call that makes a resource leaves nothing behind if it fails or is cancelled.
+    """
+
+    def open_scope(self, *, reserve: int = 0, device: Any = None, name: str | None = None) -> Scope:
+        """Return a child scope to use with ``async with``, from any task.
+
+        With ``reserve``, entry waits its turn until that many bytes of ``memory_limit`` are free,
+        and keeps them for the child. ``device`` is one of the context's: its position, part of its
+        name, or the ``pyopencl.Device``.
+
+        Cancellation: a scope that waits for its reservation gives up its place.
+        """
+        self._runtime.check()
+        index = self._runtime.device_index(device, self._owner.device)
+        scope = Scope(self, whole(reserve, "reserve"), index, name)
+        scope._spreads = self._spreads and device is None
+        return scope
+
+    _spreads = True  # whether streams may use every device, since none was chosen
+
+    @property
+    def cl_context(self) -> Any:
+        """The ``pyopencl.Context``."""
+        driver = self._runtime.need_driver("cl_context")
+        self._runtime.check()
+        return driver.export(driver)
+
+    async def _begin(self) -> None:
+        """Start a call that makes a resource. It yields first, so that it need not afterwards."""
+        runtime = self._runtime
+        runtime.check()
+        runtime.loop.check_running()
+        await runtime.loop.checkpoint()
+        runtime.check()
+        self._owner.check()
+
+    @atomic
+    async def empty(
+        self, shape: Any, dtype: Any, *, name: str | None = None, allocate: bool = True
+    ) -> Tensor:
+        """Make a tensor whose contents are unspecified.
+
+        With ``allocate=False`` it has no memory until `Tensor.allocate` or `Tensor.import_memory`.
+        """
+        layout = make_layout(shape, dtype)
+        await self._begin()
+        return await make_tensor(self._runtime, self._owner, layout, name, allocate=allocate)
+
+    @atomic
+    async def zeros(self, shape: Any, dtype: Any, *, name: str | None = None) -> Tensor:
+        """Make a tensor of zeros."""
+
+        def clear(tensor: Tensor) -> Command:
+            storage, nbytes = tensor._storage, tensor.nbytes
+            run = partial(self._runtime.mover.clear, storage.memory, nbytes, storage.device)
+            return tensor._place("zeroing", (storage, 0, nbytes, REPLACE), run)
+
+        return await self._make_filled(make_layout(shape, dtype), name, clear)
+
+    @atomic
+    async def upload(self, array: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
+        """Make a tensor that is a copy of ``array``. A ``dtype`` casts as ``astype`` does.
+
+        ``array`` may have any layout or byte order, and is not touched after the call has
+        returned or raised. A lazy array, such as an HDF5 dataset, is read on a thread.
+        """
+        source = await self._load(array) if is_lazy(array) else as_array(array)
+        layout = make_layout(source.shape, source.dtype if dtype is None else dtype)
+        check_castable(source.dtype, layout.dtype)
+
+        def send(tensor: Tensor) -> Command:
+            use = (tensor._storage, 0, layout.nbytes, REPLACE)
+            return tensor._place("upload", use, tensor._mover(source, up=True))
+
+        return await self._make_filled(layout, name, send)
+
+    async def _load(self, lazy: Any) -> NDArray:
+        """Read a lazy array. Unlike a build, that must be over when the call has raised."""
+        await self._begin()
+        runtime, loaded = self._runtime, []
+        command = Command(
+            "read an array", lambda: loaded.append(as_array(lazy)), runtime.host_tasks
+        )
+        runtime.dispatcher.place(command)
+        await runtime.waiter.see_through(command)
+        return loaded.pop()
+
+    async def _make_filled(
+        self, layout: Layout, name: str | None, fill: Callable[[Tensor], Command]
+    ) -> Tensor:
+        runtime = self._runtime
+        runtime.check()
+        runtime.loop.check_running()
+        await runtime.loop.check_cancelled()
+        tensor = await make_tensor(runtime, self._owner, layout, name)
+        storage = tensor._storage
+        try:
+            await runtime.waiter.see_through(fill(tensor))
+            storage.check()
+        except BaseException:
+            storage.doom()
+            raise
+        return tensor
+
+    @atomic
+    async def empty_pinned(self, shape: Any, dtype: Any) -> NDArray:
+        """Make a NumPy array in pinned memory, which transfers use with no staging.
+
+        It is an ordinary array in every other way, and stays valid after the context has closed.
+        """
+        layout = make_layout(shape, dtype)
+        await self._begin()
+        runtime = self._runtime
+        host = runtime.host
+        host.check_pinnable(layout.nbytes)
+        block = host.take(layout.nbytes)
+        array = host.lease(block, layout)
+        if block.pin is None and not runtime.backend.shared:
+            await runtime.waiter.offload(runtime.chores, "pin memory", partial(host.pin, array))
+        return array
+
+    @atomic
+    async def build(
+        self,
+        source: SourcePiece | Sequence[SourcePiece],
+        *,
+        options: str | Iterable[str] = (),
+        defines: Mapping[str, Any] | None = None,
+        include_dirs: Iterable[SourcePiece] = (),
+    ) -> Program:
+        """Compile a ``str`` of OpenCL C, a ``Path``, or a list of those, off the event loop.
+
+        Headers are found beside the file that includes them, then in ``include_dirs``. Raises
+        `BuildError`, whose text points at your own files and lines.
+
+        Cancellation: returns at once. The compiler finishes on its thread, for the cache alone.
+        """
+        self._runtime.check()
+        self._owner.check()
+        return await build(self._runtime, self._owner, source, options, defines, include_dirs)
+
+    @atomic
+    async def queue(
+        self, *, device: Any = None, out_of_order: bool = False, profiling: bool = False
+    ) -> Queue:
+        """Make a further queue. ``profiling`` gives its events a `Event.duration`.
+
+        ``out_of_order`` lets the driver overlap commands that do not conflict; results stay
+        those of call order. ``device`` is as for `open_scope`.
+        """
+        await self._begin()
+        index = self._runtime.device_index(device, self._owner.device)
+        kind = (index, bool(out_of_order), bool(profiling))
+        return await make_queue(self._runtime, self._owner, kind)
+
+    @atomic
+    async def image(
+        self,
+        shape: Any,
+        dtype: Any,
+        *,
+        channels: int = 1,
+        layered: bool = False,
+        normalized: bool = False,
+        tensor: Tensor | None = None,
+        row_pitch: int | None = None,
+        name: str | None = None,
+    ) -> Image:
+        """Make an image whose contents are unspecified, or one that shows a ``tensor``'s.
+
+        ``shape`` is in NumPy's order, without the channels: 1 to 3 axes, the first of which counts
+        layers if ``layered``. With ``normalized``, kernels see its integers as floats.
+
+        An image of a tensor keeps the tensor's memory alive, and keeps order with it. It is 1D, or
+        2D with rows ``row_pitch`` bytes apart where the device can do that.
+        """
+        await self._begin()
+        runtime, owner = self._runtime, self._owner
+        spec = describe_image(runtime, shape, dtype, channels, layered, normalized)
+        if tensor is not None:
+            return await make_image_over(runtime, owner, spec, tensor, row_pitch, name)
+        if row_pitch is not None:
+            raise InvalidArgumentError(
+                "row_pitch is for an image of a tensor; read() and write() take any array's strides"
+            )
+        return await make_image(runtime, owner, spec, name)
+
+    @atomic
+    async def sampler(
+        self, *, normalized: bool = True, addressing: str = "clamp", filter: str = "nearest"
+    ) -> Sampler:
+        """Make a sampler.
+
+        ``addressing`` is ``"none"``, ``"clamp"``, ``"clamp_to_edge"``, ``"repeat"`` or
+        ``"mirrored_repeat"``; ``filter`` is ``"nearest"`` or ``"linear"``.
+        """
+        await self._begin()
+        return await make_sampler(self._runtime, self._owner, normalized, addressing, filter)
+
+    @atomic
+    def adopt(self, resource: ResourceT) -> ResourceT:
+        """Take over a descendant scope's resource, and return it: how a child hands a result up."""
+        runtime, owner = self._runtime, self._owner
+        runtime.check()
+        owner.check()
+        if not isinstance(resource, Resource):
+            raise InvalidArgumentError(f"adopt takes a resource, not {type(resource).__name__}")
+        life = resource._life
+        life.check(runtime)
+        if owner not in life.owner.lineage():
+            raise InvalidArgumentError(
+                f"{life.label} belongs to {life.owner.label}, which is not inside {owner.label}"
+            )
+        for part in (life, life.backing):
+            if part is not None and owner in part.owner.lineage():
+                for left in takewhile(lambda scope: scope is not owner, part.owner.lineage()):
+                    if left.adopted is not None:
+                        left.adopted.append(part)
+                part.move_to(owner)
+        return resource
+
+    def stream(
+        self,
+        fn: Callable[[Scope, T], Awaitable[R]],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        depth: int = 8,
+        reserve: int = 0,
+    ) -> Stream[R]:
+        """Run ``await fn(child_scope, item)`` for each item, ``depth`` at a time.
+
+        ``async with scope.stream(fn, items) as results`` starts it, and ``async for`` yields what
+        ``fn`` returned, in input order. An item's error is raised, bare, in that item's place, and
+        iteration may go on after it. Items are taken only as results are consumed. Each child
+        scope has ``reserve``; under a ``memory_limit`` the depth also narrows to what fits.
+
+        An input that refills its buffers is not advanced over an item that is still under way.
+
+        Cancellation, or leaving the block early, cancels the running items and waits for them.
+        It closes an input that is a generator, and what undelivered items adopted and returned.
+        """
+        self._runtime.check()
+        devices = range(len(self._runtime.devices)) if self._spreads else [self._owner.device]
+        reserve = whole(reserve, "reserve")
+
+        def open_item(device: int, name: str) -> Scope:
+            scope = Scope(self, reserve, device, name)
+            scope._spreads = False
+            return scope
+
+        return Stream(
+            self, open_item, fn, items, whole(depth, "depth", minimum=1), reserve, devices
+        )
+
+    def __repr__(self) -> str:
+        if "_owner" not in vars(self):
+            return f"<{type(self).__name__}: not open>"
+        owner = self._owner
+        state = owner.state
+        count = sum(life.counted for life in owner.lives)
+        return f"<{owner.label}: {state}, {count} resources, {len(owner.children)} child scopes>"

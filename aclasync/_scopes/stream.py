@@ -1,0 +1,343 @@
+"""`Scope.stream`: a bounded, ordered pipeline of child scopes."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import logging
+import math
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from .._core.budget import Account
+from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
+from .._engine.loop import Signal, atomic, gravest, is_cancellation, will_repeat
+from .._engine.reporting import combine
+from .._resources.resource import Lifetime, Resource
+from .nursery import Nursery
+from .refills import Refills, Use, members
+
+R = TypeVar("R")
+_log = logging.getLogger("aclasync")
+_WAIT_FOR_LATER_ITEMS = 3.0
+
+
+class _Item:
+    __slots__ = (
+        "account",
+        "adopted",
+        "cancel_scope",
+        "device",
+        "error",
+        "index",
+        "ready",
+        "result",
+        "use",
+    )
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.ready = False
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.account: Any = None
+        self.cancel_scope: Any = None
+        self.device = 0
+        self.adopted: list[Lifetime] = []  # what it has handed up
+        self.use: Use | None = None  # of buffers that the input may refill
+
+    def discard_result(self) -> None:
+        """Close what it adopted and returned, since nobody else can any more."""
+        stack, self.result = [self.result] if self.adopted else [], None
+        adopted, seen = set(self.adopted), {}
+        while stack:
+            value = stack.pop()
+            if isinstance(value, Resource):
+                for life in adopted.intersection([value._life, value._life.backing]):
+                    life.doom()
+            elif id(value) not in seen:
+                seen[id(value)] = value
+                stack += members(value)
+
+
+class Stream(Generic[R]):
+    """What `Scope.stream` returns: enter it with ``async with``, then use ``async for``."""
+
+    def __init__(
+        self,
+        parent: Nursery,
+        open_item: Callable[[int, str], Nursery],
+        fn: Any,
+        items: Any,
+        depth: int,
+        reserve: int,
+        devices: Sequence[int],
+    ) -> None:
+        if not callable(fn):
+            raise InvalidArgumentError(f"stream takes an async function, not {fn!r}")
+        if not isinstance(items, (Iterable, AsyncIterable)):
+            raise InvalidArgumentError(f"stream takes a sync or async iterable, not {items!r}")
+        self._parent = parent
+        self._runtime = runtime = parent._runtime
+        self._open_item = open_item
+        self._fn = fn
+        self._items: Any = items
+        self._depth = depth
+        self._devices = devices
+        self._measures = runtime.settings.memory_limit is not None and not reserve
+        self._largest: int | None = None  # the most memory that a finished item used
+        self._window: deque[_Item] = deque()  # taken from the input, and not yet consumed
+        self._running: dict[_Item, None] = {}
+        self._refills = Refills(items, depth)
+        self._on_show: Use | None = None  # buffers that the consumer's latest result is a view of
+        self._closing_error: Exception | None = None  # of the input
+        self._taken = 0
+        self._reading = runtime.loop.cancel_scope()
+        self._is_reading = False  # whether the input's own code is running
+        self._exhausted = False
+        self._is_awaited = False  # whether the consumer waits for a result
+        self._room = Signal(runtime.loop)
+        self._news = Signal(runtime.loop)
+        self._nursery: Any = None
+        self._closed = False
+
+    @atomic
+    async def __aenter__(self) -> Self:
+        self._runtime.check()
+        self._parent._owner.check()
+        if self._nursery is not None:
+            raise InvalidObjectStateError("this stream was entered before: call stream() again")
+        self._manager = self._runtime.loop.nursery()
+        self._nursery = await self._manager.__aenter__()
+        self._as_task = self._runtime.waiter.within_blocks()
+        self._nursery.start_soon(self._as_task(self._feed), name="aclasync stream")
+        return self
+
+    @atomic
+    async def __aexit__(
+        self, kind: Any, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        self._closed = True
+        self._news.wake()
+        self._room.wake()
+        for item in self._running:
+            item.cancel_scope.cancel()
+        if self._is_reading:  # otherwise the input is closed, and its own cleanup may still await
+            self._reading.cancel()
+        outcome = error
+        try:
+            # An ordinary error stays bare. A cancellation may be the nursery's own, to catch.
+            if error is None or not is_cancellation(error):
+                await self._manager.__aexit__(None, None, None)
+            elif await self._manager.__aexit__(kind, error, traceback):
+                outcome = None
+        except BaseException as raised:
+            while isinstance(raised, BaseExceptionGroup) and len(raised.exceptions) == 1:
+                raised = raised.exceptions[0]
+            was_cancelled = error is not None and is_cancellation(error)
+            outcome = raised if was_cancelled else gravest(error, raised)
+        unreached = [item for item in self._window if item.error is not None]
+        while self._window:
+            self._window.pop().discard_result()
+        if outcome is None or is_cancellation(outcome):
+            for item in unreached:
+                message = "a stream ended before item %d, which failed"
+                _log.warning(message, item.index, exc_info=item.error)
+        else:
+            combine(outcome, [item.error for item in unreached if item.error is not None])
+        if self._closing_error is not None:
+            outcome = combine(outcome, [self._closing_error])
+        if outcome is not None and outcome is not error:
+            raise outcome
+        return outcome is None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    @atomic
+    async def __anext__(self) -> R:
+        """Cancellation: no result is lost."""
+        if self._nursery is None:
+            raise InvalidObjectStateError("write `async with scope.stream(...) as results:` first")
+        self._runtime.check_thread()
+        window = self._window
+        self._end_show()
+        if window[0].ready if window else self._exhausted:
+            await self._runtime.loop.checkpoint()
+        while not self._closed and not (window[0].ready if window else self._exhausted):
+            self._is_awaited = True
+            if self._measures:
+                self._room.wake()  # the consumer may have closed an earlier result
+            try:
+                await self._news.wait()
+            finally:
+                self._is_awaited = False
+        if self._closed:
+            raise ClosedError("the stream has ended: iterate inside its `async with` block")
+        if not window:
+            raise StopAsyncIteration
+        item = window.popleft()
+        self._room.wake()
+        if item.use is not None:
+            self._end_show()
+            self._on_show = item.use
+        if isinstance(item.error, StopAsyncIteration):
+            raise RuntimeError("a stream's item raised StopAsyncIteration") from item.error
+        if item.error is not None:
+            try:
+                raise item.error
+            finally:
+                item.error = None  # its traceback holds the item
+        result: R = item.result
+        return result
+
+    def _end_show(self) -> None:
+        if self._on_show is not None:
+            self._on_show.end()
+            self._on_show = None
+            self._room.wake()
+
+    async def _feed(self) -> None:
+        # This scope is entered first, since a generator may leave its own open as it yields.
+        with self._reading:
+            try:
+                is_async = isinstance(self._items, AsyncIterable)
+                source: Any = aiter(self._items) if is_async else iter(self._items)
+                try:
+                    await self._take_all(source, is_async)
+                finally:
+                    self._is_reading = False
+                    await self._close(source)
+            except BaseException as error:
+                if self._closed and isinstance(error, Exception):
+                    self._closing_error = error
+                    return
+                item = _Item(self._taken)
+                item.error, item.ready = await self._as_input_failure(error), True
+                self._window.append(item)
+        self._exhausted = True
+        self._news.wake()
+
+    async def _take_all(self, source: Any, is_async: bool) -> None:
+        checkpoint, end = self._runtime.loop.checkpoint, object()
+        for index in itertools.count():
+            self._taken = index
+            while not (self._closed or self._has_room()):
+                await self._room.wait()
+            if self._closed:
+                return
+            self._is_reading = True
+            box = [await anext(source, end) if is_async else next(source, end)]
+            self._is_reading = False
+            if box[0] is end or self._closed:
+                return
+            item = _Item(index)
+            item.use = self._refills.note(box)
+            self._start(item, box.pop())
+            await checkpoint()  # so that items start in order
+
+    async def _close(self, source: Any) -> None:
+        """End a generator in the task that read it, where the blocks inside it were entered."""
+        try:
+            if inspect.isasyncgen(source):
+                await source.aclose()
+            elif inspect.isgenerator(source):
+                source.close()
+        except BaseExceptionGroup as group:  # a nursery in it has wrapped the GeneratorExit
+            if (errors := group.split(GeneratorExit)[1]) is not None:
+                raise errors from None
+
+    async def _as_input_failure(self, error: BaseException) -> Exception:
+        if self._closed or not will_repeat(error):
+            return self._as_failure(error)
+        await self._runtime.loop.check_cancelled()
+        failure = RuntimeError("a cancel scope inside a stream's input was cancelled as it yielded")
+        failure.__cause__ = error
+        return failure
+
+    def _as_failure(self, error: BaseException) -> Exception:
+        """Return the error to raise in an item's place, or raise what must end the task."""
+        if isinstance(error, Exception):
+            return error
+        if self._closed or not is_cancellation(error) or will_repeat(error):
+            raise error
+        # It awaited a future that was cancelled. Passed on, that would end the stream in silence.
+        failure = RuntimeError("a stream's item was cancelled, though the stream was not")
+        failure.__cause__ = error
+        return failure
+
+    def _has_room(self) -> bool:
+        has_place = len(self._window) < self._depth
+        return has_place and self._has_memory() and self._refills.may_advance()
+
+    def _has_memory(self) -> bool:
+        """Whether one more item would fit, were each as large as the largest so far."""
+        if not self._measures or (self._is_awaited and not self._window):
+            return True
+        if self._largest is None:
+            return not self._running
+        accounts = [item.account for item in self._running]
+        largest = max([self._largest, *[account.peak for account in accounts]])
+        to_come = sum([largest - account.used for account in accounts])
+        return bool(self._parent._owner.account.room() >= to_come + largest)
+
+    def _patience(self, item: _Item) -> float:
+        """How long an allocation that does not fit waits for the other items to end."""
+        if next(iter(self._running)) is not item:
+            return math.inf
+        # Later items may themselves be waiting for the first, so its wait has a bound.
+        return _WAIT_FOR_LATER_ITEMS if len(self._running) > 1 else 0.0
+
+    def _start(self, item: _Item, value: Any) -> None:
+        devices = self._devices
+        item.device = devices[item.index % len(devices)]
+        if len(devices) > 1:
+            busy = [other.device for other in self._running]
+            item.device = min((item.device, *devices), key=busy.count)
+        item.account = Account(self._parent._owner.account)
+        item.account.patience = partial(self._patience, item)
+        item.cancel_scope = self._runtime.loop.cancel_scope()
+        self._window.append(item)
+        self._running[item] = None
+        name = f"aclasync stream item {item.index}"
+        self._nursery.start_soon(self._as_task(self._run), item, value, name=name)
+
+    async def _run(self, item: _Item, value: Any) -> None:
+        scope = self._open_item(item.device, f"item {item.index}")
+        scope._account = item.account
+        try:
+            with item.cancel_scope:
+                async with scope:
+                    scope._owner.adopted = item.adopted
+                    item.result = await self._fn(scope, value)
+        except BaseException as error:
+            item.error = self._as_failure(error)
+        finally:
+            del self._running[item]
+            item.account.patience = None
+        if item.use is not None:
+            self._end_use(item, item.use)
+        if item.error is not None:
+            item.discard_result()
+        item.ready = True
+        self._largest = max(self._largest or 0, item.account.peak)
+        self._runtime.allocator.look_again()
+        if self._measures:
+            self._room.wake()
+        if self._window and self._window[0] is item:
+            self._news.wake()
+
+    def _end_use(self, item: _Item, use: Use) -> None:
+        """Free the item's buffers for the input, unless the consumer has yet to see them."""
+        if use.was_overwritten and item.error is None:
+            item.error = InvalidObjectStateError(
+                f"the stream's input refilled the buffer of item {item.index} while that was "
+                "running: yield a copy, or reuse buffers in a fixed rotation from the first item on"
+            )
+        if item.error is not None or not use.shows_in(item.result):
+            use.end()
+            item.use = None
+            self._room.wake()

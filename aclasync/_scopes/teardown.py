@@ -1,0 +1,167 @@
+"""The end of a scope, once its tasks have finished: withdraw, drain, close and report."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
+
+from .._commands.queue import Channel
+from .._core.command import DONE, HELD, Command
+from .._core.graph import behind_holds
+from .._core.owner import Owner
+from .._core.withdrawal import casualties, lasting_writes, needless
+from .._engine.loop import gravest, is_ctrl_c
+from .._engine.waiting import Patience
+from .._memory.runtime import Runtime
+from .._resources.resource import CLOSED, DRAINING, OPEN, Lifetime, drain, find_stuck
+
+_log = logging.getLogger("aclasync")
+
+
+async def tear_down(
+    runtime: Runtime,
+    owner: Owner,
+    patience: Patience,
+    outcome: BaseException | None,
+    *,
+    early: bool,
+    by_ctrl_c: bool,
+) -> tuple[BaseException | None, list[BaseException]]:
+    """Close all that ``owner`` has. ``early`` is whether it ends by error or cancellation.
+
+    Returns the exception that is in flight now, and the errors that the teardown met.
+    """
+    lives: list[Lifetime] = sorted(owner.lives, key=attrgetter("serial"))
+    busy = False
+    for life in lives:
+        if life.state == OPEN:
+            life.state = DRAINING
+        if life.commands:
+            busy = True
+    errors: list[BaseException] = []
+    if busy:
+        runtime.allocator.closing[owner] = (lives, owner.account if owner.has_account else None)
+        outcome = await _drain(runtime, owner, lives, patience, outcome, early, by_ctrl_c)
+        if any(life.commands for life in lives):
+            errors += _unstick(runtime, owner, lives)
+    errors += _close(runtime, owner, lives)
+    runtime.allocator.closing.pop(owner, None)
+    for failure, (error, _) in tuple(owner.unseen.items()):
+        failure.see(owner)
+        errors.append(error)
+    return outcome, errors
+
+
+async def _drain(
+    runtime: Runtime,
+    owner: Owner,
+    lives: Collection[Lifetime],
+    patience: Patience,
+    outcome: BaseException | None,
+    early: bool,
+    by_ctrl_c: bool,
+) -> BaseException | None:
+    if not early:
+        try:
+            await drain(runtime, lives, patience)
+            return outcome
+        except BaseException as interruption:
+            outcome = gravest(outcome, interruption)
+            patience.notice(interruption)
+
+    def withdraw_all() -> None:
+        own = _own_commands(lives)
+        _withdraw(runtime, owner, own, needless(own, lambda command: False))
+
+    if by_ctrl_c or patience.met_ctrl_c or is_ctrl_c(outcome):
+        withdraw_all()
+    else:
+        _withdraw_all_but_lasting(runtime, owner, lives)
+    patience.on_ctrl_c = withdraw_all
+    try:
+        return await patience.outlast(lambda: drain(runtime, lives, patience), outcome)
+    finally:
+        patience.on_ctrl_c = None
+
+
+def _own_commands(lives: Iterable[Lifetime]) -> list[Command]:
+    """Return the commands of the scope's queues, in call order."""
+    own = [command for life in lives if type(life) is Channel for command in life.commands]
+    return sorted(own, key=attrgetter("serial"))
+
+
+def _withdraw_all_but_lasting(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> None:
+    """Let the commands run whose results outlive the scope, as far as they can be waited for."""
+
+    def lasts(command: Command) -> bool:
+        return bool(lasting_writes(command, owner))
+
+    with runtime.dispatcher.paused():
+        own = _own_commands(lives)
+        _withdraw(runtime, owner, own, needless(own, lasts))
+        # This comes second, since some were behind a map only by way of those that have gone.
+        own = _own_commands(lives)
+        if stuck := behind_holds(own, lambda hold: True):
+            _withdraw(runtime, owner, own, needless(own, lambda c: c not in stuck and lasts(c)))
+
+
+def _withdraw(
+    runtime: Runtime, owner: Owner, own: Sequence[Command], chosen: Sequence[Command]
+) -> None:
+    """Withdraw ``chosen``, which lists some of the scope's ``own`` commands, the latest first."""
+    spoiled = casualties(owner, own, chosen)
+    # Memory that the scope itself imported is the user's again, and cannot be marked.
+    for label in {use[0].label for uses in spoiled.values() for use in uses if use[0].state}:
+        _log.warning("%s ended early, and left %s partly written", owner.label, label)
+    with runtime.dispatcher.paused():  # or withdrawing one could start the next
+        for command in chosen:
+            uses = [use for use in spoiled.get(command, ()) if use[0].owner is not owner]
+            runtime.dispatcher.withdraw(command, uses)
+
+
+def _unstick(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> list[BaseException]:
+    """Withdraw the scope's commands that wait for a map which will not end before it does."""
+    errors: list[BaseException] = []
+    waiter = runtime.waiter
+    behind_caller = waiter.stuck_on_caller([c for life in lives for c in life.commands])
+    for life in lives:
+        victim = next((c for c in life.commands if c in behind_caller and c.state == HELD), None)
+        if victim is not None and not (life.retains or life.maps):
+            life.reported = True
+            task = runtime.loop.task()
+            errors = errors or [waiter.blocks.error(task, victim, behind_caller[victim])]
+    stuck, own = find_stuck(runtime, lives), _own_commands(lives)
+    _withdraw(runtime, owner, own, needless(own, lambda command: command not in stuck))
+    return errors
+
+
+def _close(runtime: Runtime, owner: Owner, lives: list[Lifetime]) -> list[BaseException]:
+    """Close what can be closed, the youngest first. The rest is left to the context."""
+    leaks: list[BaseException] = []
+    for life in reversed(lives):
+        if life.state == CLOSED or life.owner is not owner:
+            continue
+        life.doom()
+        if life.state == CLOSED:
+            continue
+        is_at_fault = life.retains or life.maps or (life.commands and life.counted)
+        if is_at_fault and not life.reported:
+            leaks.append(life.leak())
+        life.move_to(runtime.root)
+    if owner is runtime.root and owner.lives:
+        _close_by_force(runtime)
+    return leaks
+
+
+def _close_by_force(runtime: Runtime) -> None:
+    lives = sorted(runtime.root.lives, key=attrgetter("serial"), reverse=True)
+    with runtime.dispatcher.paused():
+        for life in lives:
+            for access in tuple(life.maps.values()):
+                access.revoke()
+        for command in reversed(tuple(runtime.dispatcher.pending)):
+            if command.state < DONE:
+                runtime.dispatcher.withdraw(command)
+        for life in lives:
+            life.close()
