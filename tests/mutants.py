@@ -60,7 +60,7 @@ _BUGS = {
     ],
     "_core/order.py": [
         ("wait_for is ignored", "if other.state < DONE]", "if False]"),
-        ("no new edges after a withdrawal", "conflicting(dependant, heirs)", "()"),
+        ("no new edges after a withdrawal", "conflicting(follower, heirs)", "()"),
         ("a cut-short result stays valid", "if spoiled:", "if False:"),
     ],
     "_core/graph.py": [
@@ -72,7 +72,7 @@ _BUGS = {
         ("a need behind another writer is missed", "if storage.hazards.coarse:", "if False:"),
     ],
     "_core/failures.py": [
-        ("invalid bytes can be read", "if mode & READS and storage.spoilage and", "if False and"),
+        ("invalid bytes can be read", "if mode & READS and storage.invalid and", "if False and"),
         (
             "a region's write mends its gaps",
             "(REPLACES if command.failure is None else WRITES)",
@@ -89,10 +89,10 @@ _BUGS = {
         ),
         (
             "early release while retained",
-            "self.commands or self.retains or self.keepers",
-            "self.commands or self.keepers",
+            "self.commands or self.retains or self.dependents",
+            "self.commands or self.dependents",
         ),
-        ("early release under an image", " or self.keepers)", ")"),
+        ("early release under an image", " or self.dependents)", ")"),
         ("the last release does not close", "life.runtime.dispatcher.later(life.settle)", "pass"),
         ("aclose hides a leak", "raise life.leak()", "return"),
     ],
@@ -112,7 +112,7 @@ _BUGS = {
             "for part in (life,):",
         ),
     ],
-    "_scopes/nursery.py": [
+    "_scopes/block.py": [
         ("a reservation outlives its scope", "owner.account.end()", "pass"),
         ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
     ],
@@ -175,14 +175,14 @@ _BUGS = {
     "_memory/transfer.py": [
         (
             "a staging block is reused early",
-            "command.then = lambda command: self.staging.give_small(block)",
+            "command.on_end = lambda command: self.staging.give_small(block)",
             "self.staging.give_small(block)",
         ),
     ],
     "_engine/waiting.py": [
         (
             "a cancelled write is left running",
-            "await self._outlast(command, interruption)\n            if not",
+            "await self._wait_shielded(command, interruption)\n            if not",
             "pass\n            if not",
         ),
     ],

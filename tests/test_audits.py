@@ -168,15 +168,15 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
         "Scope.queue": ctx.queue,
         "Scope.image": lambda: MAKERS["Image"](ctx),
         "Scope.sampler": ctx.sampler,
-        "Nursery.start": lambda: ctx.start(report),
-        "Nursery.__aenter__": lambda: enter(ctx.open_scope(reserve=1)),
+        "ScopeBlock.start": lambda: ctx.start(report),
+        "ScopeBlock.__aenter__": lambda: enter(ctx.open_scope(reserve=1)),
         "Commands.finish": ctx.finish,
         "Commands.set_cl_queue": lambda: ctx.set_cl_queue(cl.CommandQueue(ctx.cl_context)),
         "Resource.aclose": closed.aclose,
         "Array.read": empty.read,
         "Array.write": lambda: empty.write(np.zeros(0, "i4")),
         "Access.__aenter__": lambda: enter(tensor.map()),
-        "Mapping.__await__": lambda: empty.map("r"),
+        "HostMap.__await__": lambda: empty.map("r"),
         "Tensor.allocate": vacant[0].allocate,
         "Tensor.import_memory": lambda: vacant[1].import_memory(buffer),
         "Event.wait": event.wait,
@@ -217,7 +217,7 @@ def test_every_async_call_is_a_checkpoint():
                 with trio.testing.assert_checkpoints():
                     results[name] = await call()
             with trio.testing.assert_checkpoints():
-                await mapped.unmap(results["Mapping.__await__"])
+                await mapped.unmap(results["HostMap.__await__"])
             tasks.cancel_scope.cancel()
 
     trio.run(main)
@@ -226,7 +226,7 @@ def test_every_async_call_is_a_checkpoint():
 async def test_every_async_call_raises_in_a_cancelled_scope_and_makes_nothing():
     async with Context() as ctx, other_tasks() as tasks:
         calls, _ = await calls_with_nothing_to_wait_for(ctx, tasks)
-        del calls["Nursery.start"]  # on asyncio that is anyio's, which starts the task
+        del calls["ScopeBlock.start"]  # on asyncio that is anyio's, which starts the task
         count = ctx.refcount
         for name, call in calls.items():
             with anyio.CancelScope() as scope:

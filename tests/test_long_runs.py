@@ -25,7 +25,7 @@ async def test_a_transfer_waits_for_a_helper_whose_own_helper_finished_first(mon
     monkeypatch.setattr(_transfer, "PIECE", MIB)
     async with Context(Target.CPU) as ctx:
         tensor, out = await ctx.upload(np.ones(64 * MIB, np.uint8)), np.zeros(64 * MIB, np.uint8)
-        workers, staging = ctx._runtime.dispatcher.workers, ctx._runtime.mover.staging
+        workers, staging = ctx._runtime.dispatcher.workers, ctx._runtime.transfers.staging
         run, local, first, resume = workers.run, threading.local(), iter([True]), threading.Event()
         stopped = threading.Event()
 

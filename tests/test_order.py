@@ -42,7 +42,7 @@ class Books(Order):
                 self._advance(ready)
 
     def edges(self):
-        return sum(len(command.deps or ()) for command in self.errands)
+        return sum(len(command.deps or ()) for command in self.internal)
 
 
 def direct(command):

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from aclasync import InvalidArgumentError
 from aclasync._core.budget import Account
-from aclasync._core.hazards import Spoilage
+from aclasync._core.hazards import InvalidRanges
 from aclasync._core.layout import Layout
 from aclasync._core.values import cast_may_overflow, check_fit, packer
 
@@ -72,7 +72,7 @@ def test_a_layout_covers_the_bytes_that_numpy_selects(selection, limit):
 @seeded
 @given(st.lists(st.tuples(ranges, st.booleans(), ranges), max_size=20))
 def test_spoilage_knows_why_each_byte_is_invalid(steps):
-    spoilage, model = Spoilage(), [None] * SIZE
+    spoilage, model = InvalidRanges(), [None] * SIZE
     for (lo, hi), fails, (start, stop) in steps:
         failure = object() if fails else None
         spoilage.mark(lo, hi, failure)

@@ -26,7 +26,11 @@ def _command(channel: Any, label: str, uses: tuple[Use, ...], *arrays: Array) ->
 
 
 def _give_to_driver(channel: Any, command: Command, run: Callable[..., Any] | None) -> None:
-    command.run, command.lane, command.strict = run, channel.lane or channel.take_lane(), False
+    command.run, command.lane, command.waits_for_completion = (
+        run,
+        channel.lane or channel.take_lane(),
+        False,
+    )
 
 
 def make_copy(channel: Any, dst: Any, src: Any) -> Command:

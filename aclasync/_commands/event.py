@@ -88,18 +88,18 @@ class Event:
 class _Watch:
     """A plain pyopencl event, for as long as one command cares about it."""
 
-    __slots__ = ("dependant", "event")
+    __slots__ = ("event", "follower")
 
-    def __init__(self, event: Any, dependant: Command) -> None:
+    def __init__(self, event: Any, follower: Command) -> None:
         self.event = event
-        self.dependant = dependant
+        self.follower = follower
 
     def begin(self, queue: object, after: object) -> _Watch:
         opencl.flush_foreign(self.event)
         return self
 
     def is_done(self) -> bool:
-        return self.dependant.state >= DONE or opencl.is_foreign_done(self.event)
+        return self.follower.state >= DONE or opencl.is_foreign_done(self.event)
 
     def end(self, command: Command) -> None:
         command.event = None
@@ -112,13 +112,13 @@ def _foreign_lane() -> Lane:
     return lane
 
 
-def _watch(dispatcher: Dispatcher, lane: Lane, event: Any, dependant: Command) -> Command:
+def _watch(dispatcher: Dispatcher, lane: Lane, event: Any, follower: Command) -> Command:
     """Poll a plain event from the host. A driver that had it could not withdraw the dependant."""
-    watch = _Watch(event, dependant)
+    watch = _Watch(event, follower)
     command = Command("a pyopencl event", watch.begin, lane)
-    command.then, command.hold = watch.end, command
+    command.on_end, command.hold = watch.end, command
     dispatcher.place(command)
-    dependant.strict = True
+    follower.waits_for_completion = True
     return command
 
 

@@ -63,7 +63,7 @@ def _start(
             views[-1].flags.writeable = False
         elif storage.memory.host is None:
             uploads.append(_transfer(storage, layout, view, up=True))
-    run = partial(_run, runtime.mover.run, fn, views, downloads, uploads)
+    run = partial(_run, runtime.transfers.run, fn, views, downloads, uploads)
     runtime.dispatcher.route(command, runtime.host_tasks, run)
 
 

@@ -99,7 +99,7 @@ def make_launch(
         if sizes[3] in kernel._cold or any(type(value) is _Bounce for value in values):
             _plan(runtime, command, kernel, values, grid)
     if 0 in grid[0]:
-        command.run, command.strict = None, True
+        command.run, command.waits_for_completion = None, True
     return command
 
 

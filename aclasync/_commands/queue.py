@@ -10,7 +10,7 @@ from typing import Any
 
 from .._core.command import DONE, Command, Join
 from .._core.errors import InvalidObjectStateError, UnsupportedConfigError
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._engine.lanes import Kind, Lane
 from .._engine.loop import atomic
 from .._memory.runtime import Runtime
@@ -25,12 +25,12 @@ from .launch import make_launch
 Size = int | Sequence[int]
 
 
-class Channel(Lifetime):
+class QueueState(Lifetime):
     """The lifetime of a queue, with the lane that it takes at first use."""
 
     __slots__ = ("_called", "_serial", "kind", "lane")
 
-    def __init__(self, runtime: Runtime, owner: Owner, kind: Kind, *, counted: bool) -> None:
+    def __init__(self, runtime: Runtime, owner: ScopeState, kind: Kind, *, counted: bool) -> None:
         super().__init__(runtime, owner, "queue", counted=counted)
         self.kind = kind
         self.lane: Lane | None = None
@@ -95,7 +95,7 @@ class Commands:
     """
 
     __slots__ = ()
-    _channel: Channel
+    _channel: QueueState
 
     @atomic
     def launch(
@@ -208,7 +208,7 @@ class Commands:
         channel.replace_lane(lanes.create("your queue", kind, handle))
 
 
-def _place(channel: Channel, command: Command, wait_for: Any) -> Event:
+def _place(channel: QueueState, command: Command, wait_for: Any) -> Event:
     runtime = channel.runtime
     dispatcher = runtime.dispatcher
     if len(dispatcher.pending) >= runtime.max_pending:
@@ -230,7 +230,7 @@ class Queue(Resource, Commands):
 
     __slots__ = ("_channel",)
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: QueueState) -> None:
         self._life = self._channel = channel
 
     def _details(self) -> tuple[str, ...]:
@@ -239,11 +239,11 @@ class Queue(Resource, Commands):
         return (f"device {device}", *[name for name, is_set in flags.items() if is_set])
 
 
-async def make_queue(runtime: Runtime, owner: Owner, kind: Kind) -> Queue:
+async def make_queue(runtime: Runtime, owner: ScopeState, kind: Kind) -> Queue:
     device = runtime.devices[kind[0]]
     if kind[1] and not device.out_of_order:
         raise UnsupportedConfigError(f"{device.name} has no out-of-order queues")
-    channel = Channel(runtime, owner, kind, counted=True)
+    channel = QueueState(runtime, owner, kind, counted=True)
     if runtime.driver is not None:
         try:
             await channel.open_lane()

@@ -49,7 +49,7 @@ class OpenBlocks:
     def stuck(self, task: object, commands: Iterable[Command]) -> dict[Command, Command]:
         """Return the commands that cannot end while ``task`` waits, each with the map to blame."""
         own = self.of_task.get(task, ())
-        if not any(ticket.dependants for ticket in own):
+        if not any(ticket.followers for ticket in own):
             return {command: command for command in commands if command in own}
         return behind_holds(commands, functools.cache(lambda hold: bool(self._circle(task, hold))))
 

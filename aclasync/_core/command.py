@@ -70,31 +70,31 @@ class Command:
     __slots__ = (
         "after",
         "copy_out",
-        "dependants",
         "deps",
         "duration",
         "earlier",
         "error",
         "event",
         "failure",
+        "followers",
         "heirs",
         "hold",
         "holds",
         "label",
         "lane",
+        "must_run",
+        "on_end",
         "owner",
         "prepare",
         "run",
         "serial",
         "signal",
         "state",
-        "strict",
-        "then",
         "tries",
         "unsubmitted",
         "uses",
-        "vital",
         "waiters",
+        "waits_for_completion",
         "weight",
     )
 
@@ -106,7 +106,7 @@ class Command:
         uses: Sequence[Use] = (),
         holds: Collection[Any] = (),
         owner: Any = None,
-        strict: bool = True,
+        waits_for_completion: bool = True,
     ) -> None:
         self.label = label
         self.run = run
@@ -114,21 +114,23 @@ class Command:
         self.uses = uses
         self.holds = holds  # lifetimes, each once; none for aclasync's own errands
         self.owner = owner  # who reports a failure that nobody saw
-        self.strict = strict  # starts after its dependencies end, not once the driver has them
+        self.waits_for_completion = (
+            waits_for_completion  # starts after its dependencies end, not once the driver has them
+        )
         self.state = HELD
         self.serial = 0  # its place in the order of calls
         self.after: Sequence[Command] = ()  # from wait_for
         self.deps: list[Command] | set[Command] | None = None  # those that have not ended
         self.unsubmitted = 0  # how many of them the driver does not have
-        self.dependants: list[Command] | None = None
+        self.followers: list[Command] | None = None
         # A hold lasts for as long as the user likes: a map, a borrow or a pyopencl event. This is
         # the command itself while it is one, and otherwise a hold that it was placed behind.
         self.hold: Command | None = None
         self.heirs: Sequence[Command] = ()  # what it followed, once it is a withdrawn writer
         self.waiters = 0  # tasks that would raise its error
         self.copy_out: Callable[[], None] | None = None  # the last part of a staged download
-        self.then: Callable[[Command], None] | None = None  # called once, however it ends
-        self.vital = False  # never withdrawn, and runs even if a command in `after` failed
+        self.on_end: Callable[[Command], None] | None = None  # called once, however it ends
+        self.must_run = False  # never withdrawn, and runs even if a command in `after` failed
         # Called just before the enqueue. True if that may block, so that a thread must make it.
         self.prepare: Callable[[], bool] | None = None
         self.weight = 0  # the driver calls that it takes, beyond one
@@ -159,6 +161,6 @@ class Join(Command):
     __slots__ = ("claim", "of_readers")
 
     def __init__(self, claim: Claim | None = None, *, of_readers: bool = False) -> None:
-        super().__init__("many earlier commands", None, strict=False)
+        super().__init__("many earlier commands", None, waits_for_completion=False)
         self.claim = claim
         self.of_readers = of_readers

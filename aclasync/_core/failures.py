@@ -22,9 +22,9 @@ class Refusal(Exception):
 def cause(command: Command) -> tuple[Failure, str] | None:
     """Return the failure that spoils something the command needs, and what that is."""
     for storage, lo, hi, mode in command.uses:
-        if mode & READS and storage.spoilage and (failure := storage.spoilage.cause(lo, hi)):
+        if mode & READS and storage.invalid and (failure := storage.invalid.cause(lo, hi)):
             return failure, f"the contents of {storage.label} are invalid"
-    for other in () if command.vital else command.after:
+    for other in () if command.must_run else command.after:
         if other.state == FAILED and other.failure is not None:
             return other.failure, _FAILED_EVENT
     return None
@@ -33,13 +33,13 @@ def cause(command: Command) -> tuple[Failure, str] | None:
 def refuse_if_doomed(command: Command, is_being_written: Callable[[Any, int, int], bool]) -> None:
     """Raise at the call if the command reads invalid bytes that nothing pending may mend."""
     for storage, lo, hi, mode in command.uses:
-        failure = storage.spoilage.cause(lo, hi) if mode & READS else None
+        failure = storage.invalid.cause(lo, hi) if mode & READS else None
         if failure is not None and not is_being_written(storage, lo, hi):
             failure.see(command.owner)
             raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
 
 
-def judge(command: Command, loss: Failure | None) -> bool:
+def record_outcome(command: Command, loss: Failure | None) -> bool:
     """Decide whether a command that has ended failed, and mark the bytes that it wrote."""
     if loss is not None:
         command.failure, command.error = loss, loss_error(loss)
@@ -51,7 +51,7 @@ def judge(command: Command, loss: Failure | None) -> bool:
             command.error.add_note(f"in {command.label}")
     for storage, lo, hi, mode in command.uses:
         if mode & (REPLACES if command.failure is None else WRITES):
-            storage.spoilage.mark(lo, hi, command.failure)
+            storage.invalid.mark(lo, hi, command.failure)
         if command.failure is not None:
             storage.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
     return command.failure is not None

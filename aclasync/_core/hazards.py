@@ -161,7 +161,7 @@ class Hazards:
         self._budget -= 2 * _SLACK
 
 
-class Spoilage(list[tuple[int, int, Failure]]):
+class InvalidRanges(list[tuple[int, int, Failure]]):
     """The ranges of one allocation that failed commands left invalid: sorted and disjoint."""
 
     __slots__ = ()

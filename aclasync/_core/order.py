@@ -26,8 +26,8 @@ class Order:
         self.owner = owner
         self.trace: Trace | None = None
         self.pending: dict[Command, None] = {}  # users' commands
-        self.errands: dict[Command, None] = {}  # aclasync's own
-        self.tainted = False  # whether any command has ever failed
+        self.internal: dict[Command, None] = {}  # aclasync's own
+        self.has_invalid_bytes = False  # whether any command has ever failed
         self.loss: Failure | None = None
         self.on_failure: Callable[[Command], None] = lambda command: None
         self._serial = 0
@@ -46,14 +46,16 @@ class Order:
             storage.hazards.record(command, lo, hi, mode & WRITES != 0)
         if command.after:
             found += [other for other in command.after if other.state < DONE]
-        if self.tainted and failures.cause(command):
-            command.strict = True  # only its dependencies' outcome can tell whether it may run
+        if self.has_invalid_bytes and failures.cause(command):
+            command.waits_for_completion = (
+                True  # only its dependencies' outcome can tell whether it may run
+            )
         self._register(command, found)
         return found
 
     def _register(self, command: Command, found: Sequence[Command]) -> None:
         command.serial = self._serial = self._serial + 1
-        (self.pending if command.holds else self.errands)[command] = None
+        (self.pending if command.holds else self.internal)[command] = None
         for lifetime in command.holds:
             lifetime.commands[command] = None
         if self.trace is not None:
@@ -87,17 +89,17 @@ class Order:
                 known.add(other)
                 command.unsubmitted += other.state != SUBMITTED
                 command.hold = command.hold or other.hold
-                if other.dependants is None:
-                    other.dependants = [command]
+                if other.followers is None:
+                    other.followers = [command]
                 else:
-                    other.dependants.append(command)
+                    other.followers.append(command)
         command.deps = known if len(known) > _FEW else list(known)
 
     def _tell_submitted(self, command: Command) -> None:
-        for dependant in command.dependants or ():
-            dependant.unsubmitted -= 1
-            if not dependant.unsubmitted and not dependant.strict:
-                self._ready.append(dependant)
+        for follower in command.followers or ():
+            follower.unsubmitted -= 1
+            if not follower.unsubmitted and not follower.waits_for_completion:
+                self._ready.append(follower)
 
     def _advance(self, join: Join) -> None:
         if join.state >= DONE:
@@ -117,7 +119,7 @@ class Order:
             except Exception as raised:
                 command.error = raised
         error = command.error
-        if error is None and not self.tainted:
+        if error is None and not self.has_invalid_bytes:
             self._end(command, DONE)
         elif isinstance(error, failures.Refusal) and self.loss is None:
             command.error = error.error
@@ -125,17 +127,17 @@ class Order:
         else:
             if isinstance(error, DeviceLostError) and self.loss is None:
                 self._mark_lost(error, command.label)
-            failed = failures.judge(command, self.loss)
+            failed = failures.record_outcome(command, self.loss)
             if failed:
-                self.tainted = True
+                self.has_invalid_bytes = True
                 self.on_failure(command)
             self._end(command, FAILED if failed else DONE)
 
     def _end(self, command: Command, state: int) -> None:
         was_submitted = command.state == SUBMITTED
         command.state = state
-        if command.then is not None:
-            command.then(command)
+        if command.on_end is not None:
+            command.on_end(command)
         if self.trace is not None:
             self.trace.ended(command)
         if command.event is not None:
@@ -150,24 +152,26 @@ class Order:
                 self._later.append(lifetime.settle)
         if command.signal is not None:
             command.signal.wake()
-        if command.dependants:
+        if command.followers:
             self._let_go(command, was_submitted)
         # This comes last, so that `_end_unconditionally` finds a command that was cut short.
-        del (self.pending if command.holds else self.errands)[command]
-        command.run = command.then = command.prepare = command.copy_out = None
+        del (self.pending if command.holds else self.internal)[command]
+        command.run = command.on_end = command.prepare = command.copy_out = None
         command.deps = command.hold = None
         command.uses = command.holds = command.after = ()
 
     def _let_go(self, command: Command, was_submitted: bool) -> None:
-        for dependant in command.dependants or ():
-            if dependant.deps:
-                dependant.deps.remove(command)
-                dependant.unsubmitted -= not was_submitted
-                may_submit = not (dependant.strict or was_submitted or dependant.unsubmitted)
-                may_end = dependant.strict or type(dependant) is Join
-                if may_submit or (may_end and not dependant.deps):
-                    self._ready.append(dependant)
-        command.dependants = None
+        for follower in command.followers or ():
+            if follower.deps:
+                follower.deps.remove(command)
+                follower.unsubmitted -= not was_submitted
+                may_submit = not (
+                    follower.waits_for_completion or was_submitted or follower.unsubmitted
+                )
+                may_end = follower.waits_for_completion or type(follower) is Join
+                if may_submit or (may_end and not follower.deps):
+                    self._ready.append(follower)
+        command.followers = None
 
     def _withdraw(self, command: Command, spoiled: Sequence[Use]) -> None:
         command.error = None  # the driver may have refused it while it waited for others
@@ -177,9 +181,9 @@ class Order:
             heirs = command.heirs = list(command.deps or ())
             if spoiled:
                 heirs.append(self._spoil(command, spoiled))
-            for dependant in (command.dependants or ()) if heirs else ():
-                if dependant.state < DONE:
-                    self._link(dependant, conflicting(dependant, heirs))
+            for follower in (command.followers or ()) if heirs else ():
+                if follower.state < DONE:
+                    self._link(follower, conflicting(follower, heirs))
         self._end(command, WITHDRAWN)
 
     def _spoil(self, withdrawn: Command, uses: Sequence[Use]) -> Command:
@@ -208,4 +212,4 @@ class Order:
                 lifetime.commands.pop(command, None)
             if command.signal is not None:
                 command.signal.wake()
-            (self.pending if command.holds else self.errands).pop(command, None)
+            (self.pending if command.holds else self.internal).pop(command, None)

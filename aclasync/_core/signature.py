@@ -11,7 +11,7 @@ import numpy as np
 from .._backend.source import FILLER
 from .errors import InvalidArgumentError
 from .layout import Layout
-from .types import DType, Shape, wholes
+from .types import DType, Shape, as_ints
 from .values import packer
 
 SCALARS: Final[Mapping[str, DType]] = {
@@ -257,9 +257,9 @@ def check_grid(
     def refuse(reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"cannot launch kernel {kernel.name}: {reason}")
 
-    total = wholes(sizes[0], "global_size")
-    local = None if sizes[1] is None else wholes(sizes[1], "local_size", minimum=1)
-    offset = None if sizes[2] is None else wholes(sizes[2], "global_offset")
+    total = as_ints(sizes[0], "global_size")
+    local = None if sizes[1] is None else as_ints(sizes[1], "local_size", minimum=1)
+    offset = None if sizes[2] is None else as_ints(sizes[2], "global_offset")
     if not 1 <= len(total) <= 3:
         raise refuse(f"global_size {total} must have 1 to 3 dimensions")
     for name, other in (("local_size", local), ("global_offset", offset)):

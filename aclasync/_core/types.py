@@ -44,7 +44,7 @@ class Local:
     nbytes: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "nbytes", whole(self.nbytes, "the size of Local", minimum=1))
+        object.__setattr__(self, "nbytes", as_int(self.nbytes, "the size of Local", minimum=1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,7 @@ class Statistics:
     """Worker threads that were started."""
 
 
-def whole(value: Any, what: str, *, minimum: int = 0) -> int:
+def as_int(value: Any, what: str, *, minimum: int = 0) -> int:
     """Return ``value`` as an ``int``, or refuse it."""
     try:
         number = operator.index(value)
@@ -90,11 +90,11 @@ def whole(value: Any, what: str, *, minimum: int = 0) -> int:
     return number
 
 
-def wholes(value: Any, what: str, *, minimum: int = 0) -> Shape:
+def as_ints(value: Any, what: str, *, minimum: int = 0) -> Shape:
     """Return one integer, or a sequence of them, as a tuple."""
     if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple([whole(n, f"each number in {what}", minimum=minimum) for n in value])
-    return (whole(value, what, minimum=minimum),)
+        return tuple([as_int(n, f"each number in {what}", minimum=minimum) for n in value])
+    return (as_int(value, what, minimum=minimum),)
 
 
 def format_bytes(nbytes: int) -> str:

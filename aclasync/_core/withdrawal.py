@@ -7,10 +7,10 @@ from itertools import takewhile
 from typing import Any
 
 from .command import DONE, HELD, PATCH, REPLACES, WRITES, Command, Join, Use
-from .owner import Owner
+from .scope_state import ScopeState
 
 
-def lasting_writes(command: Command, owner: Owner) -> list[Use]:
+def lasting_writes(command: Command, owner: ScopeState) -> list[Use]:
     """Return the command's writes to memory that outlives the scope of ``owner``."""
     return [
         (storage, lo, hi, PATCH)
@@ -23,7 +23,7 @@ def needless(commands: Sequence[Command], must_run: Callable[[Command], bool]) -
     """Return the held commands that nothing which runs depends on, the latest first."""
     verdicts: dict[Command, bool] = {}
     for command in reversed(commands):
-        if command.state == HELD and not command.vital and not must_run(command):
+        if command.state == HELD and not command.must_run and not must_run(command):
             verdicts[command] = _is_needed(command, verdicts)
     return [c for c, is_needed in verdicts.items() if not is_needed and not isinstance(c, Join)]
 
@@ -40,7 +40,7 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
                 claim = None if other.of_readers else other.claim
                 if claim is not None and claim[0] is hazards and claim[1] < hi and lo < claim[2]:
                     if other not in verdicts:
-                        verdicts[other] = is_read(*claim[:3], other.dependants or ())
+                        verdicts[other] = is_read(*claim[:3], other.followers or ())
                     if verdicts[other]:
                         return True
             elif runs(other) and any(
@@ -50,11 +50,11 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
                 return True
         return False
 
-    dependants = command.dependants or ()
-    if any(runs(other) and command in other.after for other in dependants):
+    followers = command.followers or ()
+    if any(runs(other) and command in other.after for other in followers):
         return True
     for storage, lo, hi, mode in command.uses:
-        later: Iterable[Command] = dependants
+        later: Iterable[Command] = followers
         if storage.hazards.coarse:  # then an edge may lead through a writer of other bytes
             later = takewhile(lambda other: other is not command, reversed(storage.commands))
         if mode & WRITES and is_read(storage.hazards, lo, hi, later):
@@ -63,7 +63,7 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
 
 
 def casualties(
-    owner: Owner, commands: Collection[Command], withdrawn: Sequence[Command]
+    owner: ScopeState, commands: Collection[Command], withdrawn: Sequence[Command]
 ) -> dict[Command, list[Use]]:
     """Return the bytes that are invalid once ``withdrawn``, of the scope's ``commands``, are gone.
 

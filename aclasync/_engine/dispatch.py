@@ -21,7 +21,7 @@ from .._core import failures
 from .._core.command import DONE, HELD, RUNNING, SUBMITTED, Command, Join, Use
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.order import Order
-from .lanes import FOREIGN, SHARE, Crew, Lane
+from .lanes import FOREIGN, SHARE, Lane, ThreadLimit
 from .loop import Loop, atomic
 from .threads import Watcher, Workers
 
@@ -47,14 +47,14 @@ class Dispatcher(Order):
         self.active: dict[Lane, None] = {}  # lanes with commands in flight
         self.parked = 0  # tasks that rely on the watcher
         self.abandoned = False  # whether busy work was given up on, and may still be running
-        self.wreckage: list[object] = []  # what such work may still touch
+        self.keep_alive: list[object] = []  # what such work may still touch
         self.left_running: list[object] = []  # the events of what the driver had at the loss
         # Set by the runtime. Asked when a command found no memory: will it be retried?
         self.retry_later: Callable[[Command], bool] = lambda command: False
         self.on_loss: Callable[[], None] = lambda: None
         self._inbox: deque[Callable[[], None]] = deque()
         self._gated: dict[Lane, None] = {}
-        self._flushers = Crew("driver calls", 4)
+        self._flushers = ThreadLimit("driver calls", 4)
         self._allowance = _BURST
         self._busy = False
         self._nudged = False
@@ -73,7 +73,9 @@ class Dispatcher(Order):
 
     def _place(self, command: Command, found: list[Command]) -> None:
         lane = command.lane
-        if not (command.strict or command.prepare or lane.backlog or lane.out_of_order):
+        if not (
+            command.waits_for_completion or command.prepare or lane.backlog or lane.out_of_order
+        ):
             # The usual launch follows only work that is ahead of it in the same driver queue,
             # which retires first anyway. It needs no edges.
             for other in found:
@@ -139,10 +141,14 @@ class Dispatcher(Order):
         if type(command) is Join:
             self._advance(command)
             return
-        if command.state != HELD or command.unsubmitted or (command.strict and command.deps):
+        if (
+            command.state != HELD
+            or command.unsubmitted
+            or (command.waits_for_completion and command.deps)
+        ):
             return
-        if command.error is not None or (self.tainted and failures.cause(command)):
-            command.strict = True
+        if command.error is not None or (self.has_invalid_bytes and failures.cause(command)):
+            command.waits_for_completion = True
             if not command.deps:
                 self._retire(command)
         elif command.run is None:
@@ -157,13 +163,13 @@ class Dispatcher(Order):
             except Exception as error:
                 self.finish(command, error)
 
-    def route(self, command: Command, lane: Lane | Crew, run: Callable[..., Any]) -> None:
+    def route(self, command: Command, lane: Lane | ThreadLimit, run: Callable[..., Any]) -> None:
         """Send a command that may start to a lane or a crew. It stays held until there is room."""
         command.lane = lane
         command.run = run
         lane.backlog.append(command)
-        if isinstance(lane, Crew):
-            self._feed_crew(lane)
+        if isinstance(lane, ThreadLimit):
+            self._feed_threads(lane)
         else:
             self._feed(lane)
 
@@ -184,7 +190,7 @@ class Dispatcher(Order):
 
     def resume(self, command: Command, run: Any, lane: Lane | None = None) -> None:
         """Give a granted command the work that ends it."""
-        command.state, command.run, command.lane, command.vital = HELD, run, lane, True
+        command.state, command.run, command.lane, command.must_run = HELD, run, lane, True
         command.hold = None
         self._ready.append(command)
         self._settle()
@@ -245,7 +251,7 @@ class Dispatcher(Order):
 
         def take_over() -> None:
             if command.state != RUNNING:
-                self.wreckage.append(event)
+                self.keep_alive.append(event)
             elif error is None:
                 self._submitted(command, lane, event)
             else:
@@ -273,7 +279,7 @@ class Dispatcher(Order):
             self.watcher.rouse()
         if self.trace is not None:
             self.trace.started(command)
-        if command.dependants:
+        if command.followers:
             self._tell_submitted(command)
         while len(self._finished) > _KEPT_EVENTS:
             old = self._finished.popleft()
@@ -298,37 +304,37 @@ class Dispatcher(Order):
         self._ready.append(command)
         self._settle()
 
-    def _feed_crew(self, crew: Crew) -> None:
-        while crew.backlog and crew.running < crew.share:
-            command = crew.backlog.popleft()
+    def _feed_threads(self, limit: ThreadLimit) -> None:
+        while limit.backlog and limit.running < limit.share:
+            command = limit.backlog.popleft()
             if command.state == HELD:
                 try:
-                    self.workers.run(partial(self._work, command, command.run, crew))
+                    self.workers.run(partial(self._work, command, command.run, limit))
                 except RuntimeError as error:  # the system has no more threads
                     self.finish(command, error)
                 else:
-                    crew.running += 1
+                    limit.running += 1
                     self.grant(command)
 
-    def _work(self, command: Command, run: Any, crew: Crew) -> None:
+    def _work(self, command: Command, run: Any, limit: ThreadLimit) -> None:
         error, began = None, perf_counter()
         try:
             run()
         except BaseException as caught:
             error = caught
         del run  # the error's traceback keeps this frame
-        self.post(partial(self._worked, command, crew, error, perf_counter() - began))
+        self.post(partial(self._worked, command, limit, error, perf_counter() - began))
 
-    def _worked(self, command: Command, crew: Crew, error: Any, seconds: float) -> None:
-        crew.running -= 1
+    def _worked(self, command: Command, limit: ThreadLimit, error: Any, seconds: float) -> None:
+        limit.running -= 1
         command.duration = seconds
-        may_repeat = crew.repeatable and command.state == RUNNING and self.loss is None
+        may_repeat = limit.repeatable and command.state == RUNNING and self.loss is None
         if may_repeat and isinstance(error, OutOfMemoryError) and self.retry_later(command):
             command.state, command.duration = HELD, None
-            command.vital = True  # it may have written a part
+            command.must_run = True  # it may have written a part
         else:
             self.finish(command, error)
-        self._feed_crew(crew)
+        self._feed_threads(limit)
 
     # Other threads' way in
 
@@ -477,9 +483,9 @@ class Dispatcher(Order):
             error = DeviceLostError(f"aclasync's bookkeeping was cut short by {fault!r}")
             error.__cause__ = fault
             Order._mark_lost(self, error, "the context")
-        self.tainted, self._nudged = True, False
+        self.has_invalid_bytes, self._nudged = True, False
         commands = self._let_all_go()
-        self.wreckage += commands
+        self.keep_alive += commands
         self._end_unconditionally(commands)
         self.on_loss()
         self._fault = None
@@ -500,10 +506,10 @@ class Dispatcher(Order):
         self.later(self._fail_all)
 
     def _fail_all(self) -> None:
-        self.tainted = True
+        self.has_invalid_bytes = True
         self.on_loss()
         for command in self._let_all_go():
-            self.wreckage.append((command.event, command.run))
+            self.keep_alive.append((command.event, command.run))
             self._retire(command)
 
     def _let_all_go(self) -> list[Command]:
@@ -514,13 +520,13 @@ class Dispatcher(Order):
             lane.inflight.clear()
         self.active.clear()
         return [
-            c for c in (*self.pending, *self.errands) if self.abandoned or not _is_on_a_thread(c)
+            c for c in (*self.pending, *self.internal) if self.abandoned or not _is_on_a_thread(c)
         ]
 
     def take_events(self) -> list[object]:
         """Take the events from finished commands, for the caller to drop behind the gate."""
-        events = self.wreckage + self.left_running
-        self.wreckage, self.left_running = [], []
+        events = self.keep_alive + self.left_running
+        self.keep_alive, self.left_running = [], []
         while self._finished:
             old = self._finished.popleft()
             events += (old.event, old.earlier)

@@ -69,7 +69,7 @@ class Lane:
             return True
 
 
-class Crew:
+class ThreadLimit:
     """A limit on how many commands of one kind have a thread at a time."""
 
     __slots__ = ("backlog", "name", "repeatable", "running", "share")

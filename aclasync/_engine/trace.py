@@ -51,7 +51,11 @@ class Trace:
             raise InvalidArgumentError(f"cannot write the trace to {self._path}: {error}") from None
 
     def placed(self, command: Command, deps: Sequence[Command]) -> None:
-        blockers = (dep.label for dep in reversed(deps) if command.strict or dep.state != SUBMITTED)
+        blockers = (
+            dep.label
+            for dep in reversed(deps)
+            if command.waits_for_completion or dep.state != SUBMITTED
+        )
         self._open[command] = [perf_counter(), next(blockers, None), None, None]
 
     def started(self, command: Command) -> None:

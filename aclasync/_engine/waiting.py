@@ -12,7 +12,7 @@ from .._core.circles import OpenBlocks
 from .._core.command import DONE, HELD, RUNNING, SUBMITTED, Command
 from .._core.errors import DeviceLostError, InvalidObjectStateError
 from .dispatch import Dispatcher
-from .lanes import Crew
+from .lanes import ThreadLimit
 from .loop import Signal, interrupts, will_repeat
 
 T = TypeVar("T")
@@ -30,7 +30,10 @@ class Waiter:
     """The async face of a dispatcher."""
 
     def __init__(
-        self, dispatcher: Dispatcher, movers: Crew | None = None, close_timeout: float | None = None
+        self,
+        dispatcher: Dispatcher,
+        transfer_threads: ThreadLimit | None = None,
+        close_timeout: float | None = None,
     ) -> None:
         self.dispatcher = dispatcher
         self.loop = dispatcher.loop
@@ -38,13 +41,13 @@ class Waiter:
         self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
         self.was_interrupted = False  # whether Ctrl-C is what lost the context
         self.spin = CPU_SPIN
-        self._movers = movers or Crew("no threads", 0)
+        self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
         self.blocks = OpenBlocks()
         self._poller: object = None  # the one wait that polls between checkpoints, for all
         self._standing_by: dict[object, Signal] = {}  # waits that can take over from it
 
     async def wait(
-        self, command: Command, goal: int = DONE, patience: Patience | None = None
+        self, command: Command, goal: int = DONE, deadline: CloseDeadline | None = None
     ) -> None:
         """Wait until ``command`` has reached the state ``goal``. Always a checkpoint."""
         await self.loop.checkpoint()
@@ -53,26 +56,26 @@ class Waiter:
             lane = command.lane if command.state == SUBMITTED and not command.deps else None
             dispatcher.poll(lane)
             if command.state == SUBMITTED and len(dispatcher.pending) == 1:
-                deadline = perf_counter() + _TIGHT_SPIN
-                while command.state < goal and perf_counter() < deadline:
+                until = perf_counter() + _TIGHT_SPIN
+                while command.state < goal and perf_counter() < until:
                     dispatcher.poll(lane)
             if command.hold is not None and command.state < goal and self.blocks.of_task:
-                await self._linger_in_a_block(command, goal, patience)
+                await self._linger_in_a_block(command, goal, deadline)
             elif command.state < goal:
-                await self._linger(command, goal, patience)
+                await self._linger(command, goal, deadline)
 
     async def _linger_in_a_block(
-        self, command: Command, goal: int, patience: Patience | None
+        self, command: Command, goal: int, deadline: CloseDeadline | None
     ) -> None:
         """Of the tasks in a circle, the last to begin its wait finds that it is one."""
         self.refuse_if_stuck([command])
         self.blocks.awaited[task := self.loop.task()] = command
         try:
-            await self._linger(command, goal, patience)
+            await self._linger(command, goal, deadline)
         finally:
             del self.blocks.awaited[task]
 
-    async def _linger(self, command: Command, goal: int, patience: Patience | None) -> None:
+    async def _linger(self, command: Command, goal: int, deadline: CloseDeadline | None) -> None:
         """Poll for a while, or stand by while another task does; then rely on the watcher."""
         dispatcher, began = self.dispatcher, perf_counter()
         self.loop.check_running()
@@ -83,7 +86,7 @@ class Waiter:
                 command.state < goal
                 and dispatcher.active
                 and command.state != RUNNING
-                and not self._movers.running  # they need the GIL, and the cores
+                and not self._transfer_threads.running  # they need the GIL, and the cores
                 and perf_counter() - began < self.spin
             ):
                 if self._poller is None:
@@ -92,8 +95,8 @@ class Waiter:
                     await self.loop.checkpoint()
                     dispatcher.poll()
                     continue
-                if patience is not None and patience.has_timeout:
-                    patience.arm()  # standing by lasts for as long as others keep polling
+                if deadline is not None and deadline.has_timeout:
+                    deadline.arm()  # standing by lasts for as long as others keep polling
                 self._standing_by[ticket] = signal
                 await signal.wait()
                 self._standing_by.pop(ticket, None)
@@ -105,8 +108,8 @@ class Waiter:
                 self._standing_by.popitem()[1].wake()
         if command.state >= goal:
             return
-        if patience is not None:
-            patience.arm()
+        if deadline is not None:
+            deadline.arm()
         if dispatcher.active:
             dispatcher.watcher.hurry(began)
         dispatcher.parked += 1
@@ -117,13 +120,13 @@ class Waiter:
             dispatcher.parked -= 1
 
     async def wait_all(
-        self, commands: Collection[Command], patience: Patience | None = None
+        self, commands: Collection[Command], deadline: CloseDeadline | None = None
     ) -> None:
         """Wait until all have ended. A checkpoint only if one has not."""
         self.refuse_if_stuck(commands)
         for command in reversed(tuple(commands)):
             if command.state < DONE:
-                await self.wait(command, DONE, patience)
+                await self.wait(command, DONE, deadline)
 
     async def wait_for_outcome(self, command: Command, goal: int = DONE) -> None:
         """`wait`, for a caller who would raise the command's error."""
@@ -162,7 +165,7 @@ class Waiter:
 
         return decorate if tickets else _as_it_is
 
-    async def see_through(self, command: Command, *, must_report: bool = False) -> None:
+    async def wait_or_withdraw(self, command: Command, *, must_report: bool = False) -> None:
         """Wait for the caller's own command, which must not outlive the call; raise its error.
 
         If the wait is interrupted, the command is withdrawn if it is held, and finished if not.
@@ -172,29 +175,33 @@ class Waiter:
         try:
             await self.wait_for_outcome(command)
         except BaseException as interruption:
-            if command.state == HELD and not command.vital:
+            if command.state == HELD and not command.must_run:
                 self.dispatcher.withdraw(command)
             elif command.state < DONE:
-                await self._outlast(command, interruption)
+                await self._wait_shielded(command, interruption)
             if not (must_report and command.state == DONE and will_repeat(interruption)):
                 raise
         if command.state != DONE:
             raise_outcome(command)
 
-    async def _outlast(self, command: Command, interruption: BaseException) -> None:
+    async def _wait_shielded(self, command: Command, interruption: BaseException) -> None:
         """Wait in spite of ``interruption``, and raise any graver one that comes meanwhile."""
-        with Patience(self) as patience:
-            wait = partial(self.wait_all, [command], patience)
-            outcome = await patience.outlast(wait, interruption)
+        with CloseDeadline(self) as deadline:
+            wait = partial(self.wait_all, [command], deadline)
+            outcome = await deadline.wait_shielded(wait, interruption)
         if outcome is not interruption and outcome is not None:
             raise outcome from None
 
     async def offload(
-        self, crew: Crew, label: str, fn: Callable[[], T], undo: Callable[[T], Any] | None = None
+        self,
+        limit: ThreadLimit,
+        label: str,
+        fn: Callable[[], T],
+        undo: Callable[[T], Any] | None = None,
     ) -> T:
         """Call ``fn`` on a thread. If the wait is interrupted, ``undo`` gets its result."""
         results: list[T] = []
-        command = Command(label, lambda: results.append(fn()), crew)
+        command = Command(label, lambda: results.append(fn()), limit)
         self.dispatcher.place(command)
         try:
             await self.wait(command)
@@ -209,7 +216,7 @@ class Waiter:
             if command.state == HELD:
                 self.dispatcher.withdraw(command)
             elif command.state < DONE:
-                command.then = discard
+                command.on_end = discard
             else:
                 discard(command)
             raise
@@ -232,7 +239,7 @@ def raise_outcome(command: Command) -> None:
     )
 
 
-class Patience:
+class CloseDeadline:
     """How long one teardown waits for busy work: until ``close_timeout``, or just past Ctrl-C.
 
     When it runs out, the context is lost, which ends every command.
@@ -248,7 +255,7 @@ class Patience:
         self._timeout = waiter.close_timeout
         self.on_ctrl_c: Callable[[], None] | None = None
 
-    def __enter__(self) -> Patience:
+    def __enter__(self) -> CloseDeadline:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -290,7 +297,7 @@ class Patience:
             if self.on_ctrl_c is not None:
                 self.on_ctrl_c()
 
-    async def outlast(
+    async def wait_shielded(
         self, wait: Callable[[], Awaitable[None]], caught: BaseException | None
     ) -> BaseException | None:
         """See ``wait`` through in spite of cancellation. Returns what to raise afterwards."""

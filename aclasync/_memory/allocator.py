@@ -13,7 +13,7 @@ from .._core.budget import Account
 from .._core.command import Command
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.graph import behind_holds
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
 from .._engine.loop import Signal
@@ -128,7 +128,7 @@ class Allocator:
             raise
 
     async def reserve(
-        self, parent: Owner, account: Account, nbytes: int, check: Callable[[], None]
+        self, parent: ScopeState, account: Account, nbytes: int, check: Callable[[], None]
     ) -> None:
         """Wait in line until ``account``, for a new child of ``parent``, has ``nbytes``."""
         loop = self._dispatcher.loop

@@ -149,7 +149,7 @@ class HostPool:
                 block.counted = True
                 self._counted += nbytes
             if self._dispatcher.loss is not None:
-                self._dispatcher.wreckage.append(block)
+                self._dispatcher.keep_alive.append(block)
             elif block.counted:
                 block.since = perf_counter()
                 self._free.setdefault(nbytes, {})[block] = None

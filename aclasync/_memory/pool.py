@@ -20,7 +20,7 @@ from .._core.command import Command
 from .._core.errors import AclError, DeviceLostError
 from .._core.types import MIB
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Crew
+from .._engine.lanes import ThreadLimit
 
 _log = logging.getLogger("aclasync")
 
@@ -47,7 +47,9 @@ class Block:
 class Pool:
     """The device memory of one context."""
 
-    def __init__(self, dispatcher: Dispatcher, backend: Backend, root: Account, chores: Crew):
+    def __init__(
+        self, dispatcher: Dispatcher, backend: Backend, root: Account, driver_threads: ThreadLimit
+    ):
         self.root = root
         self.in_use = 0
         self.pooled = 0
@@ -58,7 +60,7 @@ class Pool:
         self.also_trim: Callable[[float], bool] = lambda cutoff: False
         self._dispatcher = dispatcher
         self._backend = backend
-        self._chores = chores
+        self._driver_threads = driver_threads
         self._cap = min(device.memory for device in backend.devices) // 4
         self._free: dict[Hashable, dict[Block, None]] = {}
         self._by_age: OrderedDict[Block, None] = OrderedDict()
@@ -191,8 +193,8 @@ class Pool:
             self._sample()
             self.on_change(self.root)
 
-        errand = Command("release memory", release, self._chores)
-        errand.then = released
+        errand = Command("release memory", release, self._driver_threads)
+        errand.on_end = released
         self._dispatcher.place(errand)
 
     def trim_later(self) -> None:

@@ -22,17 +22,17 @@ from .._core.errors import (
     InvalidTargetError,
     OutOfMemoryError,
 )
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Crew, Lane, LanePool
+from .._engine.lanes import Lane, LanePool, ThreadLimit
 from .._engine.loop import Loop
 from .._engine.trace import Trace
 from .._engine.waiting import CPU_SPIN, GPU_SPIN, Waiter
 from .allocator import Allocator
 from .pinned import THREADS, HostPool
 from .pool import Block, Pool
-from .transfer import Mover
+from .transfer import Transfers
 
 T = TypeVar("T")
 _log = logging.getLogger("aclasync")
@@ -61,16 +61,16 @@ class Runtime:
         self.max_pending = settings.max_pending
         self.thread: int | None = get_ident()  # None once calls are refused for any reason
         self.closed = False
-        self.root = Owner("the context", None, Account(None), 0)
+        self.root = ScopeState("the context", None, Account(None), 0)
         self.dispatcher = Dispatcher(loop, None, self.root)
         self.dispatcher.trace = settings.trace
         self.dispatcher.on_failure = self._report
         self.dispatcher.on_loss = self._wake_after_loss
-        self.movers = Crew("transfer threads", THREADS, repeatable=True)
-        self.waiter = Waiter(self.dispatcher, self.movers, settings.close_timeout)
-        self.chores = Crew("driver calls", 4)
-        self.compilers = Crew("compiler", 4)
-        self.host_tasks = Crew("host tasks", HOST_TASK_THREADS)
+        self.transfer_threads = ThreadLimit("transfer threads", THREADS, repeatable=True)
+        self.waiter = Waiter(self.dispatcher, self.transfer_threads, settings.close_timeout)
+        self.driver_threads = ThreadLimit("driver calls", 4)
+        self.compilers = ThreadLimit("compiler", 4)
+        self.host_tasks = ThreadLimit("host tasks", HOST_TASK_THREADS)
         self.foreign: Lane | None = None  # where plain pyopencl events are watched
         self.serial = 0
         self.live = 0
@@ -97,9 +97,11 @@ class Runtime:
         self.waiter.spin = CPU_SPIN if backend.shared else GPU_SPIN
         tracing = self.settings.trace is not None
         self.lanes = None if driver is None else LanePool(driver, profile_all=tracing)
-        self.pool = Pool(self.dispatcher, backend, self.root.account, self.chores)
+        self.pool = Pool(self.dispatcher, backend, self.root.account, self.driver_threads)
         self.host = HostPool(self.dispatcher, self.pool, None if backend.shared else driver)
-        self.mover = Mover(self.dispatcher, backend, self.lanes, self.host, self.movers)
+        self.transfers = Transfers(
+            self.dispatcher, backend, self.lanes, self.host, self.transfer_threads
+        )
         self.allocator = Allocator(self.dispatcher, self.pool, self.maps)
         self.dispatcher.retry_later = self.allocator.retry_later
 
@@ -144,14 +146,14 @@ class Runtime:
 
     def place(self, command: Command) -> None:
         """Place a user's command, unless it needs bytes that are known to be invalid."""
-        if self.dispatcher.tainted:
+        if self.dispatcher.has_invalid_bytes:
             self.refuse_if_doomed(command)
         self.dispatcher.place(command)
 
     def refuse_if_doomed(self, command: Command) -> None:
         failures.refuse_if_doomed(command, self.dispatcher.is_being_written)
 
-    async def create(self, owner: Owner, label: str, fn: Callable[[], T]) -> T:
+    async def create(self, owner: ScopeState, label: str, fn: Callable[[], T]) -> T:
         """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""
         pool = self.pool
 
@@ -161,11 +163,11 @@ class Runtime:
 
         self.check()
         try:
-            handle: T = await self.waiter.offload(self.chores, label, call, pool.discard)
+            handle: T = await self.waiter.offload(self.driver_threads, label, call, pool.discard)
         except OutOfMemoryError:
             if not await self.allocator.give_way(self.check):
                 raise
-            handle = await self.waiter.offload(self.chores, label, call, pool.discard)
+            handle = await self.waiter.offload(self.driver_threads, label, call, pool.discard)
         try:
             self.check()
             owner.check()
@@ -176,7 +178,7 @@ class Runtime:
             raise
         return handle
 
-    def call_back(self, owner: Owner, callback: Callable[..., object], *args: object) -> None:
+    def call_back(self, owner: ScopeState, callback: Callable[..., object], *args: object) -> None:
         """Call a user's callback. What it raises is reported when ``owner`` ends."""
         try:
             callback(*args)
@@ -223,7 +225,9 @@ class Runtime:
                 f"{what} needs {format_bytes(nbytes)}, but memory_limit is {format_bytes(limit)}"
             )
 
-    async def allocate(self, owner: Owner, nbytes: int, what: str, key: Hashable = None) -> Block:
+    async def allocate(
+        self, owner: ScopeState, nbytes: int, what: str, key: Hashable = None
+    ) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
         allocator = self.allocator
 

@@ -75,7 +75,7 @@ def plan(
 
     command.run = partial(chain, command, ())
     command.prepare = prepare
-    command.then = give_back
+    command.on_end = give_back
 
 
 def fill_steps(driver: Driver, memory: Memory, run: Box, pattern: bytes) -> list[Enqueue]:

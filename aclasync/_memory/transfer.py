@@ -28,7 +28,7 @@ from .._core.layout import Box, Layout
 from .._core.types import MIB, NDArray
 from .._core.values import check_fit
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Crew, Lane, LanePool
+from .._engine.lanes import Lane, LanePool, ThreadLimit
 from .pinned import INLINE, PIECE, HostPool, Slot, Staging
 from .steps import chain, fill_steps
 
@@ -46,7 +46,7 @@ class Transfer(NamedTuple):
     checked: bool = False  # whether values must be checked against the narrower dtype first
 
 
-class Mover:
+class Transfers:
     """The transfers of one context."""
 
     def __init__(
@@ -55,14 +55,14 @@ class Mover:
         backend: Backend,
         lanes: LanePool | None,
         host: HostPool,
-        crew: Crew,
+        limit: ThreadLimit,
     ) -> None:
         self.staged = 0
         self.staging = Staging(dispatcher, None if backend.shared else backend.driver)
         self._dispatcher = dispatcher
         self._driver: Any = backend.driver
         self._host = host
-        self._crew = crew
+        self._limit = limit
         self._pins = not backend.shared
         self._lanes: dict[tuple[int, bool], Lane] = {}
         if lanes is not None:
@@ -98,7 +98,7 @@ class Mover:
                 run = partial(self._driver.start_transfer, memory, box, host, up)
                 dispatcher.route(command, self._lanes[device, up], run)
                 return
-        dispatcher.route(command, self._crew, partial(self.run, transfer))
+        dispatcher.route(command, self._limit, partial(self.run, transfer))
 
     def clear(self, memory: Memory, nbytes: int, device: int, command: Command) -> None:
         """The ``run`` of a command that zeroes a new buffer, behind no queue's kernels."""
@@ -116,7 +116,7 @@ class Mover:
     def _stage(self, transfer: Transfer, block: NDArray, command: Command) -> NDArray:
         _, layout, _, array, up, _ = transfer
         staged = np.ndarray(layout.shape, layout.dtype, block)
-        command.then = lambda command: self.staging.give_small(block)
+        command.on_end = lambda command: self.staging.give_small(block)
         self.staged += layout.nbytes
         if up:
             np.copyto(staged, array, "unsafe")
@@ -155,7 +155,9 @@ class Mover:
             layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
         size = min(max(layout.nbytes // 4, _SMALLEST_PIECE), PIECE)
         pieces = layout.pieces(array, layout.nbytes if direct else size)
-        _Gang(self.staging, self._dispatcher, pieces, partial(self._move, transfer, direct)).run()
+        _ParallelCopy(
+            self.staging, self._dispatcher, pieces, partial(self._move, transfer, direct)
+        ).run()
         if memory.host is None and not direct:
             self._dispatcher.post(partial(self._count, layout.nbytes))
 
@@ -182,7 +184,7 @@ class Mover:
             np.copyto(array, staged, "unsafe")
 
 
-class _Gang:
+class _ParallelCopy:
     """The threads that share one transfer's pieces. Each recruits another while slots are free."""
 
     def __init__(

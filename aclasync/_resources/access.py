@@ -107,7 +107,7 @@ class Access:
         array = self.revoke()
         if self.ticket.state == RUNNING:
             self._hand_back(array)
-        await self._runtime.waiter.see_through(self.ticket, must_report=True)
+        await self._runtime.waiter.wait_or_withdraw(self.ticket, must_report=True)
 
     async def __aenter__(self) -> Any:
         return await self._open(scoped=True)
@@ -126,7 +126,7 @@ class Access:
                 raise outcome from outcome.__cause__
 
 
-class Mapping(Access):
+class HostMap(Access):
     """What `Array.map` returns: use it with ``async with``, or await it and unmap later."""
 
     noun = "map"
@@ -142,7 +142,7 @@ class Mapping(Access):
             array = runtime.host.empty(layout)
             download = Command(f"download for {self.ticket.label}", self._mover(array, up=False))
             runtime.dispatcher.place(download)
-            await runtime.waiter.see_through(download)
+            await runtime.waiter.wait_or_withdraw(download)
         if not self._writes:
             array.flags.writeable = False
         return array
@@ -179,11 +179,11 @@ class Borrowing(Access):
             self._scratch = scratch = await runtime.allocate(
                 storage.owner, layout.nbytes, "a temporary copy"
             )
-            self.ticket.then = lambda ticket: runtime.pool.give(scratch)
+            self.ticket.on_end = lambda ticket: runtime.pool.give(scratch)
             window = Window(scratch.memory, 0, layout.nbytes)
             copy = Command(f"copy for {self.ticket.label}", self._copy(back=False), lane)
             runtime.dispatcher.place(copy)
-            await runtime.waiter.see_through(copy)
+            await runtime.waiter.wait_or_withdraw(copy)
         self._loan = loan = Loan(runtime, lane, self._scratch or storage.block)
         arrays = []
 
@@ -192,10 +192,10 @@ class Borrowing(Access):
                 array = driver.lend(window, layout.shape, layout.dtype, lane.queue, loan.lease())
                 arrays.append(array)
 
-        errand = Command(f"array for {self.ticket.label}", lend, runtime.chores)
+        errand = Command(f"array for {self.ticket.label}", lend, runtime.driver_threads)
         runtime.dispatcher.place(errand)
         try:
-            await runtime.waiter.see_through(errand)
+            await runtime.waiter.wait_or_withdraw(errand)
             return arrays[0]
         finally:
             arrays.clear()

@@ -19,7 +19,7 @@ from .._engine.loop import atomic
 from .._memory.pinned import INLINE
 from .._memory.runtime import Runtime
 from .._memory.transfer import Transfer
-from .access import Mapping, is_writing
+from .access import HostMap, is_writing
 from .resource import Lifetime, Resource
 from .storage import Storage
 
@@ -93,7 +93,7 @@ class Array(Resource):
             checked = cast_may_overflow(self.dtype, array.dtype)
         await runtime.loop.check_cancelled()
         command = self._place("read", use, self._mover(array, up=False, checked=checked))
-        await runtime.waiter.see_through(command)
+        await runtime.waiter.wait_or_withdraw(command)
         return array if out is None else out
 
     @atomic
@@ -115,7 +115,7 @@ class Array(Resource):
             source, checked = self._check_source(array)
             run = self._mover(source, up=True, checked=checked)
         await runtime.loop.check_cancelled()
-        await runtime.waiter.see_through(self._place("write", use, run), must_report=True)
+        await runtime.waiter.wait_or_withdraw(self._place("write", use, run), must_report=True)
 
     def _check_source(self, array: Any) -> tuple[NDArray, bool]:
         """Return what to write, and whether its values have yet to be checked against the dtype."""
@@ -138,9 +138,9 @@ class Array(Resource):
             raise Refusal(error) from None
         storage = self._storage
         transfer = Transfer(storage.memory, self._layout, storage.device, source, True, checked)
-        storage.runtime.mover.run(transfer)
+        storage.runtime.transfers.run(transfer)
 
-    def map(self, mode: str = "rw") -> Mapping:
+    def map(self, mode: str = "rw") -> HostMap:
         """Show the contents as a NumPy array: ``async with t.map("r") as array``.
 
         ``mode`` is ``"r"``, ``"w"`` or ``"rw"``; each starts with the current contents. Nothing is
@@ -152,7 +152,7 @@ class Array(Resource):
         written back however its block ends.
         """
         self._use(None, REPLACE if is_writing(mode) else READ)
-        return Mapping(self._lives, self._storage, self._layout, mode)
+        return HostMap(self._lives, self._storage, self._layout, mode)
 
     @atomic
     async def unmap(self, array: NDArray) -> None:
@@ -162,7 +162,7 @@ class Array(Resource):
         """
         life = self._life
         life.runtime.check_thread()
-        if not isinstance(access := life.maps.get(id(array)), Mapping):
+        if not isinstance(access := life.maps.get(id(array)), HostMap):
             life.check()
             raise InvalidArgumentError(
                 f"that is not an open map of {life.label}: pass the very array that map() gave"

@@ -9,8 +9,8 @@ from .._backend.protocol import Driver, ImageSpec, Window
 from .._core.command import READ
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.layout import Layout
-from .._core.owner import Owner
-from .._core.types import whole, wholes
+from .._core.scope_state import ScopeState
+from .._core.types import as_int, as_ints
 from .._core.values import as_dtype
 from .._memory.runtime import Runtime
 from .array import Array
@@ -106,7 +106,7 @@ class Sampler(Resource):
 
 
 async def make_sampler(
-    runtime: Runtime, owner: Owner, normalized: bool, addressing: Any, filter: Any
+    runtime: Runtime, owner: ScopeState, normalized: bool, addressing: Any, filter: Any
 ) -> Sampler:
     driver = _image_driver(runtime, "sampler")
     for what, value, choices in (
@@ -126,18 +126,18 @@ def describe_image(
     runtime: Runtime, shape: Any, dtype: Any, channels: Any, layered: bool, normalized: bool
 ) -> ImageSpec:
     _image_driver(runtime, "image")
-    lengths = wholes(shape, "shape", minimum=1)
+    lengths = as_ints(shape, "shape", minimum=1)
     if (kind := _KINDS.get((len(lengths), bool(layered)))) is None:
         axes = "2 or 3 axes with layered=True" if layered else "1 to 3 axes"
         raise InvalidArgumentError(
             f"an image's shape has {axes}, and channels= gives its channels; not {lengths}"
         )
     return ImageSpec(
-        kind, lengths, as_dtype(dtype), whole(channels, "channels", minimum=1), bool(normalized)
+        kind, lengths, as_dtype(dtype), as_int(channels, "channels", minimum=1), bool(normalized)
     )
 
 
-async def make_image(runtime: Runtime, owner: Owner, spec: ImageSpec, name: Any) -> Image:
+async def make_image(runtime: Runtime, owner: ScopeState, spec: ImageSpec, name: Any) -> Image:
     driver = _check_supported(runtime, spec)
     layout = _layout_of(spec)
     runtime.check_size(layout.nbytes, "an image")
@@ -158,7 +158,7 @@ async def make_image(runtime: Runtime, owner: Owner, spec: ImageSpec, name: Any)
 
 
 async def make_image_over(
-    runtime: Runtime, owner: Owner, spec: ImageSpec, tensor: Any, row_pitch: Any, name: Any
+    runtime: Runtime, owner: ScopeState, spec: ImageSpec, tensor: Any, row_pitch: Any, name: Any
 ) -> Image:
     """Make an image of a tensor's memory. All but kernels reach it through the tensor's buffer."""
     if not isinstance(tensor, Tensor):
@@ -178,11 +178,11 @@ async def make_image_over(
             f"the image needs {needed} bytes, but {storage.label} has {end - start}"
         )
     create = partial(driver.create_image, spec, Window(storage.memory, start, needed))
-    storage.keepers += 1
+    storage.dependents += 1
     try:
         handle = await runtime.create(owner, "create an image", create)
     except BaseException:
-        storage.keepers -= 1
+        storage.dependents -= 1
         storage.settle()
         raise
     life = Lifetime(runtime, owner, "image", name)
@@ -202,7 +202,7 @@ def _check_backing(
         spec = spec._replace(kind="image1d_buffer_t")
     elif spec.kind == "image2d_t":
         row = spec.shape[1] * pixel
-        pitch = row if row_pitch is None else whole(row_pitch, "row_pitch", minimum=row)
+        pitch = row if row_pitch is None else as_int(row_pitch, "row_pitch", minimum=row)
         spec = spec._replace(row_pitch=pitch)
         for device in runtime.devices:
             if device.image_alignment is None:

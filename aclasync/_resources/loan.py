@@ -67,9 +67,9 @@ class Loan:
         runtime = self._runtime
         lane = next((lane for lane in self.lanes if not lane.is_released), None)
         if lane is None or runtime.thread is None or runtime.driver is not self._driver:
-            runtime.dispatcher.wreckage.append(self._host)
+            runtime.dispatcher.keep_alive.append(self._host)
             return
         command = Command("late work on a borrowed array", self.end, lane)
         command.prepare = lambda: True  # so a thread makes the calls
-        command.then = lambda command: self._leases.discard(self)
+        command.on_end = lambda command: self._leases.discard(self)
         runtime.dispatcher.place(command)

@@ -14,7 +14,7 @@ from .._backend import opencl
 from .._backend.protocol import Compiled
 from .._backend.source import gather
 from .._core.errors import InvalidArgumentError, NoSuchKernelError
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._core.signature import Grid, KernelInfo, Parameter, check_grid
 from .._memory.runtime import Runtime
 from .resource import Lifetime, Resource
@@ -135,7 +135,7 @@ def as_kernel(value: Any) -> Kernel:
 
 
 async def build(
-    runtime: Runtime, owner: Owner, source: Any, options: Any, defines: Any, include_dirs: Any
+    runtime: Runtime, owner: ScopeState, source: Any, options: Any, defines: Any, include_dirs: Any
 ) -> Program:
     driver = runtime.need_driver("build")
     if isinstance(include_dirs, (str, os.PathLike)):

@@ -24,9 +24,9 @@ from .._core.circles import CircleError
 from .._core.command import Command
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError, LeakError
 from .._core.graph import behind_holds
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._engine.loop import Loop, atomic
-from .._engine.waiting import Patience
+from .._engine.waiting import CloseDeadline
 from .._memory.runtime import Runtime
 
 OPEN: Final = 0
@@ -59,8 +59,8 @@ class Lifetime:
         "charged",
         "commands",
         "counted",
+        "dependents",
         "dispose",
-        "keepers",
         "label",
         "maps",
         "origin",
@@ -73,7 +73,13 @@ class Lifetime:
     )
 
     def __init__(
-        self, runtime: Runtime, owner: Owner, kind: str, name: Any = None, *, counted: bool = True
+        self,
+        runtime: Runtime,
+        owner: ScopeState,
+        kind: str,
+        name: Any = None,
+        *,
+        counted: bool = True,
     ) -> None:
         runtime.serial = self.serial = runtime.serial + 1
         self.label = f"{kind} #{self.serial}" if name is None else f"{kind} {name!r}"
@@ -86,7 +92,7 @@ class Lifetime:
         self.retains: tuple[Any, ...] = ()  # a linked list: count, caller, the rest
         self.maps: dict[int, Any] = {}  # open maps and borrows, by the id of their array
         self.backing: Lifetime | None = None  # the tensor that an image keeps alive
-        self.keepers = 0  # how many images keep this alive
+        self.dependents = 0  # how many images keep this alive
         self.charged = 0  # bytes of the memory limit
         self.reported = False  # as a leak
         self.callbacks: list[Callable[[], object]] | None = None
@@ -114,7 +120,7 @@ class Lifetime:
 
     def settle(self) -> None:
         """Close it if it is doomed and nothing holds it."""
-        if self.state == DOOMED and not (self.commands or self.retains or self.keepers):
+        if self.state == DOOMED and not (self.commands or self.retains or self.dependents):
             self.close()
 
     def close(self) -> None:
@@ -131,10 +137,10 @@ class Lifetime:
         for callback in reversed(callbacks or ()):
             self.runtime.call_back(self.owner, callback)
         if self.backing is not None:
-            self.backing.keepers -= 1
+            self.backing.dependents -= 1
             self.backing.settle()
 
-    def move_to(self, heir: Owner) -> None:
+    def move_to(self, heir: ScopeState) -> None:
         del self.owner.lives[self]
         heir.lives[self] = None
         self.owner = heir
@@ -166,7 +172,7 @@ def find_stuck(runtime: Runtime, lives: Collection[Lifetime]) -> set[Command]:
     return {*stuck, *runtime.waiter.stuck_on_caller(commands)}
 
 
-async def drain(runtime: Runtime, lives: Collection[Lifetime], patience: Patience) -> None:
+async def drain(runtime: Runtime, lives: Collection[Lifetime], deadline: CloseDeadline) -> None:
     """Wait for every command on ``lives`` that can end."""
     while any(life.commands for life in lives):
         stuck = find_stuck(runtime, lives)
@@ -174,7 +180,7 @@ async def drain(runtime: Runtime, lives: Collection[Lifetime], patience: Patienc
         if not commands:
             return
         with contextlib.suppress(CircleError):  # another task has closed a circle meanwhile
-            await runtime.waiter.wait_all(commands, patience)
+            await runtime.waiter.wait_all(commands, deadline)
 
 
 class Resource:
@@ -242,14 +248,14 @@ class Resource:
         runtime.check_thread()
         if life.state == OPEN:
             life.doom()
-        if life.state == CLOSED or life.keepers:
+        if life.state == CLOSED or life.dependents:
             await Loop().checkpoint()  # its own loop may be gone
             return
         runtime.allocator.closing[life] = ((life,), None)
         await runtime.loop.checkpoint()
         was_sound = runtime.dispatcher.loss is None
-        with Patience(runtime.waiter) as patience:
-            await drain(runtime, (life,), patience)
+        with CloseDeadline(runtime.waiter) as deadline:
+            await drain(runtime, (life,), deadline)
         if was_sound and runtime.dispatcher.abandoned:
             runtime.check()
         if life.retains or life.maps:

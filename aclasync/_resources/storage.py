@@ -10,9 +10,9 @@ import numpy as np
 
 from .._backend.protocol import Memory, address_of
 from .._core.errors import InvalidArgumentError, InvalidObjectStateError, UnsupportedConfigError
-from .._core.hazards import Hazards, Spoilage
+from .._core.hazards import Hazards, InvalidRanges
 from .._core.layout import Layout
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._core.types import NDArray, format_bytes
 from .._core.values import as_array
 from .._memory.pinned import Lease, lease_under
@@ -32,25 +32,25 @@ class Storage(Lifetime):
         "device",
         "frozen",
         "hazards",
+        "invalid",
         "is_imported",
         "layout",
         "memory",
         "plain",
         "skew",
-        "spoilage",
         "writer",
     )
 
-    def __init__(self, runtime: Runtime, owner: Owner, kind: str, name: Any, layout: Layout):
+    def __init__(self, runtime: Runtime, owner: ScopeState, kind: str, name: Any, layout: Layout):
         super().__init__(runtime, owner, kind, name)
         self.layout = layout
         self.device = owner.device  # whose queues carry its transfers
         self.hazards = Hazards(layout.nbytes, coarse=runtime.coarse)
-        self.spoilage = Spoilage()
+        self.invalid = InvalidRanges()
         self.block: Block | None = None
         self.memory: Any = None
         self.plain = False  # a kernel can take `memory` with no more checks
-        self.writer: Owner | None = None  # whose write to it ran last
+        self.writer: ScopeState | None = None  # whose write to it ran last
         self.is_imported = False
         self.frozen = False  # imported from memory that may not be written
         self.skew = 0  # how far imported memory starts past the device's alignment
@@ -79,7 +79,7 @@ class Storage(Lifetime):
         block, self.block, self.memory, self.charged = self.block, None, None, 0
         self.runtime.pool.give(block)
 
-    def move_to(self, heir: Owner) -> None:
+    def move_to(self, heir: ScopeState) -> None:
         if self.block is not None and self.block.account is not None:
             self.block.account.hand_up(self.block.nbytes, heir.account)
             self.block.account = heir.account
@@ -102,7 +102,7 @@ class Storage(Lifetime):
     def mover(self, layout: Layout, array: NDArray, *, up: bool, checked: bool = False) -> Any:
         """Return the ``run`` of a command that moves the elements at ``layout``."""
         transfer = Transfer(self.memory, layout, self.device, array, up, checked)
-        return partial(self.runtime.mover.start, transfer)
+        return partial(self.runtime.transfers.start, transfer)
 
     def share(self, source: Any) -> None:
         """Use a NumPy array's or a pyopencl buffer's memory."""

@@ -11,8 +11,8 @@ from .._backend.protocol import Window
 from .._core.command import READ, UPDATE
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.layout import Layout
-from .._core.owner import Owner
-from .._core.types import wholes
+from .._core.scope_state import ScopeState
+from .._core.types import as_ints
 from .._core.values import as_dtype
 from .._engine.loop import atomic
 from .._memory.runtime import Runtime
@@ -107,7 +107,7 @@ class Tensor(Array):
 
     def reshape(self, *shape: Any) -> Tensor:
         """Return a view of another shape. One length may be -1."""
-        lengths = wholes(shape[0] if len(shape) == 1 else shape, "shape", minimum=-1)
+        lengths = as_ints(shape[0] if len(shape) == 1 else shape, "shape", minimum=-1)
         known = math.prod([n for n in lengths if n != -1])
         if lengths.count(-1) == 1 and known:
             lengths = tuple([self.size // known if n == -1 else n for n in lengths])
@@ -151,7 +151,7 @@ class Tensor(Array):
 
 
 def make_layout(shape: Any, dtype: Any, offset: int = 0) -> Layout:
-    lengths, element = wholes(shape, "shape"), as_dtype(dtype)
+    lengths, element = as_ints(shape, "shape"), as_dtype(dtype)
     if len(lengths) > MAX_NDIM:
         raise InvalidArgumentError(f"a shape may have {MAX_NDIM} axes, not {len(lengths)}")
     if 0 in lengths and math.prod(filter(None, lengths)) * element.itemsize >= 1 << 63:
@@ -169,7 +169,7 @@ def check_doubles(runtime: Runtime, layout: Layout) -> None:
 
 
 async def make_tensor(
-    runtime: Runtime, owner: Owner, layout: Layout, name: Any, *, allocate: bool = True
+    runtime: Runtime, owner: ScopeState, layout: Layout, name: Any, *, allocate: bool = True
 ) -> Tensor:
     """Make a tensor whose contents are unspecified. Yields only to wait for memory."""
     runtime.check()

@@ -24,11 +24,11 @@ from .._core.errors import (
     UnsupportedConfigError,
     UnsupportedTargetError,
 )
-from .._core.owner import Owner
-from .._core.types import ExecutionMode, Statistics, Target, whole
+from .._core.scope_state import ScopeState
+from .._core.types import ExecutionMode, Statistics, Target, as_int
 from .._engine.loop import Loop, atomic, interrupts
 from .._engine.trace import Trace
-from .._engine.waiting import Patience
+from .._engine.waiting import CloseDeadline
 from .._memory.pinned import THREADS
 from .._memory.runtime import Runtime, Settings
 from .._resources.resource import check_callback
@@ -80,7 +80,7 @@ class Context(Scope):
         self._properties = opencl.read_properties(properties)
         self._units = None
         if max_compute_units is not None:
-            self._units = whole(max_compute_units, "max_compute_units", minimum=1)
+            self._units = as_int(max_compute_units, "max_compute_units", minimum=1)
         if self._target is Target.CPU:
             given = {
                 "device": device,
@@ -100,8 +100,8 @@ class Context(Scope):
             raise InvalidArgumentError(f"trace must be a path, not {trace!r}")
         self._settings = Settings(
             bool(fast_math),
-            None if memory_limit is None else whole(memory_limit, "memory_limit"),
-            whole(max_pending, "max_pending", minimum=1),
+            None if memory_limit is None else as_int(memory_limit, "memory_limit"),
+            as_int(max_pending, "max_pending", minimum=1),
             close_timeout,
             on_error,
             None if trace is None else Trace(Path(trace).absolute()),
@@ -144,9 +144,9 @@ class Context(Scope):
             bytes_reserved=pool.root.used - pool.in_use,
             peak_bytes=pool.peak,
             memory_limit=pool.root.reserved,
-            bytes_pinned=runtime.host.pinned + runtime.mover.staging.pinned,
+            bytes_pinned=runtime.host.pinned + runtime.transfers.staging.pinned,
             bytes_recycled=runtime.host.recycled,
-            bytes_staged=runtime.mover.staged,
+            bytes_staged=runtime.transfers.staged,
             live_resources=runtime.live,
             open_scopes=runtime.scopes,
             waiting_scopes=len(pool.root.waiting),
@@ -189,7 +189,7 @@ class Context(Scope):
         runtime.attach(backend)
         self._properties = {}
         _reset_queues(self._owner, len(backend.devices))
-        await runtime.waiter.see_through(closing, must_report=True)
+        await runtime.waiter.wait_or_withdraw(closing, must_report=True)
 
     def _check_unused(self) -> None:
         runtime = self._runtime
@@ -200,18 +200,20 @@ class Context(Scope):
                 f"refcount is {runtime.live}: call it first, or close every resource"
             )
 
-    async def _prepare(self) -> tuple[Runtime, Owner]:
+    async def _prepare(self) -> tuple[Runtime, ScopeState]:
         runtime = Runtime(Loop(), self._settings)
         workers = runtime.dispatcher.workers
         try:
             await runtime.loop.check_cancelled()
             runtime.attach(await _open_backend(runtime, self._make_backend))
             if self._mode is ExecutionMode.FAST_RERUN:
-                await runtime.waiter.offload(runtime.chores, "prepare", partial(_warm_up, runtime))
+                await runtime.waiter.offload(
+                    runtime.driver_threads, "prepare", partial(_warm_up, runtime)
+                )
         except BaseException as error:
-            with Patience(runtime.waiter) as patience:
-                patience.notice(error)
-                outcome = await _shut_down(runtime, patience, error, [])
+            with CloseDeadline(runtime.waiter) as deadline:
+                deadline.notice(error)
+                outcome = await _shut_down(runtime, deadline, error, [])
             workers.stop()
             if outcome is not error and outcome is not None:
                 raise outcome from None
@@ -228,11 +230,11 @@ class Context(Scope):
         return opencl.open_context(self._choice, self._properties, self._units)
 
     async def _finish(
-        self, outcome: BaseException | None, errors: list[BaseException], patience: Patience
+        self, outcome: BaseException | None, errors: list[BaseException], deadline: CloseDeadline
     ) -> BaseException | None:
         runtime = self._runtime
         try:
-            outcome = await _shut_down(runtime, patience, outcome, errors)
+            outcome = await _shut_down(runtime, deadline, outcome, errors)
             return await self._write_trace(outcome, errors)
         finally:
             interrupts.discard(runtime.dispatcher.post)
@@ -270,21 +272,21 @@ def _member(kind: type[E], value: Any, error: type[AclError]) -> E:
 
 async def _open_backend(runtime: Runtime, make: Callable[[], Backend]) -> Backend:
     undo = partial(_discard_backend, runtime)
-    return await runtime.waiter.offload(runtime.chores, "open the back end", make, undo)
+    return await runtime.waiter.offload(runtime.driver_threads, "open the back end", make, undo)
 
 
 def _discard_backend(runtime: Runtime, backend: Backend) -> None:
     close = partial(backend.close, [])
-    runtime.dispatcher.place(Command("close the back end", close, runtime.chores))
+    runtime.dispatcher.place(Command("close the back end", close, runtime.driver_threads))
 
 
 def _warm_up(runtime: Runtime) -> None:
     runtime.dispatcher.workers.prestart(THREADS)
     if not runtime.backend.shared:
-        runtime.mover.staging.prepare()
+        runtime.transfers.staging.prepare()
 
 
-def _reset_queues(owner: Owner, device_count: int) -> None:
+def _reset_queues(owner: ScopeState, device_count: int) -> None:
     owner.device = owner.device if owner.device < device_count else 0
     owner.channel.lane = owner.channel.dispose = None
     owner.channel.kind = (owner.device, False, False)
@@ -292,17 +294,17 @@ def _reset_queues(owner: Owner, device_count: int) -> None:
         _reset_queues(child, device_count)
 
 
-def _errands(runtime: Runtime) -> list[Command]:
+def _internal_commands(runtime: Runtime) -> list[Command]:
     """Return the errands that use the back end. A compiler has a context of its own."""
     runtime.dispatcher.poll()  # which places those that were only posted
-    return [e for e in runtime.dispatcher.errands if e.lane is not runtime.compilers]
+    return [e for e in runtime.dispatcher.internal if e.lane is not runtime.compilers]
 
 
 def _detach(runtime: Runtime) -> Command:
     """Stop using the back end. Returns the command that closes it, after all other errands."""
     dispatcher, backend = runtime.dispatcher, runtime.backend
-    host, staging = runtime.host, runtime.mover.staging
-    errands = _errands(runtime)
+    host, staging = runtime.host, runtime.transfers.staging
+    internal = _internal_commands(runtime)
     runtime.pool.close()
     host.close()
     events = dispatcher.take_events()
@@ -315,31 +317,34 @@ def _detach(runtime: Runtime) -> Command:
                 host.drop_memory()
                 staging.close()
 
-    command = Command("close the back end", close, runtime.chores)
-    command.after = errands
-    command.vital = True
+    command = Command("close the back end", close, runtime.driver_threads)
+    command.after = internal
+    command.must_run = True
     dispatcher.place(command)
     return command
 
 
 async def _shut_down(
-    runtime: Runtime, patience: Patience, outcome: BaseException | None, errors: list[BaseException]
+    runtime: Runtime,
+    deadline: CloseDeadline,
+    outcome: BaseException | None,
+    errors: list[BaseException],
 ) -> BaseException | None:
     """Wait for every errand but the compiler, and close the back end if there is one."""
     dispatcher, waiter = runtime.dispatcher, runtime.waiter
     runtime.thread, runtime.closed = None, True
-    patience.extend()
+    deadline.extend()
 
     async def settle() -> None:
-        while errands := _errands(runtime):
-            await waiter.wait_all(errands, patience)
+        while internal := _internal_commands(runtime):
+            await waiter.wait_all(internal, deadline)
 
-    outcome = await patience.outlast(settle, outcome)
+    outcome = await deadline.wait_shielded(settle, outcome)
     if hasattr(runtime, "backend"):
         if not dispatcher.abandoned:
             was_sound = dispatcher.loss is None
             closing = _detach(runtime)
-            outcome = await patience.outlast(settle, outcome)
+            outcome = await deadline.wait_shielded(settle, outcome)
             if closing.error is not None and was_sound:
                 errors.append(closing.error)
         if dispatcher.abandoned:
@@ -348,7 +353,7 @@ async def _shut_down(
             opencl.keep_for_ever(runtime)
             if runtime.driver is not None:
                 runtime.driver.abandon(dispatcher.left_running)
-    for errand in tuple(dispatcher.errands):
+    for errand in tuple(dispatcher.internal):
         dispatcher.finish(errand, ClosedError("the context closed during the build"))
     dispatcher.watcher.stop()
     return outcome

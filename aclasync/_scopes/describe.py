@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Iterator
 
 from .._core.command import HELD, Command
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._core.types import format_bytes
-from .._engine.lanes import Crew
+from .._engine.lanes import ThreadLimit
 from .._resources.resource import STATE_NAMES, Lifetime
 
 _MAX_COMMANDS = 10  # shown for each resource
 
 
-def describe(owner: Owner, indent: str = "") -> Iterator[str]:
+def describe(owner: ScopeState, indent: str = "") -> Iterator[str]:
     notes = [owner.state]
     if owner.has_account:
         account = owner.account
@@ -53,6 +53,6 @@ def _why(command: Command) -> str:
         return ""
     if command.deps:
         return f", waits for {', '.join(sorted(dep.label for dep in command.deps)[:3])}"
-    if isinstance(command.lane, Crew):
+    if isinstance(command.lane, ThreadLimit):
         return ", waits for a thread"
     return ", waits for room in its queue, for memory or for a slow driver call"

@@ -12,7 +12,7 @@ from .._commands.queue import Queue, make_queue
 from .._core.command import REPLACE, Command
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
-from .._core.types import NDArray, whole
+from .._core.types import NDArray, as_int
 from .._core.values import as_array, check_castable
 from .._engine.loop import atomic
 from .._resources.array import is_lazy
@@ -27,7 +27,7 @@ from .._resources.image import (
 from .._resources.program import Program, build
 from .._resources.resource import Resource
 from .._resources.tensor import Tensor, make_layout, make_tensor
-from .nursery import Nursery
+from .block import ScopeBlock
 from .stream import Stream
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ ResourceT = TypeVar("ResourceT", bound=Resource)
 SourcePiece = str | os.PathLike[str]
 
 
-class Scope(Nursery):
+class Scope(ScopeBlock):
     """A nursery that also owns resources, and has a queue of its own.
 
     When its block ends, its tasks and child scopes have finished, every command on its
@@ -56,7 +56,7 @@ class Scope(Nursery):
         """
         self._runtime.check()
         index = self._runtime.device_index(device, self._owner.device)
-        scope = Scope(self, whole(reserve, "reserve"), index, name)
+        scope = Scope(self, as_int(reserve, "reserve"), index, name)
         scope._spreads = self._spreads and device is None
         return scope
 
@@ -96,7 +96,7 @@ class Scope(Nursery):
 
         def clear(tensor: Tensor) -> Command:
             storage, nbytes = tensor._storage, tensor.nbytes
-            run = partial(self._runtime.mover.clear, storage.memory, nbytes, storage.device)
+            run = partial(self._runtime.transfers.clear, storage.memory, nbytes, storage.device)
             return tensor._place("zeroing", (storage, 0, nbytes, REPLACE), run)
 
         return await self._make_filled(make_layout(shape, dtype), name, clear)
@@ -126,7 +126,7 @@ class Scope(Nursery):
             "read an array", lambda: loaded.append(as_array(lazy)), runtime.host_tasks
         )
         runtime.dispatcher.place(command)
-        await runtime.waiter.see_through(command)
+        await runtime.waiter.wait_or_withdraw(command)
         return loaded.pop()
 
     async def _make_filled(
@@ -139,7 +139,7 @@ class Scope(Nursery):
         tensor = await make_tensor(runtime, self._owner, layout, name)
         storage = tensor._storage
         try:
-            await runtime.waiter.see_through(fill(tensor))
+            await runtime.waiter.wait_or_withdraw(fill(tensor))
             storage.check()
         except BaseException:
             storage.doom()
@@ -160,7 +160,9 @@ class Scope(Nursery):
         block = host.take(layout.nbytes)
         array = host.lease(block, layout)
         if block.pin is None and not runtime.backend.shared:
-            await runtime.waiter.offload(runtime.chores, "pin memory", partial(host.pin, array))
+            await runtime.waiter.offload(
+                runtime.driver_threads, "pin memory", partial(host.pin, array)
+            )
         return array
 
     @atomic
@@ -285,7 +287,7 @@ class Scope(Nursery):
         """
         self._runtime.check()
         devices = range(len(self._runtime.devices)) if self._spreads else [self._owner.device]
-        reserve = whole(reserve, "reserve")
+        reserve = as_int(reserve, "reserve")
 
         def open_item(device: int, name: str) -> Scope:
             scope = Scope(self, reserve, device, name)
@@ -293,7 +295,7 @@ class Scope(Nursery):
             return scope
 
         return Stream(
-            self, open_item, fn, items, whole(depth, "depth", minimum=1), reserve, devices
+            self, open_item, fn, items, as_int(depth, "depth", minimum=1), reserve, devices
         )
 
     def __repr__(self) -> str:

@@ -17,7 +17,7 @@ from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectState
 from .._engine.loop import Signal, atomic, gravest, is_cancellation, will_repeat
 from .._engine.reporting import combine
 from .._resources.resource import Lifetime, Resource
-from .nursery import Nursery
+from .block import ScopeBlock
 from .refills import Refills, Use, members
 
 R = TypeVar("R")
@@ -68,8 +68,8 @@ class Stream(Generic[R]):
 
     def __init__(
         self,
-        parent: Nursery,
-        open_item: Callable[[int, str], Nursery],
+        parent: ScopeBlock,
+        open_item: Callable[[int, str], ScopeBlock],
         fn: Any,
         items: Any,
         depth: int,

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
-from .._commands.queue import Channel
+from .._commands.queue import QueueState
 from .._core.command import DONE, HELD, Command
 from .._core.graph import behind_holds
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._core.withdrawal import casualties, lasting_writes, needless
 from .._engine.loop import gravest, is_ctrl_c
-from .._engine.waiting import Patience
+from .._engine.waiting import CloseDeadline
 from .._memory.runtime import Runtime
 from .._resources.resource import CLOSED, DRAINING, OPEN, Lifetime, drain, find_stuck
 
@@ -21,8 +21,8 @@ _log = logging.getLogger("aclasync")
 
 async def tear_down(
     runtime: Runtime,
-    owner: Owner,
-    patience: Patience,
+    owner: ScopeState,
+    deadline: CloseDeadline,
     outcome: BaseException | None,
     *,
     early: bool,
@@ -42,7 +42,7 @@ async def tear_down(
     errors: list[BaseException] = []
     if busy:
         runtime.allocator.closing[owner] = (lives, owner.account if owner.has_account else None)
-        outcome = await _drain(runtime, owner, lives, patience, outcome, early, by_ctrl_c)
+        outcome = await _drain(runtime, owner, lives, deadline, outcome, early, by_ctrl_c)
         if any(life.commands for life in lives):
             errors += _unstick(runtime, owner, lives)
     errors += _close(runtime, owner, lives)
@@ -55,43 +55,45 @@ async def tear_down(
 
 async def _drain(
     runtime: Runtime,
-    owner: Owner,
+    owner: ScopeState,
     lives: Collection[Lifetime],
-    patience: Patience,
+    deadline: CloseDeadline,
     outcome: BaseException | None,
     early: bool,
     by_ctrl_c: bool,
 ) -> BaseException | None:
     if not early:
         try:
-            await drain(runtime, lives, patience)
+            await drain(runtime, lives, deadline)
             return outcome
         except BaseException as interruption:
             outcome = gravest(outcome, interruption)
-            patience.notice(interruption)
+            deadline.notice(interruption)
 
     def withdraw_all() -> None:
         own = _own_commands(lives)
         _withdraw(runtime, owner, own, needless(own, lambda command: False))
 
-    if by_ctrl_c or patience.met_ctrl_c or is_ctrl_c(outcome):
+    if by_ctrl_c or deadline.met_ctrl_c or is_ctrl_c(outcome):
         withdraw_all()
     else:
         _withdraw_all_but_lasting(runtime, owner, lives)
-    patience.on_ctrl_c = withdraw_all
+    deadline.on_ctrl_c = withdraw_all
     try:
-        return await patience.outlast(lambda: drain(runtime, lives, patience), outcome)
+        return await deadline.wait_shielded(lambda: drain(runtime, lives, deadline), outcome)
     finally:
-        patience.on_ctrl_c = None
+        deadline.on_ctrl_c = None
 
 
 def _own_commands(lives: Iterable[Lifetime]) -> list[Command]:
     """Return the commands of the scope's queues, in call order."""
-    own = [command for life in lives if type(life) is Channel for command in life.commands]
+    own = [command for life in lives if type(life) is QueueState for command in life.commands]
     return sorted(own, key=attrgetter("serial"))
 
 
-def _withdraw_all_but_lasting(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> None:
+def _withdraw_all_but_lasting(
+    runtime: Runtime, owner: ScopeState, lives: Collection[Lifetime]
+) -> None:
     """Let the commands run whose results outlive the scope, as far as they can be waited for."""
 
     def lasts(command: Command) -> bool:
@@ -107,7 +109,7 @@ def _withdraw_all_but_lasting(runtime: Runtime, owner: Owner, lives: Collection[
 
 
 def _withdraw(
-    runtime: Runtime, owner: Owner, own: Sequence[Command], chosen: Sequence[Command]
+    runtime: Runtime, owner: ScopeState, own: Sequence[Command], chosen: Sequence[Command]
 ) -> None:
     """Withdraw ``chosen``, which lists some of the scope's ``own`` commands, the latest first."""
     spoiled = casualties(owner, own, chosen)
@@ -120,7 +122,9 @@ def _withdraw(
             runtime.dispatcher.withdraw(command, uses)
 
 
-def _unstick(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> list[BaseException]:
+def _unstick(
+    runtime: Runtime, owner: ScopeState, lives: Collection[Lifetime]
+) -> list[BaseException]:
     """Withdraw the scope's commands that wait for a map which will not end before it does."""
     errors: list[BaseException] = []
     waiter = runtime.waiter
@@ -136,7 +140,7 @@ def _unstick(runtime: Runtime, owner: Owner, lives: Collection[Lifetime]) -> lis
     return errors
 
 
-def _close(runtime: Runtime, owner: Owner, lives: list[Lifetime]) -> list[BaseException]:
+def _close(runtime: Runtime, owner: ScopeState, lives: list[Lifetime]) -> list[BaseException]:
     """Close what can be closed, the youngest first. The rest is left to the context."""
     leaks: list[BaseException] = []
     for life in reversed(lives):

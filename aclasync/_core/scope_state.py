@@ -11,7 +11,7 @@ from .command import Failure
 from .errors import ClosedError
 
 
-class Owner:
+class ScopeState:
     """What the runtime knows of a scope."""
 
     __slots__ = (
@@ -31,7 +31,9 @@ class Owner:
         "written",
     )
 
-    def __init__(self, label: str, parent: Owner | None, account: Account, device: int) -> None:
+    def __init__(
+        self, label: str, parent: ScopeState | None, account: Account, device: int
+    ) -> None:
         self.label = label
         self.parent = parent
         self.account = account
@@ -41,7 +43,7 @@ class Owner:
         self.closed = False
         self.channel: Any = None  # the lifetime of its own queue
         self.lives: dict[Any, None] = {}
-        self.children: dict[Owner, Any] = {}  # and the scope of each
+        self.children: dict[ScopeState, Any] = {}  # and the scope of each
         self.applicants: dict[Any, None] = {}  # the signals of children that wait for memory
         # For each failure that nobody has seen: the error to raise, and the command's queue.
         self.unseen: dict[Failure, tuple[BaseException, Any]] = {}
@@ -56,8 +58,8 @@ class Owner:
     def state(self) -> str:
         return "closed" if self.closed else "closing" if self.closing else "open"
 
-    def lineage(self) -> Iterator[Owner]:
-        owner: Owner | None = self
+    def lineage(self) -> Iterator[ScopeState]:
+        owner: ScopeState | None = self
         while owner is not None:
             yield owner
             owner = owner.parent
@@ -78,7 +80,7 @@ class Owner:
     def has_written(self, storage: Any) -> bool:
         return self.written is not None and storage in self.written
 
-    def ledger(self) -> Owner:
+    def ledger(self) -> ScopeState:
         """Return the scope that keeps this one's books: itself, until it has closed."""
         owner = self
         while owner.closed and owner.parent is not None:

@@ -8,13 +8,13 @@ from time import perf_counter
 from types import TracebackType
 from typing import Any, Self
 
-from .._commands.queue import Channel, Commands
+from .._commands.queue import Commands, QueueState
 from .._core.budget import Account
 from .._core.errors import ClosedError, DeviceError, InvalidObjectStateError
-from .._core.owner import Owner
+from .._core.scope_state import ScopeState
 from .._engine.loop import Signal, atomic, gravest, interrupts, is_cancellation, will_repeat
 from .._engine.reporting import combine
-from .._engine.waiting import Patience
+from .._engine.waiting import CloseDeadline
 from .._memory.runtime import Runtime
 from .._resources.resource import check_callback
 from .teardown import tear_down
@@ -22,15 +22,15 @@ from .teardown import tear_down
 _TEARDOWN_FRAMES = 100  # of Python's stack, which a scope must leave for its own end
 
 
-class Nursery(Commands):
+class ScopeBlock(Commands):
     """The part of `Scope` that is entered and left."""
 
     _runtime: Runtime
-    _owner: Owner
+    _owner: ScopeState
     _cancel_scope: Any
 
     def __init__(
-        self, parent: Nursery | None, reserve: int = 0, device: int = 0, name: str | None = None
+        self, parent: ScopeBlock | None, reserve: int = 0, device: int = 0, name: str | None = None
     ) -> None:
         self._parent = parent
         self._reserve = reserve
@@ -101,7 +101,7 @@ class Nursery(Commands):
         self._as_task = runtime.waiter.within_blocks()
         self._runtime, self._owner = runtime, owner
         self._opened = perf_counter()
-        owner.channel = Channel(runtime, owner, (owner.device, False, False), counted=False)
+        owner.channel = QueueState(runtime, owner, (owner.device, False, False), counted=False)
         self._channel = owner.channel
         self._cancel_scope = runtime.loop.cancel_scope()
         self._cancel_scope.__enter__()
@@ -110,7 +110,7 @@ class Nursery(Commands):
         self._takes_tasks = True
         return self
 
-    async def _prepare(self) -> tuple[Runtime, Owner]:
+    async def _prepare(self) -> tuple[Runtime, ScopeState]:
         assert self._parent is not None
         runtime, above = self._parent._runtime, self._parent._owner
         runtime.check()
@@ -120,7 +120,7 @@ class Nursery(Commands):
             await runtime.allocator.reserve(above, account, self._reserve, runtime.check)
         runtime.serial += 1
         label = f"scope #{runtime.serial}" if self._name is None else f"scope {self._name!r}"
-        owner = Owner(label, above, account, self._device)
+        owner = ScopeState(label, above, account, self._device)
         above.children[owner] = self
         runtime.scopes += 1
         return runtime, owner
@@ -133,14 +133,14 @@ class Nursery(Commands):
         runtime, owner = self._runtime, self._owner
         outcome = await self._join_tasks(kind, error, traceback)
         was_sound = not runtime.dispatcher.abandoned
-        with Patience(runtime.waiter) as patience:
+        with CloseDeadline(runtime.waiter) as deadline:
             try:
-                outcome, errors = await self._empty(outcome, patience)
+                outcome, errors = await self._empty(outcome, deadline)
             except BaseException as fault:
                 owner.closing, errors = True, [fault]
                 runtime.dispatcher.break_down(fault)
             try:
-                outcome = await self._finish(outcome, errors, patience)
+                outcome = await self._finish(outcome, errors, deadline)
             except BaseException as fault:
                 errors.append(fault)
         loss = runtime.dispatcher.loss
@@ -177,7 +177,7 @@ class Nursery(Commands):
             del outcome, error, errors  # a traceback keeps this frame
 
     async def _empty(
-        self, outcome: BaseException | None, patience: Patience
+        self, outcome: BaseException | None, deadline: CloseDeadline
     ) -> tuple[BaseException | None, list[BaseException]]:
         """See the children out, and then close the resources."""
         runtime, owner = self._runtime, self._owner
@@ -185,7 +185,7 @@ class Nursery(Commands):
             signal.wake()
         owner.admits = False
         if owner.children:
-            outcome = await self._join_children(outcome, patience)
+            outcome = await self._join_children(outcome, deadline)
         owner.closing = True
         runtime.allocator.look_again()
         early = outcome is not None or self._cancel_scope.cancel_called
@@ -196,7 +196,7 @@ class Nursery(Commands):
             and is_cancellation(outcome)
             and (self._evicted or not self._cancel_scope.cancel_called)
         )
-        return await tear_down(runtime, owner, patience, outcome, early=early, by_ctrl_c=by_ctrl_c)
+        return await tear_down(runtime, owner, deadline, outcome, early=early, by_ctrl_c=by_ctrl_c)
 
     async def _join_tasks(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
         """Wait for the tasks, and return the exception that is in flight then."""
@@ -214,7 +214,7 @@ class Nursery(Commands):
             return gravest(error, _only_member(raised))
         return error
 
-    async def _join_children(self, outcome: BaseException | None, patience: Patience) -> Any:
+    async def _join_children(self, outcome: BaseException | None, deadline: CloseDeadline) -> Any:
         """Wait for child scopes that other tasks have open. Cancel them if this one ends early."""
         children = self._owner.children
         self._childless = childless = Signal(self._runtime.loop)
@@ -232,10 +232,10 @@ class Nursery(Commands):
         for child in children.values():
             child._evicted = True
             child._cancel_scope.cancel()
-        return await patience.outlast(wait, outcome)
+        return await deadline.wait_shielded(wait, outcome)
 
     async def _finish(
-        self, outcome: BaseException | None, errors: list[BaseException], patience: Patience
+        self, outcome: BaseException | None, errors: list[BaseException], deadline: CloseDeadline
     ) -> BaseException | None:
         """Do what is left once the resources have closed."""
         assert self._parent is not None
