@@ -17,7 +17,9 @@ from .._core.signature import Declaration, KernelInfo
 from .protocol import Compiled
 
 _log = logging.getLogger("aclasync")
-_FORMAT = 4  # raise it whenever the same source would be inspected or stored differently
+# This number is part of each entry's key. Raise it whenever the same source would be inspected or
+# stored differently, so that older entries are no longer found.
+_FORMAT = 4
 _MAX_ENTRIES = 512
 
 
@@ -30,7 +32,8 @@ def entry_for(*identity: object) -> Path:
 
 def load(entry: Path) -> Compiled | None:
     try:
-        with zipfile.ZipFile(entry) as archive:  # which checks each member's CRC
+        # A zip file has a checksum for each member, so a damaged binary never reaches the driver.
+        with zipfile.ZipFile(entry) as archive:
             name, kernels, log, options, count = json.loads(archive.read("index"))
             binaries = [archive.read(str(index)) for index in range(count)]
         if name != entry.name:
@@ -43,7 +46,7 @@ def load(entry: Path) -> Compiled | None:
         _log.debug("no cached program in %s: %r", entry, error)
         return None
     with contextlib.suppress(OSError):
-        entry.touch()
+        entry.touch()  # `store` removes the oldest entries, and this one is still in use.
     return Compiled(infos, binaries, log, options)
 
 

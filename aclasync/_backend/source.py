@@ -21,18 +21,20 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._core.errors import InvalidArgumentError
+from .._core.signature import FILLER
 
-FILLER = "aclasync_filler"
 _STAND_IN = "aclasync_file_{}_"
 _HEADER_FOLDER = "@aclasync_headers@"
-_SCRATCH = r"/proc/self/fd/\d+/aclasync_build_\w+"  # as `make_scratch` names it
-_MAX_TEXT = 1 << 26  # characters in all sources, headers and defines together
-_MAX_OPTION = 1 << 16  # characters in one option, since shlex takes quadratic time over a word
+_SCRATCH = r"/proc/self/fd/\d+/aclasync_build_\w+"  # This matches the paths of `make_scratch`.
+# The sources, headers and defines of one build may have this many characters together.
+_MAX_TEXT = 1 << 26
+# One option may have this many characters, since shlex takes quadratic time over a long word.
+_MAX_OPTION = 1 << 16
 
 # Repeats are possessive, because re keeps about 130 bytes for each step that it may take back.
 # The empty (?!) keeps Python 3.11.4 and older from losing their place after a failed repeat.
@@ -43,12 +45,14 @@ _NO_PARAMETERS = re.compile(
     r"(?:__attribute__[^;{}]{0,200}?\)\)\s*+)?[\w#]++\s*+\()(\s*+)(?:void\b)?(\s*+\))"
 )
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\([\w, .]*\))?", re.ASCII)
-# The group takes all from a quote or a comment that is never closed, so that it is read only once.
+# If a quote or a comment is never closed, the group captures the rest of the text. Otherwise the
+# search would read that rest again from each later quote, which takes quadratic time.
 _QUOTED_OR_COMMENT = re.compile(
     r""""(?:\\.|[^"\\]|(?!))*+"|'(?:\\.|[^'\\]|(?!))*+'|/\*.*?\*/|//.*|((?:["']|/\*).*)"""
 )
 _FILE_START = re.compile(f'^#line 1 "({_STAND_IN.format("[0-9]+")})"$', re.M)
-# How UTF-16 and UTF-32 begin when read as UTF-8: perhaps a byte-order mark, then padded ASCII.
+# Read as UTF-8, a text in UTF-16 or UTF-32 begins with ASCII that is padded with NULs, perhaps
+# after a byte-order mark.
 _WIDE_TEXT = re.compile(r"\0{0,2}\ufffd{0,2}\0{0,3}(?:[\t-~]\0{1,3}){2}")
 
 
@@ -59,9 +63,12 @@ class Source(NamedTuple):
     headers: Sequence[str]
     options: str
     names: Sequence[str]
-    # Empty unless a macro or __has_include names a header, which only the compiler can follow.
-    # It then searches these folders itself, and the result must not be cached.
     folders: Sequence[Path] = ()
+    """The folders that the compiler must search itself, which are usually none.
+
+    Only the compiler can follow a header that a macro or ``__has_include`` names. Such a header's
+    text is not in ``headers``, so a build that has folders must not be cached.
+    """
 
     def write_headers(self, scratch: Path) -> tuple[str, str]:
         """Put the headers into ``scratch``. Return the text and the options that find them."""
@@ -70,8 +77,10 @@ class Source(NamedTuple):
             (scratch / f"{index}.h").write_text(text, "utf-8", "replace")
         text, options = self.text.replace(_HEADER_FOLDER, str(scratch)), self.options
         for index, folder in enumerate(self.folders):
+            # The link's path is new in each build, so a driver's own cache cannot answer with a
+            # program that was built from older headers.
             (link := scratch / f"aclasync_folder_{index}_").symlink_to(folder.absolute())
-            options += f" -I {link}"  # a new path each time, which drivers' own caches notice
+            options += f" -I {link}"
         return text, options
 
     def with_filler_parameters(self) -> Source:
@@ -83,6 +92,7 @@ class Source(NamedTuple):
         return self._replace(text=fill(self.text), headers=list(map(fill, self.headers)))
 
     def restore_names(self, log: str) -> str:
+        """Return the compiler's ``log`` with the user's own file names and line numbers."""
         starts = functools.cache(_file_starts)
         # NVIDIA and Oclgrind ignore #line in the text, and Oclgrind also in the headers' copies.
         log = re.sub(
@@ -108,7 +118,7 @@ def make_scratch() -> Iterator[Path]:
     """
     parent = os.open(tempfile.gettempdir(), os.O_PATH)
     try:
-        # Not a TemporaryDirectory, which Python would remove at exit under a running compiler.
+        # Python would remove a TemporaryDirectory at exit, while a compiler may still be using it.
         scratch = Path(tempfile.mkdtemp(prefix="aclasync_build_"))
         try:
             yield Path(f"/proc/self/fd/{parent}", scratch.name)
@@ -136,7 +146,7 @@ def _locate(starts: Sequence[tuple[int, str]], line: int) -> str:
     return f"line {line}"
 
 
-def gather(source: Any, options: Any, defines: Any, folders: Sequence[Any]) -> Source:
+def gather(source: object, options: object, defines: object, folders: Sequence[object]) -> Source:
     """Read and check everything that `Scope.build` was given."""
     if defines is not None and not isinstance(defines, Mapping):
         raise InvalidArgumentError(f"defines must be a mapping of names to values, not {defines!r}")
@@ -161,13 +171,14 @@ class _Reader:
     def __init__(self, folders: Sequence[Path]) -> None:
         self.headers: list[str] = []
         self.names: list[str] = []
-        self.unfollowed: dict[Path, None] = {}  # the folders of files that name headers indirectly
+        # These folders hold files that name a header indirectly, so the compiler must search them.
+        self.unfollowed: dict[Path, None] = {}
         self._folders = folders
         self._indices: dict[Path, int] = {}
         self._unread: deque[Path] = deque()
         self._room = _MAX_TEXT
 
-    def take(self, piece: Any, name: str) -> str:
+    def take(self, piece: object, name: str) -> str:
         if isinstance(piece, os.PathLike):
             return self.read(Path(piece))
         if not isinstance(piece, str):
@@ -209,7 +220,8 @@ class _Reader:
                 f"with {name}, the sources, headers and defines have more than {_MAX_TEXT} "
                 "characters, the most that one build takes: pass large tables as tensors"
             )
-        text = text.replace("\ufeff", "")  # also from files that were joined
+        # Compilers fail on a byte-order mark, and files that were joined have some in the middle.
+        text = text.replace("\ufeff", "")
         stand_in = _STAND_IN.format(len(self.names))
         self.names.append(name)
         if "__has_include" in text:
@@ -223,27 +235,30 @@ class _Reader:
             self.unfollowed[home or Path()] = None
             return ""
         beside = [home] if home is not None and target[0] == '"' else []
-        # Compilers look in the working directory last; a header there must reach the cache key.
+        # Compilers look in the working directory last. A header there is read like any other, so
+        # that a change to it changes the key of the cached program.
         for folder in (*beside, *self._folders, Path()):
             if os.path.isfile(path := folder / target[1:-1]):
                 if (key := path.resolve()) not in self._indices:
                     self._indices[key] = len(self._indices)
                     self._unread.append(path)
                 return f'"{_HEADER_FOLDER}/{self._indices[key]}.h"'
-        return target  # if the line counts, the compiler reports the missing file
+        # A missing file is no error yet, since an #if may skip the line. If not, the build fails.
+        return target
 
 
-def _folder(folder: Any) -> Path:
+def _folder(folder: object) -> Path:
     if not isinstance(folder, (str, os.PathLike)):
         raise InvalidArgumentError(f"an include directory must be a path, not {folder!r}")
     return Path(folder)
 
 
-def _split_options(options: Any) -> tuple[list[str], list[str], dict[str, str]]:
+def _split_options(options: object) -> tuple[list[str], list[str], dict[str, str]]:
     """Sort options into plain flags, ``-I`` folders and ``-D`` defines."""
     words: list[str] = []
-    is_many = isinstance(options, Iterable) and not isinstance(options, str)
-    for option in options if is_many else [options]:
+    if isinstance(options, str) or not isinstance(options, Iterable):
+        options = [options]
+    for option in options:
         if not isinstance(option, str):
             raise InvalidArgumentError(f"a build option must be a str, not {option!r}")
         if len(option) > _MAX_OPTION:
@@ -273,7 +288,7 @@ def _split_options(options: Any) -> tuple[list[str], list[str], dict[str, str]]:
     return flags, folders, defines
 
 
-def _define(name: Any, value: Any) -> str:
+def _define(name: object, value: object) -> str:
     if not isinstance(name, str) or not _MACRO_NAME.fullmatch(name):
         raise InvalidArgumentError(f"{name!r} is not a macro name")
     if value is None or isinstance(value, (bool, np.bool_)):

@@ -65,7 +65,8 @@ class NoSuchKernelError(InvalidArgumentError, AttributeError, LookupError):
     """The program has no kernel of that name."""
 
 
-class OutOfMemoryError(MemoryError, AclError):  # in the other order, Dask cannot unpickle it
+# MemoryError comes first, because Dask cannot unpickle the error with its bases the other way.
+class OutOfMemoryError(MemoryError, AclError):
     """The memory limit, the device or the host has no room."""
 
     status = Status.OUT_OF_MEMORY

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,8 @@ class Box(NamedTuple):
 
     offset: int
     width: int
-    repeats: tuple[tuple[int, int], ...] = ()  # (count, stride), the outer axis first
+    repeats: tuple[tuple[int, int], ...] = ()
+    """The count and the stride of each axis, with the outer axis first."""
 
     @property
     def nbytes(self) -> int:
@@ -75,9 +76,9 @@ class Layout:
         offset = self.offset if self.nbytes else 0
         return np.ndarray(self.shape, self.dtype, memory, offset, self._strides)
 
-    def select(self, key: Any) -> Layout:
+    def select(self, key: object) -> Layout:
         """Index as NumPy does, with integers, slices of step 1 and an ellipsis."""
-        keys = list(key) if isinstance(key, tuple) else [key]
+        keys: list[object] = list(key) if isinstance(key, tuple) else [key]
         dots = next((i for i, k in enumerate(keys) if k is Ellipsis), len(keys))
         del keys[dots : dots + 1]
         if len(keys) > len(self.shape):
@@ -133,14 +134,16 @@ class _BadIndexError(InvalidArgumentError, IndexError):
     """An index is out of range, which also ends a ``for`` loop over a tensor."""
 
 
-def _index(item: Any, length: int) -> tuple[int, int | None]:
+def _index(item: object, length: int) -> tuple[int, int | None]:
     """Return where ``item`` starts on an axis, and how many it takes if it keeps the axis."""
     try:
+        if type(item) is int:
+            return range(length)[item], None
         if isinstance(item, slice):
             chosen = range(length)[item]
             if chosen.step == 1:
                 return chosen.start, len(chosen)
-        elif not isinstance(item, bool):
+        elif not isinstance(item, bool) and hasattr(item, "__index__"):
             return range(length)[operator.index(item)], None
     except IndexError:
         raise _BadIndexError(f"index {item} is outside an axis of length {length}") from None

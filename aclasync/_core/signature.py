@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._backend.source import FILLER
 from .errors import InvalidArgumentError
 from .layout import Layout
 from .types import DType, Shape, as_ints
-from .values import packer
+from .values import has_fields, packer, part_of_complex
 
 SCALARS: Final[Mapping[str, DType]] = {
     name: np.dtype(code)
@@ -35,10 +35,14 @@ WIDTHS: Final = ("", "2", "3", "4", "8", "16")
 # OpenCL has no vectors of bool, so a name such as bool4 is the user's own.
 _BUILT_IN = re.compile(rf"(?!bool\d)({'|'.join(SCALARS)})({'|'.join(WIDTHS)})")
 _IMAGE = re.compile(r"image[123]d(_array|_buffer)?(_msaa)?(_depth)?_t")
-# Types that are structs to the compiler, or that it will not compare, but hold plain numbers.
+# These types hold plain numbers, but the compiler cannot be asked which: the complex ones are
+# structs to it, and it will not compare the atomic ones.
 _ALIASES = {"cfloat_t": "float2", "cdouble_t": "double2"} | {
     f"atomic_{name}": name for name in ("int", "uint", "long", "ulong", "float", "double")
 }
+
+# The name of the hidden parameter that a kernel gets where the compiler needs it to have one.
+FILLER: Final = "aclasync_filler"
 
 POINTER: Final = 0
 VALUE: Final = 1
@@ -46,28 +50,36 @@ LOCAL: Final = 2
 IMAGE: Final = 3
 SAMPLER: Final = 4
 
-Grid: TypeAlias = tuple[Shape, Shape | None, Shape | None]  # global size, local size, offset
+Grid: TypeAlias = tuple[Shape, Shape | None, Shape | None]
+"""A launch's global size, local size and offset."""
 
 
 class Declaration(NamedTuple):
     """One parameter, as the compiler reports it."""
 
     name: str
-    type_name: str  # as written, without the star
-    space: str  # global, constant, local or private
+    type_name: str
+    """The type as it was written, without a pointer's star."""
+    space: str
+    """The address space: global, constant, local or private."""
     read_only: bool
-    resolved: str | None = None  # the built-in type that a typedef stands for, or an array holds
-    size: int | None = None  # of a type that is not built in, where the compiler tells
-    alignment: int | None = None  # likewise
+    resolved: str | None = None
+    """The built-in type that a typedef stands for, or that an array holds."""
+    size: int | None = None
+    """The size of a type that is not built in, if the compiler tells it."""
+    alignment: int | None = None
+    """The alignment of such a type."""
 
 
 class KernelInfo(NamedTuple):
     """A kernel's signature, and its limits on each device of the context."""
 
     name: str
-    symbol: str  # what the driver calls it
+    symbol: str
+    """The driver's name for the kernel, which may differ from the user's."""
     declarations: Sequence[Declaration]
-    required_size: Sequence[int]  # reqd_work_group_size, or zeros
+    required_size: Sequence[int]
+    """The kernel's ``reqd_work_group_size``, or zeros if it has none."""
     max_group: Sequence[int]
     local_bytes: Sequence[int]
     private_bytes: int
@@ -112,19 +124,21 @@ class Parameter:
 
     def __init__(self, declared: Declaration) -> None:
         self.type_name = name = declared.resolved or declared.type_name
-        self.element = declared.type_name  # as the user wrote it
+        self.element = declared.type_name  # Messages name the type as the user wrote it.
         self.read_only = declared.read_only
         self.constant = declared.space == "constant"
-        self.accepted: set[DType] = set()  # the dtypes that have passed `_check_dtype`
+        # A dtype that has passed `_check_dtype` is remembered, so that later launches skip it.
+        self.accepted: set[DType] = set()
         self.scalar: DType | None = None
         self.lanes = 1
         self.size = declared.size or 1
-        self.alignment = declared.alignment  # None where the type has no size, as void has none
+        self.alignment = declared.alignment  # It is None for a type with no size, such as void.
         if match := _BUILT_IN.fullmatch(_ALIASES.get(name, name)):
             self.scalar = SCALARS[match[1]]
             self.lanes = int(match[2] or 1)
             self.size = declared.size or _vector_size(self.scalar, self.lanes)
-        # Padding is easy to overlook in these types, and a tensor's shape can give that away.
+        # It is easy to forget the padding of a 3-vector or a struct. The sign of that mistake is a
+        # tensor whose rows do not line up with the elements, so such a tensor is refused.
         self.has_row_rule = self.lanes == 3 or (self.scalar is None and self.size > 1)
         self.kind: int
         if _IMAGE.fullmatch(name) or declared.resolved == "image_t":
@@ -136,12 +150,12 @@ class Parameter:
         star = "*" if self.kind in (POINTER, LOCAL) else ""
         space = "__local " if self.kind == LOCAL else ""
         self.text = f"{space}{declared.type_name} {star}{declared.name}"
-        self.pack: Callable[[Any], bytes] = self._pack_struct
+        self.pack: Callable[[object], bytes] = self._pack_struct
         if self.scalar is not None:
             self.pack = packer(self.scalar) if self.lanes == 1 else self._pack_vector
 
     def check_elements(self, layout: Layout) -> None:
-        """Check a tensor for a pointer. `make_launch` repeats these three checks inline."""
+        """Check a tensor for a pointer."""
         if layout.dtype not in self.accepted:
             self._check_dtype(layout.dtype)
             self.accepted.add(layout.dtype)
@@ -181,13 +195,14 @@ class Parameter:
 
     def _holds(self, dtype: DType) -> bool:
         assert self.scalar is not None
-        if dtype.names is not None:  # a vector type, as pyopencl.cltypes writes it
+        if has_fields(dtype):
+            # pyopencl.cltypes writes a vector as a record with one field for each lane.
             return dtype.itemsize in (self.size, _vector_size(self.scalar, self.lanes)) and all(
-                dtype[name].base == self.scalar for name in dtype.names
+                dtype[name].base == self.scalar for name in dtype.names or ()
             )
         if dtype.kind == "c":
             is_pair = self.lanes == 2 or self.size == dtype.itemsize
-            return is_pair and np.finfo(dtype).dtype == self.scalar
+            return is_pair and part_of_complex(dtype) == self.scalar
         if "b" in (dtype.kind, self.scalar.kind):
             return dtype.itemsize == self.scalar.itemsize
         return dtype == self.scalar
@@ -195,7 +210,8 @@ class Parameter:
     def _misfit(self, dtype: DType, alignment: int) -> str | None:
         """Say why ``dtype`` cannot make up a type whose fields the compiler does not tell."""
         if dtype.names is not None:
-            # The vectors of pyopencl.cltypes can be fields, and an array has several records.
+            # A record may be smaller than the type if it is a vector of pyopencl.cltypes, which can
+            # be one field of a struct, or if the type is an array of several records.
             is_part = dtype.names[:1] == ("s0",) or self.type_name.endswith("]")
             if dtype.itemsize == self.size or (is_part and not self.size % dtype.itemsize):
                 return None
@@ -212,7 +228,8 @@ class Parameter:
 
     def _advise(self, dtype: DType) -> str:
         """Say how to bring records of ``dtype`` to the struct's size."""
-        padded = np.dtype([(name, dtype[name]) for name in dtype.names or ()], align=True)
+        fields = [(name, dtype[name]) for name in dtype.names or ()] if has_fields(dtype) else []
+        padded = np.dtype(fields, align=True)
         if padded.itemsize == self.size and not dtype.isalignedstruct:
             return "use np.dtype(..., align=True), which pads fields as C does"
         return (
@@ -220,7 +237,7 @@ class Parameter:
             "size, and a 3-vector is four wide)"
         )
 
-    def _pack_vector(self, value: Any) -> bytes:
+    def _pack_vector(self, value: object) -> bytes:
         assert self.scalar is not None
         if isinstance(value, (np.generic, np.ndarray)):
             is_padded = value.dtype.names is not None and self.lanes == 3
@@ -234,9 +251,13 @@ class Parameter:
             raise ValueError(f"it takes {self.lanes} numbers, not {value!r}")
         return b"".join(map(packer(self.scalar), value)).ljust(self.size, b"\0")
 
-    def _pack_struct(self, value: Any) -> bytes:
-        is_record = isinstance(value, (np.void, np.ndarray)) and value.dtype.kind == "V"
-        if not is_record or value.size != 1 or value.dtype.hasobject:
+    def _pack_struct(self, value: object) -> bytes:
+        if (
+            not isinstance(value, (np.void, np.ndarray))
+            or value.dtype.kind != "V"
+            or value.size != 1
+            or value.dtype.hasobject
+        ):
             raise ValueError(
                 f"it takes an np.void of {self.size} bytes, such as "
                 f"np.array(fields, dtype)[()], not {value!r}"
@@ -250,7 +271,7 @@ class Parameter:
 
 
 def check_grid(
-    kernel: KernelInfo, device: int, max_items: Shape, sizes: tuple[Any, Any, Any]
+    kernel: KernelInfo, device: int, max_items: Shape, sizes: tuple[object, object, object]
 ) -> Grid:
     """Check a launch's global size, local size and offset, and return them as tuples."""
 
@@ -278,7 +299,7 @@ def check_grid(
         if any(size % group for size, group in zip(total, local, strict=True)):
             raise refuse(f"global_size {total} is not a multiple of local_size {local}")
         most = kernel.max_group[device]
-        if np.prod(local, dtype=object) > most or any(map(int.__gt__, local, max_items)):
+        if math.prod(local) > most or any(map(int.__gt__, local, max_items)):
             raise refuse(
                 f"local_size {local} is too large: a work-group may have {most} items, "
                 f"and at most {max_items} along each axis"

@@ -5,14 +5,17 @@ from __future__ import annotations
 import enum
 import operator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from .errors import InvalidArgumentError
 
-NDArray: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
-DType: TypeAlias = "np.dtype[Any]"
+# A bare np.generic would mean np.generic[Any]. The quotes are for NumPy versions in which the class
+# cannot be subscripted.
+NDArray: TypeAlias = "npt.NDArray[np.generic[object]]"
+DType: TypeAlias = "np.dtype[np.generic[object]]"
 Shape: TypeAlias = tuple[int, ...]
 
 KIB = 1 << 10
@@ -79,18 +82,25 @@ class Statistics:
     """Worker threads that were started."""
 
 
-def as_int(value: Any, what: str, *, minimum: int = 0) -> int:
-    """Return ``value`` as an ``int``, or refuse it."""
+def index_or_none(value: object) -> int | None:
+    """Return the integer that ``value`` stands for as an index, if it stands for one."""
     try:
-        number = operator.index(value)
-    except TypeError:
-        raise InvalidArgumentError(f"{what} must be an integer, not {value!r}") from None
+        return operator.index(value) if hasattr(value, "__index__") else None
+    except TypeError:  # Every array has the method, but it works only for a single integer.
+        return None
+
+
+def as_int(value: object, what: str, *, minimum: int = 0) -> int:
+    """Return ``value`` as an ``int``, or refuse it."""
+    number = value if type(value) is int else index_or_none(value)
+    if number is None:
+        raise InvalidArgumentError(f"{what} must be an integer, not {value!r}")
     if number < minimum:
         raise InvalidArgumentError(f"{what} must be at least {minimum}, not {number}")
     return number
 
 
-def as_ints(value: Any, what: str, *, minimum: int = 0) -> Shape:
+def as_ints(value: object, what: str, *, minimum: int = 0) -> Shape:
     """Return one integer, or a sequence of them, as a tuple."""
     if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):
         return tuple([as_int(n, f"each number in {what}", minimum=minimum) for n in value])

@@ -6,9 +6,10 @@ import math
 import numbers
 import struct
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TypeGuard
 
 import numpy as np
+import numpy.typing as npt
 
 from .errors import InvalidArgumentError
 from .types import DType, NDArray
@@ -18,7 +19,21 @@ _COMMON = frozenset(map(np.dtype, "?bBhHiIlLefdFD"))
 _KIND_NAMES = {"O": "object", "U": "string", "S": "string", "T": "string"}
 
 
-def as_dtype(dtype: Any) -> DType:
+def has_fields(dtype: DType) -> TypeGuard[np.dtype[np.void]]:
+    """Whether ``dtype`` is a struct, and so can be indexed by a field's name."""
+    return dtype.names is not None
+
+
+def _holds_records(array: NDArray) -> TypeGuard[npt.NDArray[np.void]]:
+    return array.dtype.names is not None
+
+
+def part_of_complex(dtype: DType) -> DType:
+    """Return the dtype of the real and imaginary parts of a complex ``dtype``."""
+    return np.dtype(dtype.char.lower())
+
+
+def as_dtype(dtype: npt.DTypeLike | None) -> DType:
     """Return the native-order dtype that a tensor would have, or refuse it."""
     try:
         result: DType = np.dtype(dtype)
@@ -42,21 +57,24 @@ def as_dtype(dtype: Any) -> DType:
     return result.newbyteorder("=") if is_struct or not result.isnative else result
 
 
-def as_array(value: Any) -> NDArray:
+def as_array(value: object) -> NDArray:
     """Return ``value`` as a plain array, with no copy if it is an array already."""
-    if type(value) is not np.ndarray:
+    array: NDArray
+    if type(value) is np.ndarray:
+        array = value
+    else:
         try:
-            value = np.asanyarray(value)
+            array = np.asanyarray(value)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"not an array: {error}") from None
-        if isinstance(value, np.ma.MaskedArray):
+        if isinstance(array, np.ma.MaskedArray):
             raise InvalidArgumentError(
                 "a tensor has no mask, so a masked array would lose it: pass array.filled(value)"
             )
-        value = np.asarray(value)
-    if value.dtype.kind not in "biufc":
-        as_dtype(value.dtype)
-    return cast("NDArray", value)
+        array = np.asarray(array)
+    if array.dtype.kind not in "biufc":
+        as_dtype(array.dtype)
+    return array
 
 
 def check_castable(source: DType, target: DType) -> None:
@@ -65,7 +83,7 @@ def check_castable(source: DType, target: DType) -> None:
 
 
 def cast_may_overflow(source: DType, target: DType) -> bool:
-    """Refuse a cast that is not ``same_kind``; else say whether `check_fit` must be asked."""
+    """Whether the values need `check_fit` before the cast. Refuse one that is not same_kind."""
     if source == target or np.can_cast(source, target, "safe"):
         return False
     if not np.can_cast(source, target, "same_kind"):
@@ -79,12 +97,12 @@ def check_fit(array: NDArray, target: DType) -> None:
     """Refuse ``array`` if a cast to ``target`` would wrap a value or make one infinite."""
     if not array.size:
         return
-    if target.names is not None:
-        for ours, theirs in zip(array.dtype.names or (), target.names, strict=True):
+    if has_fields(target) and _holds_records(array):
+        for ours, theirs in zip(array.dtype.names or (), target.names or (), strict=True):
             if cast_may_overflow(array.dtype[ours].base, target[theirs].base):
                 check_fit(array[ours], target[theirs].base)
     elif target.kind in "iu":
-        limits = np.iinfo(target)
+        limits = np.iinfo(target.char)
         for extreme in (int(array.min()), int(array.max())):
             if not limits.min <= extreme <= limits.max:
                 raise InvalidArgumentError(
@@ -96,11 +114,11 @@ def check_fit(array: NDArray, target: DType) -> None:
                 array.astype(target)
         except FloatingPointError:
             raise InvalidArgumentError(
-                f"a value does not fit in {target}, whose largest is {np.finfo(target).max}"
+                f"a value does not fit in {target}, whose largest is {np.finfo(target.char).max}"
             ) from None
 
 
-def packer(dtype: DType) -> Callable[[Any], bytes]:
+def packer(dtype: DType) -> Callable[[object], bytes]:
     """Return a function from a number, or a tuple for a struct, to the bytes of one ``dtype``.
 
     It converts by value, and raises ``ValueError`` rather than wrap, truncate or overflow.
@@ -108,12 +126,12 @@ def packer(dtype: DType) -> Callable[[Any], bytes]:
     if dtype.kind == "V":
         return lambda value: _pack_struct(value, dtype)
     if dtype.kind == "c":
-        pack_part = packer(np.finfo(dtype).dtype)
+        pack_part = packer(part_of_complex(dtype))
         return lambda value: pack_part(_number(value).real) + pack_part(_number(value).imag)
     if dtype.kind == "f":
         pack = struct.Struct("=" + dtype.char).pack
 
-        def pack_float(value: Any) -> bytes:
+        def pack_float(value: object) -> bytes:
             try:
                 return pack(value if type(value) is float else float(_real(value)))
             except OverflowError:
@@ -122,16 +140,17 @@ def packer(dtype: DType) -> Callable[[Any], bytes]:
         return pack_float
     if dtype.kind not in "biu":
         return lambda value: np.array(value, dtype).tobytes()
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if dtype.kind == "b":
+        low, high = 0, 1
+    else:
+        limits = np.iinfo(dtype.char)
+        low, high = limits.min, limits.max
     code = {1: "b", 2: "h", 4: "i", 8: "q"}[dtype.itemsize]
     pack = struct.Struct("=" + (code if low else code.upper())).pack
 
-    def pack_integer(value: Any) -> bytes:
+    def pack_integer(value: object) -> bytes:
         if type(value) is not int:
-            real = _real(value)
-            if real != real or abs(real) == math.inf or real != int(real):
-                raise ValueError(f"{value!r} is not a whole number")
-            value = int(real)
+            value = _whole(value)
         if not low <= value <= high:
             raise ValueError(f"{value} is outside {low} to {high}")
         return pack(value)
@@ -139,7 +158,7 @@ def packer(dtype: DType) -> Callable[[Any], bytes]:
     return pack_integer
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> numbers.Complex:
     if isinstance(value, (np.generic, np.ndarray)) and not value.ndim:
         value = value.item()
     if not isinstance(value, numbers.Complex):
@@ -147,17 +166,30 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _real(value: Any) -> Any:
+def _real(value: object) -> numbers.Real:
     number = _number(value)
     if not isinstance(number, numbers.Real):
         raise ValueError(f"{value!r} is not a real number")
     return number
 
 
-def _pack_struct(value: Any, dtype: DType) -> bytes:
+def _whole(value: object) -> int:
+    # NumPy's integers are common arguments, so they skip the slow tests of abstract classes.
+    if isinstance(value, np.integer) and type(item := value.item()) is int:
+        return item
+    real = _real(value)
+    if real == real and abs(real) != math.inf:
+        # A Real need only have __trunc__, but NumPy's long double has only __int__.
+        whole = int(real if hasattr(real, "__int__") else math.trunc(real))
+        if real == whole:
+            return whole
+    raise ValueError(f"{value!r} is not a whole number")
+
+
+def _pack_struct(value: object, dtype: DType) -> bytes:
     if dtype.subdtype is not None:
         base, shape = dtype.subdtype
-        return b"".join(map(packer(base), np.broadcast_to(value, shape).flat))
+        return b"".join(map(packer(base), np.broadcast_to(np.asarray(value), shape).flat))
     names = dtype.names or ()
     if isinstance(value, (np.void, np.ndarray)) and not value.ndim and value.dtype.names:
         value = value.item()
@@ -166,6 +198,7 @@ def _pack_struct(value: Any, dtype: DType) -> bytes:
         raise ValueError(f"{value!r} does not have the {len(names)} fields of {dtype}")
     packed = bytearray(dtype.itemsize)
     for name, part in zip(names, parts, strict=True):
-        field, offset = cast("Any", dtype.fields)[name][:2]
+        assert dtype.fields is not None
+        field, offset = dtype.fields[name][:2]
         packed[offset : offset + field.itemsize] = packer(field)(part)
     return bytes(packed)
