@@ -1,5 +1,6 @@
 """Building: sources, headers, defines and options, and errors that point at the user's line."""
 
+import dataclasses
 import re
 import tempfile
 
@@ -8,6 +9,7 @@ import pytest
 
 from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl import compiler
+from aclasync._backend.opencl.quirks import quirks_of
 
 from .kit import answer_of, one_context, refused
 from .support import IS_OCLGRIND
@@ -303,7 +305,11 @@ async def test_a_log_from_the_drivers_own_cache_may_name_other_files(scope):
 async def test_kernels_without_parameters_get_the_filler_that_nvidia_needs(
     scope, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(compiler, "needs_filler", lambda device: True)
+    monkeypatch.setattr(
+        compiler,
+        "quirks_of",
+        lambda device: dataclasses.replace(quirks_of(device), needs_kernel_parameter=True),
+    )
     monkeypatch.setenv("ACLASYNC_CACHE_DIR", str(tmp_path))
     program = await scope.build(
         """

@@ -1,4 +1,8 @@
-"""Compiles in a context of its own, where the driver's lock stops nobody, and reads signatures."""
+"""Compiles sources to binaries, and reads the kernels' signatures.
+
+A driver may lock a context for the whole of a build. So each build has a context of its own, and
+the user's context only loads the finished binaries.
+"""
 
 from __future__ import annotations
 
@@ -12,38 +16,47 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+import pyopencl as cl
 
 from ..._core.errors import BuildError, DeviceError
 from ..._core.signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
 from .. import cache
 from ..protocol import Compiled
 from ..source import Source, make_scratch
-from .api import SLOW, call, cl, create, failure, pointers, query, sizes
-from .pocl import check_cache, check_linker, check_typedefs, is_pocl
+from .api import SLOW, call, create, failure, pointers, query, sizes
+from .pocl import check_cache, check_linker, check_typedefs
+from .quirks import Quirks, quirks_of
 
-INCLUDE_DIR = Path(cl.__file__).with_name("cl")  # pyopencl-complex.h and the like
+# Every build may include pyopencl's own headers, such as pyopencl-complex.h.
+INCLUDE_DIR = Path(cl.__file__).with_name("cl")
 
 _SPACES = {
     getattr(cl.kernel_arg_address_qualifier, space.upper()): space
     for space in ("global", "local", "constant", "private")
 }
-_FLAG_VARIABLES = (  # through which drivers take further build options
+# Drivers take further build options from these variables, so they are part of the cache's key.
+_FLAG_VARIABLES = (
     "AMD_OCL_BUILD_OPTIONS",
     "AMD_OCL_BUILD_OPTIONS_APPEND",
     "OCLGRIND_BUILD_OPTIONS",
     "POCL_EXTRA_BUILD_FLAGS",
 )
 _PROBE = "aclasync_probe"
-# The number types that a typedef may stand for: how C spells each, and what a signature calls it.
+# A typedef may stand for any of these. Each maps from its spelling in C to its name in a signature.
 _NUMBERS = {
     scalar + width: scalar + width
     for scalar in SCALARS
     for width in (WIDTHS[:1] if scalar == "bool" else WIDTHS)
 } | {"signed char": "char"}
 _OTHERS = ("sampler_t", "cfloat_t", "cdouble_t")
-# So that the probe can name pyopencl's complex types in a source that does not have them. The
-# first type that matches is the answer, so char never passes for a type that it stands in for.
+# A probe answers with the length of an array, which cannot be 0. So 1 means that no type matched,
+# and the types of `_NUMBERS` and `_OTHERS` are numbered from 2.
+_NO_MATCH = 1
+_FIRST_MATCH = 2
+# A probe names pyopencl's complex types, so they are defined as char in a source that lacks them.
+# A real char is not mistaken for one, because it comes earlier and the first match is the answer.
 _COMPLEX_TYPES = """
 #ifndef PYOPENCL_DECLARE_COMPLEX_TYPE
 #define cfloat_t char
@@ -57,7 +70,7 @@ _compiling: set[threading.Event] = set()
 
 @atexit.register
 def _wait_for_compilers() -> None:
-    """A compiler that is still at work would crash as its library is unloaded."""
+    """Delay the exit, since a compiler that is at work would crash as its library is unloaded."""
     for finished in tuple(_compiling):
         finished.wait()
 
@@ -65,31 +78,29 @@ def _wait_for_compilers() -> None:
 os.register_at_fork(after_in_child=_compiling.clear)
 
 
-def compile_for(devices: Sequence[Any], source: Source) -> Compiled:
-    check_linker(devices[0])
+def compile_for(devices: Sequence[cl.Device], source: Source) -> Compiled:
+    """Return the program for ``devices`` from the cache, or else compile it and store it."""
+    quirks = quirks_of(devices[0])
+    check_linker(quirks, devices[0])
     identity = [(d.name, d.version, d.driver_version, d.platform.version) for d in devices]
     flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
     entry = cache.entry_for(source.text, source.headers, source.options, identity, flags)
     if (compiled := cache.load(entry)) is None:
-        # PoCL's own cache goes by the preprocessed text, and would give another source's log.
+        # PoCL's own cache goes by the preprocessed text, so it could give the log of a source that
+        # differs only in comments or directives. The typedef makes each source's text unique.
         source = source._replace(text=f"{source.text}typedef int aclasync_{entry.stem};\n")
-        if needs_filler(devices[0]):
+        if quirks.needs_kernel_parameter:
             source = source.with_filler_parameters()
         _compiling.add(finished := threading.Event())
         try:
             with contextlib.ExitStack() as stack:
-                compiled = _Scratch(devices, source, stack).compile()
+                compiled = _Scratch(devices, quirks, source, stack).compile()
         finally:
             _compiling.remove(finished)
             finished.set()
         if not source.folders:
             cache.store(entry, compiled)
     return compiled._replace(log=source.restore_names(compiled.log))
-
-
-def needs_filler(device: Any) -> bool:
-    """NVIDIA's assembler fails on the argument info of a kernel that has no parameters."""
-    return "NVIDIA" in device.platform.name
 
 
 def _text(raw: bytes) -> str:
@@ -116,16 +127,14 @@ def _name_numbers() -> str:
 
 
 def _with_probes(text: str, names: Sequence[str]) -> str:
-    """Add three kernels for each type, which tell its size, its alignment and what it matches.
-
-    The last answer counts through `_NUMBERS` and `_OTHERS` from 2, and is 1 for no match.
-    """
+    """Add three kernels for each type, which tell its size, its alignment and what it matches."""
     lengths = []
     for name in names:
         same = f"__builtin_types_compatible_p({name}, "
         tests = [f"{same}{_PROBE}_t{n}) + {same}{_PROBE}_t{n}[])" for n in range(len(_NUMBERS))]
         tests += [f"{same}{other})" for other in _OTHERS]
-        match = "".join(f"{test} ? {n} : " for n, test in enumerate(tests, 2)) + "1"
+        cases = [f"{test} ? {n} : " for n, test in enumerate(tests, _FIRST_MATCH)]
+        match = "".join(cases) + str(_NO_MATCH)
         lengths += [f"sizeof({name})", f"__alignof__({name})", match]
     probes = [
         f"__kernel void {_PROBE}{n}(__global char (*{_PROBE}_p)[{length}]) {{}}"
@@ -137,10 +146,25 @@ def _with_probes(text: str, names: Sequence[str]) -> str:
     return "\n".join([_name_numbers(), text, *undefines, _COMPLEX_TYPES, *probes])
 
 
+class _ProbedType(NamedTuple):
+    """What the probes tell about a type. The fields are those of `Declaration`."""
+
+    size: int
+    alignment: int
+    resolved: str | None
+
+
 class _Scratch:
     """One build. ``stack`` releases all that it makes."""
 
-    def __init__(self, devices: Sequence[Any], source: Source, stack: contextlib.ExitStack[Any]):
+    def __init__(
+        self,
+        devices: Sequence[cl.Device],
+        quirks: Quirks,
+        source: Source,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._quirks = quirks
         self._devices = devices
         self._source = source
         self._stack = stack
@@ -148,7 +172,7 @@ class _Scratch:
         self._text, self._options = source.write_headers(stack.enter_context(make_scratch()))
         self._context = self._create("Context", "", None, len(devices), self._ids, None, None)
 
-    def _create(self, kind: str, suffix: str, *args: Any) -> int:
+    def _create(self, kind: str, suffix: str, *args: object) -> int:
         pointer = create(SLOW, f"Create{kind}{suffix}", *args)
         self._stack.callback(SLOW[f"Release{kind}"], pointer)
         return pointer
@@ -162,13 +186,20 @@ class _Scratch:
         names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
         types = dict(self._resolve(sorted(filter(needs_probe, names))))
         for index, kernel in enumerate(kernels):
-            resolved = [d._replace(**types.get(d.type_name, {})) for d in kernel.declarations]
+            resolved = [
+                d._replace(**types[d.type_name]._asdict()) if d.type_name in types else d
+                for d in kernel.declarations
+            ]
             kernels[index] = kernel._replace(declarations=resolved)
-        check_typedefs(self._devices[0], kernels)
+        check_typedefs(self._quirks, kernels)
         return Compiled(kernels, self._binaries(program), log, self._source.options)
 
     def _has_kernels(self, program: int) -> bool:
-        """NVIDIA crashes if it is asked for the names of no kernels, and Intel refuses to count."""
+        """Whether the program has any kernel, which must be known before their names are asked for.
+
+        NVIDIA crashes if it is asked for the names of no kernels. Intel gives an error for a count
+        of none.
+        """
         try:
             return _number(query("GetProgramInfo", program, cl.program_info.NUM_KERNELS)) > 0
         except DeviceError as error:
@@ -184,15 +215,16 @@ class _Scratch:
         options = f"-cl-kernel-arg-info {self._options}".strip()
         code = SLOW["BuildProgram"](program, 0, None, options.encode(), None, None)
         statuses = cl.status_code
-        if code not in (0, statuses.BUILD_PROGRAM_FAILURE, statuses.INVALID_BUILD_OPTIONS):
+        is_rejected = code in (statuses.BUILD_PROGRAM_FAILURE, statuses.INVALID_BUILD_OPTIONS)
+        if code != statuses.SUCCESS and not is_rejected:
             raise failure("clBuildProgram", code)
         logs = [
             _text(query("GetProgramBuildInfo", program, d.int_ptr, cl.program_build_info.LOG))
             for d in self._devices
         ]
         log = "\n".join(dict.fromkeys(logs)).strip()
-        if code:
-            check_cache(self._devices[0])
+        if is_rejected:
+            check_cache(self._quirks)
             log = self._source.restore_names(log)
             given = f" with the options {self._source.options}" if self._source.options else ""
             raise BuildError(f"the build for {self._devices[0].name}{given} failed:\n{log}", log)
@@ -210,8 +242,8 @@ class _Scratch:
             code = getattr(cl.kernel_work_group_info, name)
             return [query("GetKernelWorkGroupInfo", kernel, d.int_ptr, code) for d in self._devices]
 
-        # PoCL renames a kernel that has a built-in function's name.
-        is_renamed = is_pocl(self._devices[0]) and symbol not in self._text
+        # A symbol that the source itself spells out was not renamed, even if it has the prefix.
+        is_renamed = self._quirks.renames_kernels and symbol not in self._text
         return KernelInfo(
             symbol.removeprefix("_cl_") if is_renamed else symbol,
             symbol,
@@ -242,7 +274,8 @@ class _Scratch:
                 _SPACES[_number(space)] == "constant"
                 or bool(_number(qualifiers) & cl.kernel_arg_type_qualifier.CONST),
             )
-            if _number(access) != cl.kernel_arg_access_qualifier.NONE:  # an image
+            # Only an image has an access qualifier, so this also finds one behind a typedef.
+            if _number(access) != cl.kernel_arg_access_qualifier.NONE:
                 declared = declared._replace(
                     read_only=_number(access) == cl.kernel_arg_access_qualifier.READ_ONLY,
                     resolved="image_t" if needs_probe(declared.type_name) else None,
@@ -250,7 +283,7 @@ class _Scratch:
             declarations.append(declared)
         return declarations
 
-    def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, _ProbedType]]:
         """Have the compiler tell each type's size and alignment, and its built-in type.
 
         It reports no more than a typedef's name, but it does evaluate the length of an array that
@@ -260,7 +293,9 @@ class _Scratch:
             return
         try:
             program, _ = self._build(_with_probes(self._text, names))
-        except BuildError:  # some type has no size, as an incomplete struct has none
+        except BuildError:
+            # A type with no size, such as an incomplete struct, fails the whole build. Asking about
+            # each half in turn finds the answers for the other types.
             if len(names) > 1:
                 yield from self._resolve(names[::2])
                 yield from self._resolve(names[1::2])
@@ -271,11 +306,11 @@ class _Scratch:
             reported = query("GetKernelArgInfo", kernel, 0, cl.kernel_arg_info.TYPE_NAME)
             match = re.search(rb"\[(\d+)\]", reported)
             answers.append(int(match[1]) if match else 0)
-        choices = dict(enumerate([*_NUMBERS.values(), *_OTHERS], 2))
+        choices = dict(enumerate([*_NUMBERS.values(), *_OTHERS], _FIRST_MATCH))
         for index, name in enumerate(names):
             size, alignment, choice = answers[3 * index : 3 * index + 3]
             if size:
-                yield name, {"size": size, "alignment": alignment, "resolved": choices.get(choice)}
+                yield name, _ProbedType(size, alignment, choices.get(choice))
 
     def _binaries(self, program: int) -> list[bytes]:
         raw = query("GetProgramInfo", program, cl.program_info.BINARY_SIZES)
@@ -286,15 +321,15 @@ class _Scratch:
         return [buffer.raw for buffer in buffers]
 
 
-def load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
+def load_binaries(context: int, devices: Sequence[cl.Device], compiled: Compiled) -> int:
     try:
         return _load_binaries(context, devices, compiled)
     except DeviceError:
-        check_cache(devices[0])
+        check_cache(quirks_of(devices[0]))
         raise
 
 
-def _load_binaries(context: int, devices: Sequence[Any], compiled: Compiled) -> int:
+def _load_binaries(context: int, devices: Sequence[cl.Device], compiled: Compiled) -> int:
     binaries = compiled.binaries
     program = create(
         SLOW,

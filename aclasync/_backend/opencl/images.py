@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import struct
-from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
 from ..._core.types import DType
 from ..protocol import ImageSpec
-from .api import cl
+from .quirks import quirks_of
 
+_CL_IMAGE_FORMAT = struct.Struct("II")
+_CL_IMAGE_DESC = struct.Struct("I6NIIP")
 _ORDERS = {1: cl.channel_order.R, 2: cl.channel_order.RG, 4: cl.channel_order.RGBA}
 _TYPES: dict[tuple[DType, bool], int] = {
     (np.dtype(code), "NORM" in name): getattr(cl.channel_type, name)
@@ -31,14 +33,16 @@ _TYPES: dict[tuple[DType, bool], int] = {
 }
 
 
-def _object_type(kind: str) -> int:
-    return int(getattr(cl.mem_object_type, kind.removesuffix("_t").upper()))
+def _object_type(kind: str) -> cl.mem_object_type:
+    object_type: cl.mem_object_type = getattr(cl.mem_object_type, kind.removesuffix("_t").upper())
+    return object_type
 
 
-def formats(context: Any, kind: str) -> set[tuple[DType, int, bool]]:
+def formats(context: cl.Context, kind: str) -> set[tuple[DType, int, bool]]:
+    """Return the dtype, the channels and the normalization of each format that works."""
     listed = cl.get_supported_image_formats(context, cl.mem_flags.READ_WRITE, _object_type(kind))
     offered = {(format.channel_order, format.channel_data_type) for format in listed}
-    if "PoCL 3." in context.devices[0].platform.version:  # it lists this, and reads it wrongly
+    if quirks_of(context.devices[0]).misreads_single_half_images:
         offered.discard((_ORDERS[1], cl.channel_type.HALF_FLOAT))
     return {
         (dtype, channels, normalized)
@@ -51,7 +55,19 @@ def formats(context: Any, kind: str) -> set[tuple[DType, int, bool]]:
 def format_and_descriptor(spec: ImageSpec, buffer: int) -> tuple[bytes, bytes]:
     """Return a ``cl_image_format`` and a ``cl_image_desc``."""
     layers, lengths = (spec.shape[0], spec.shape[1:]) if "array" in spec.kind else (0, spec.shape)
-    extent = (*reversed(lengths), 0, 0)[:3]
-    fields = (_object_type(spec.kind), *extent, layers, spec.row_pitch, 0, 0, 0, buffer)
-    format = struct.pack("II", _ORDERS[spec.channels], _TYPES[spec.dtype, spec.normalized])
-    return format, struct.pack("I6NIIP", *fields)
+    width, height, depth = (*reversed(lengths), 0, 0)[:3]
+    slice_pitch = mip_levels = samples = 0
+    format = _CL_IMAGE_FORMAT.pack(_ORDERS[spec.channels], _TYPES[spec.dtype, spec.normalized])
+    descriptor = _CL_IMAGE_DESC.pack(
+        _object_type(spec.kind),
+        width,
+        height,
+        depth,
+        layers,
+        spec.row_pitch,
+        slice_pitch,
+        mip_levels,
+        samples,
+        buffer,
+    )
+    return format, descriptor

@@ -1,4 +1,4 @@
-"""PoCL's needs and faults."""
+"""Checks and remedies for PoCL's needs and faults. `Quirks` says where each one applies."""
 
 from __future__ import annotations
 
@@ -9,24 +9,30 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import pyopencl as cl
 
 from ..._core.errors import UnsupportedConfigError
 from ..._core.signature import KernelInfo
-from .api import SLOW, call, cl
+from .api import SLOW, call
+from .handles import Handle
+from .quirks import POCL_NAME, Quirks, quirks_of
 
-PLATFORM = "Portable Computing Language"
+PLATFORM = POCL_NAME
 
-# The one build of PoCL that pip installs, and where its device structure points to the CPU's name.
+# This is the one build of PoCL that pip installs.
 _WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
-_WHEEL_VERSION = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, "
+# Its device structure has the pointer to the CPU's name at this offset.
 _CPU_NAME_OFFSET = 640
-# The CPUs for which that build has a kernel library, by the feature that makes it choose each.
+# It has a kernel library for each of these CPUs, and chooses the first whose feature is present.
 _CPUS = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "avx": b"sandybridge", "sse2": b"x86-64"}
 
+_LET_GO_SECONDS = 0.02
+_LET_GO_PAUSE = 0.0002
 
-def is_pocl(device: Any) -> bool:
-    return bool(device.platform.name == PLATFORM)
+
+def is_pocl(device: cl.Device) -> bool:
+    return device.platform.name == PLATFORM
 
 
 def _explain_cache() -> str | None:
@@ -48,9 +54,9 @@ def _explain_cache() -> str | None:
     return None
 
 
-def check_cache(device: Any) -> None:
+def check_cache(quirks: Quirks) -> None:
     """After a failed build, raise if the cause lies with PoCL's cache folder."""
-    if is_pocl(device) and (advice := _explain_cache()):
+    if quirks.needs_cache_folder and (advice := _explain_cache()):
         raise UnsupportedConfigError(advice)
 
 
@@ -62,17 +68,17 @@ def explain_no_device() -> str:
     )
 
 
-def check_linker(device: Any) -> None:
+def check_linker(quirks: Quirks, device: cl.Device) -> None:
     """Without ``ld``, PoCL 3 aborts the process at the first launch, and PoCL 7 skips kernels."""
-    if is_pocl(device) and device.type & cl.device_type.CPU and not shutil.which("ld"):
+    if quirks.needs_linker and device.type & cl.device_type.CPU and not shutil.which("ld"):
         raise UnsupportedConfigError(
             "PoCL links every kernel with `ld`, which is not on PATH: install binutils and gcc"
         )
 
 
-def check_typedefs(device: Any, kernels: Sequence[KernelInfo]) -> None:
-    """PoCL 7 crashes on a sampler, and misreads an image, whose type has another name."""
-    if not is_pocl(device) or "PoCL 3." in device.platform.version:
+def check_typedefs(quirks: Quirks, kernels: Sequence[KernelInfo]) -> None:
+    """Refuse a typedef of an image or a sampler, if the driver would mishandle it."""
+    if not quirks.mishandles_opaque_typedefs:
         return
     for kernel in kernels:
         for declared in kernel.declarations:
@@ -83,25 +89,26 @@ def check_typedefs(device: Any, kernels: Sequence[KernelInfo]) -> None:
                 )
 
 
-def wait_until_let_go(queues: Sequence[Any]) -> None:
+def wait_until_let_go(queues: Sequence[Handle]) -> None:
     """Give PoCL's threads a moment to drop their references, which outlast ``clFinish``.
 
     The last release is then ours, and the context's reference count is final when it has closed.
-    A user's own events also hold a queue, hence the bound.
+    The wait is bounded, because a user's own events may hold a queue for any length of time.
     """
-    deadline = time.monotonic() + 0.02
+    deadline = time.monotonic() + _LET_GO_SECONDS
     count = ctypes.c_uint32()
     for queue in queues:
+        # The handle has one reference, and the pyopencl object that users were given has another.
         ours = 1 + (queue.exported is not None)
-        question = (queue.pointer, cl.command_queue_info.REFERENCE_COUNT, 4, ctypes.byref(count))
+        question = (queue.pointer, cl.command_queue_info.REFERENCE_COUNT, ctypes.sizeof(count))
         while time.monotonic() < deadline:
-            call(SLOW, "GetCommandQueueInfo", *question, None)
+            call(SLOW, "GetCommandQueueInfo", *question, ctypes.byref(count), None)
             if count.value <= ours:
                 break
-            time.sleep(0.0002)
+            time.sleep(_LET_GO_PAUSE)
 
 
-def name_unknown_cpu(device: Any) -> None:
+def name_unknown_cpu(device: cl.Device) -> None:
     """Make pip's PoCL work on a CPU that is newer than its compiler, such as AMD's Zen 5.
 
     LLVM 14 calls such a CPU "generic", and then refuses every build for that name. No option or
@@ -110,14 +117,15 @@ def name_unknown_cpu(device: Any) -> None:
     """
     if not (
         device.version.endswith("x86_64-unknown-linux-gnu-generic")
-        and device.platform.version.startswith(_WHEEL_VERSION)
+        and quirks_of(device).refuses_unknown_cpus
         and str(_WHEEL_LIBRARY.resolve()).encode() in Path("/proc/self/maps").read_bytes()
     ):
         return
     field = device.int_ptr + _CPU_NAME_OFFSET
     if ctypes.c_char_p.from_address(field).value == b"generic":
         features = Path("/proc/cpuinfo").read_text().split()
-        strdup = ctypes.CDLL(None).strdup  # the driver frees the name
+        # The driver frees the name in the end, so it must come from C's allocator.
+        strdup = ctypes.CDLL(None).strdup
         strdup.restype = ctypes.c_void_p
         name = next(name for feature, name in _CPUS.items() if feature in features)
         ctypes.c_void_p.from_address(field).value = strdup(name)

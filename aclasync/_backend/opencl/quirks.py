@@ -6,20 +6,55 @@ from dataclasses import dataclass
 
 import pyopencl
 
+POCL_NAME = "Portable Computing Language"
+# This is how the platform version begins in the one build of PoCL that pip installs.
+_POCL_WHEEL_VERSION = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, "
+
 
 @dataclass(frozen=True, slots=True)
 class Quirks:
     """The faults and needs of one platform. The defaults are those of a driver that has none."""
 
     crashes_with_two_threads: bool = False
+    """The driver crashes if two threads are inside it at once."""
     keeps_queues_after_finish: bool = False
+    """The driver's threads hold references to a queue for a moment after ``clFinish`` returns."""
     exit_waits_for_kernels: bool = False
+    """The driver's exit handler waits for every kernel, so an endless one hangs the process."""
+    needs_kernel_parameter: bool = False
+    """The assembler fails on the argument info of a kernel that has no parameters."""
+    renames_kernels: bool = False
+    """The compiler puts ``_cl_`` before the name of a kernel that is named like a built-in."""
+    needs_linker: bool = False
+    """The driver links a CPU's kernels with ``ld``, and without it aborts or skips them."""
+    needs_cache_folder: bool = False
+    """Every build fails, with no reason given, if PoCL's cache folder cannot be written."""
+    mishandles_opaque_typedefs: bool = False
+    """The driver crashes on a sampler, and misreads an image, whose type has another name."""
+    misreads_single_half_images: bool = False
+    """The driver lists the image format with one ``float16`` channel, but reads it wrongly."""
+    refuses_unknown_cpus: bool = False
+    """The compiler calls a CPU that is newer than itself "generic", and builds nothing for it."""
 
 
 def quirks_of(device: pyopencl.Device) -> Quirks:
-    name = device.platform.name
-    if name == "Portable Computing Language":
-        return Quirks(keeps_queues_after_finish=True)
+    """Return the quirks of the platform that ``device`` belongs to."""
+    platform = device.platform
+    name = platform.name
+    if name == POCL_NAME:
+        version = platform.version
+        is_version_3 = "PoCL 3." in version
+        return Quirks(
+            keeps_queues_after_finish=True,
+            renames_kernels=True,
+            needs_linker=True,
+            needs_cache_folder=True,
+            mishandles_opaque_typedefs=not is_version_3,
+            misreads_single_half_images=is_version_3,
+            refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),
+        )
+    if "NVIDIA" in name:
+        return Quirks(needs_kernel_parameter=True)
     if name == "Oclgrind":
         return Quirks(crashes_with_two_threads=True)
     if "Intel" in name:
