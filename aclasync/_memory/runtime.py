@@ -61,6 +61,7 @@ class Runtime:
         self.max_pending = settings.max_pending
         self.thread: int | None = get_ident()  # None once calls are refused for any reason
         self.closed = False
+        self.death: BaseException | None = None  # what ended a context that had no block
         self.root = ScopeState("the context", None, Account(None), 0)
         self.dispatcher = Dispatcher(loop, None, self.root)
         self.dispatcher.trace = settings.trace
@@ -109,6 +110,8 @@ class Runtime:
         """Refuse a call unless the context is open and sound, and this is its thread."""
         if self.thread != get_ident():
             self.check_thread()
+            if self.death is not None:
+                raise ClosedError(f"the context is closed, by {self.death!r}") from self.death
             if self.closed:
                 raise ClosedError("the context is closed: use it inside its `async with` block")
             assert self.dispatcher.loss is not None

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from threading import get_ident
 from types import MappingProxyType
-from typing import Any, TextIO, TypeVar
+from typing import Any, Self, TextIO, TypeVar
 
 from .._backend import opencl
 from .._backend.host import HostBackend
@@ -20,6 +20,7 @@ from .._core.errors import (
     AclError,
     ClosedError,
     InvalidArgumentError,
+    InvalidObjectStateError,
     InvalidTargetError,
     UnsupportedConfigError,
     UnsupportedTargetError,
@@ -33,6 +34,7 @@ from .._memory.pinned import THREADS
 from .._memory.runtime import Runtime, Settings
 from .._resources.resource import check_callback
 from .describe import describe
+from .keeper import Keeper
 from .scope import Scope
 
 E = TypeVar("E", bound=enum.Enum)
@@ -74,6 +76,7 @@ class Context(Scope):
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(None)
+        self._keeper: Keeper | None = None
         self._target = _member(Target, target, UnsupportedTargetError)
         self._mode = _member(ExecutionMode, mode, InvalidArgumentError)
         self._choice = device
@@ -162,6 +165,47 @@ class Context(Scope):
     def dump(self, file: TextIO | None = None) -> None:
         """Print `describe`, to see what is stuck."""
         print(self.describe(), file=file)
+
+    @atomic
+    async def open(self) -> Self:
+        """Open it with no block, until any task calls `aclose`: ``ctx = await Context().open()``.
+
+        If one of its tasks fails, the context closes, and each later call raises an
+        `InvalidObjectStateError` that says why.
+
+        Cancellation: nothing is left open. Make a new context to try again.
+        """
+        if self._entered or self._keeper is not None:
+            raise InvalidObjectStateError("this was entered before: make a new one each time")
+
+        def note_death(error: BaseException) -> None:
+            self._runtime.death = error
+
+        self._keeper = Keeper(self, note_death)
+        await self._keeper.wait_open()
+        return self
+
+    @atomic
+    async def aclose(self) -> None:
+        """Close what `open` opened, as the end of a block would. Closing twice is harmless.
+
+        It waits for the context's tasks, child scopes and commands, so leave your own child scopes
+        first. It raises, once, what the block would: a task's error, a leak or an unseen failure.
+        In one of the context's own tasks it only starts the closing, which waits for that task.
+
+        Cancellation: the context still closes, as a cancelled block does. The call waits for that,
+        unless child scopes were open. A later call waits too, and raises any error that is left.
+        """
+        if self._keeper is not None:
+            has_children = "_owner" in vars(self) and bool(self._owner.children)
+            await self._keeper.close(has_children=has_children)
+        elif self.closed:
+            await Loop().checkpoint()
+        else:
+            raise InvalidObjectStateError(
+                "aclose() is for a context from `await Context().open()`; one that is entered "
+                "with `async with` closes at the end of its block"
+            )
 
     @atomic
     async def set_cl_context(self, context: Any) -> None:
