@@ -189,6 +189,8 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
 # The calls that the table above cannot hold, and the test of each.
 TESTED_APART = {
     "Array.unmap": "test_every_async_call_is_a_checkpoint",
+    "Context.aclose": "test_open_and_aclose_are_checkpoints",
+    "Context.open": "test_open_and_aclose_are_checkpoints",
     "Context.set_cl_context": "test_opening_and_replacing_a_context_are_checkpoints",
     "Stream.__aenter__": "test_a_block_lets_other_tasks_run",
 }
@@ -243,6 +245,16 @@ def test_opening_and_replacing_a_context_are_checkpoints():
         async with Context() as ctx:
             with trio.testing.assert_checkpoints():
                 await ctx.set_cl_context(cl.Context([DEVICE]))
+
+    trio.run(main)
+
+
+def test_open_and_aclose_are_checkpoints():
+    async def main():
+        ctx = Context(aclasync.Target.CPU, mode="fast_start")
+        for call in (ctx.open, ctx.aclose, ctx.aclose):
+            with trio.testing.assert_checkpoints():
+                await call()
 
     trio.run(main)
 
@@ -316,9 +328,9 @@ def test_imports_point_one_way():
     ("library", "importers"),
     [
         ("pyopencl", {"_backend.opencl"}),
-        ("asyncio", {"_engine.loop"}),
-        ("anyio", {"_engine.loop"}),
-        ("trio", {"_engine.loop", "_core.errors"}),
+        ("asyncio", {"_engine.loop", "_engine.detached"}),
+        ("anyio", {"_engine.loop", "_engine.detached"}),
+        ("trio", {"_engine.loop", "_engine.detached", "_core.errors"}),
     ],
 )
 def test_a_library_is_known_only_to_its_own_layer(library, importers):

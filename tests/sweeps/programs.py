@@ -35,6 +35,15 @@ async def context(lab):
 
 
 @program(bare=True)
+async def context_with_no_block(lab):
+    ctx = await lab.context().open()
+    try:
+        ctx.fill(await ctx.upload(START[SMALL]), 1)
+    finally:
+        await ctx.aclose()
+
+
+@program(bare=True)
 async def lazy_traced_context(lab):
     async with lab.context(mode="fast_start", trace=os.devnull) as ctx:
         ctx.fill(await ctx.upload(START), 1)
