@@ -1,6 +1,6 @@
 """One `Context` for each worker of a ``distributed`` cluster. Needs ``aclasync[dask]``.
 
-The context lives in a task on the worker's own event loop. Dask runs its tasks on threads, and
+The context lives on the worker's own event loop. Dask runs its tasks on threads, and
 `run` carries their work over to that loop.
 """
 
@@ -14,9 +14,12 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import anyio
+import pyopencl
 from distributed import Status, Worker, WorkerPlugin, get_worker
 
 from . import (
@@ -28,13 +31,24 @@ from . import (
     UnsupportedTargetError,
     devices,
 )
+from ._core.choice import matching
 
 __all__ = ["ContextPlugin", "run", "shared"]
 
 T = TypeVar("T")
 
-# By worker id, since the workers of one process may be given one plugin object.
-_keepers: dict[str, _Keeper] = {}
+# The key is the worker's id, since the workers of one process may be given one plugin object.
+_contexts: dict[str, _WorkerContext] = {}
+
+
+class _Settings(NamedTuple):
+    """What a plugin tells each worker."""
+
+    prepare: Callable[[Context], Awaitable[object]] | None
+    device: str | None
+    needs_device: bool
+    make_context: Callable[..., Context]
+    token: str  # It is the same in every worker's copy of one plugin.
 
 
 class ContextPlugin(WorkerPlugin):
@@ -58,110 +72,128 @@ class ContextPlugin(WorkerPlugin):
         prepare: Callable[[Context], Awaitable[object]] | None = None,
         *,
         device: str | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         if prepare is not None and not callable(prepare):
             raise InvalidArgumentError(f"prepare must be an async function, not {prepare!r}")
         if device is not None and not isinstance(device, str):
             raise InvalidArgumentError(f"device must be part of a name, not {device!r}")
+        make_context: Callable[..., Context] = Context
+        make_context = partial(make_context, **options)
         # An unopened context checks the arguments here, rather than on every worker.
-        self._needs_device = Context(device=device, **options).target is Target.OPENCL
-        self._prepare = prepare
-        self._device = device
-        self._options = options
-        self._token = uuid.uuid4().hex
+        needs_device = make_context(device=device).target is Target.OPENCL
+        self._settings = _Settings(prepare, device, needs_device, make_context, uuid.uuid4().hex)
 
     async def setup(self, worker: Worker) -> None:
         """Open the worker's context. Dask calls this."""
-        if worker.id in _keepers:
+        if worker.id in _contexts:
             raise InvalidObjectStateError("this worker has a ContextPlugin under another name")
-        _keepers[worker.id] = keeper = _Keeper(self)
-        await keeper.wait_open()
+        _contexts[worker.id] = context = _WorkerContext(self._settings)
+        await context.open()
 
     async def teardown(self, worker: Worker) -> None:
         """Close it, cancelling the work in it if the worker is closing. Dask calls this."""
-        if worker.id in _keepers and _keepers[worker.id].plugin is self:
-            await _keepers.pop(worker.id).close(cancel=worker.status is Status.closing)
-
-    def _candidates(self) -> list[Any]:
-        """Return the devices to spread workers over. ``None`` leaves the choice to `Context`."""
-        if not self._needs_device or (self._device is None and os.environ.get("PYOPENCL_CTX")):
-            return [None]
-        available = devices()
-        if self._device is None:
-            kinds = [(device.platform, device.type) for device in available]
-            return [d for d in available if (d.platform, d.type) == kinds[0]] or [None]
-        part = self._device.lower()
-        if found := [d for d in available if part in f"{d.name}\n{d.platform.name}".lower()]:
-            return found
-        names = ", ".join(repr(device.name) for device in available) or "none"
-        raise UnsupportedTargetError(f"no device matches {self._device!r}; this worker has {names}")
+        if worker.id in _contexts and _contexts[worker.id].settings is self._settings:
+            await _contexts.pop(worker.id).close(cancel=worker.status is Status.closing)
 
 
-def run(fn: Callable[..., Awaitable[T]], /, *args: Any, reserve: int = 0, **kwargs: Any) -> T:
+def run(fn: Callable[..., Awaitable[T]], /, *args: object, reserve: int = 0, **kwargs: object) -> T:
     """In a Dask task, return ``await fn(scope, *args, **kwargs)`` from the worker's context.
 
     ``scope`` is a new child scope with ``reserve``, and ends with the call: return NumPy arrays,
     not tensors. ``fn`` runs on the worker's event loop, so it must not block.
     """
-    keeper = _find_keeper()
-    return keeper.from_thread(keeper.in_scope(lambda scope: fn(scope, *args, **kwargs), reserve))
+    context = _find_context()
+    return context.from_thread(context.in_scope(lambda scope: fn(scope, *args, **kwargs), reserve))
 
 
 def shared() -> Any:
     """In a Dask task, return what the plugin's ``prepare`` returned on this worker."""
-    keeper = _find_keeper()
-    return keeper.from_thread(keeper.wait_open())
+    # The result is typed Any, since only the caller knows what its own `prepare` returns.
+    context = _find_context()
+    return context.from_thread(context.wait_open())
 
 
-def _find_keeper() -> _Keeper:
+def _find_context() -> _WorkerContext:
     try:
         worker = get_worker()
     except ValueError:
         worker = None
-    if worker is None or worker.thread_id == threading.get_ident():  # the loop would deadlock
+    # On the worker's own thread, a call would block the loop that has to run it.
+    if worker is None or worker.thread_id == threading.get_ident():
         raise InvalidObjectStateError(
             "aclasync.dask.run and shared work only in a task of a distributed worker, and not "
             "in an async function: make the task a plain `def`, and pass on what shared() returns"
         )
-    if (keeper := _keepers.get(worker.id)) is None:
+    if (context := _contexts.get(worker.id)) is None:
         raise InvalidObjectStateError(
             "this worker has no context: call client.register_plugin(ContextPlugin()) first"
         )
-    return keeper
+    return context
 
 
-class _Keeper:
-    """The one task that enters and leaves a worker's context."""
+class _WorkerContext:
+    """A worker's context, with what ``prepare`` returned, or else the reason why there is none."""
 
-    def __init__(self, plugin: ContextPlugin) -> None:
-        self.plugin = plugin
+    _context: Context
+
+    def __init__(self, settings: _Settings) -> None:
+        self.settings = settings
         self._loop = asyncio.get_running_loop()
-        self._opened = asyncio.Event()
-        self._released = asyncio.Event()
-        self._cancel = False
-        self._task = asyncio.create_task(self._keep())
-        self._task.add_done_callback(lambda _: self._opened.set())
+        self._setup_ended = asyncio.Event()
+        self._is_prepared = False
+        self._shared: object = None
+        self._error: Exception | None = None  # Every later task is given it.
 
-    async def _keep(self) -> None:
-        plugin = self.plugin
-        candidates = await asyncio.to_thread(plugin._candidates)
-        with _lowest_free_number(plugin._token) as number:
+    async def open(self) -> None:
+        try:
+            await self._open_on_a_free_device()
+            await self._prepare()
+        except Exception as error:
+            self._error = error
+            raise
+        finally:
+            self._setup_ended.set()
+
+    async def _open_on_a_free_device(self) -> None:
+        candidates = await asyncio.to_thread(_candidates, self.settings)
+        with contextlib.ExitStack() as claim:
+            number = claim.enter_context(_lowest_free_number(self.settings.token))
             device = candidates[number % len(candidates)]
-            async with Context(device=device, **plugin._options) as self._context:
-                self._shared = await plugin._prepare(self._context) if plugin._prepare else None
-                self._opened.set()
-                await self._released.wait()
-                if self._cancel:
-                    self._context.cancel_scope.cancel()
+            self._context = await self.settings.make_context(device=device).open()
+            self._context.on_close(claim.pop_all().close)
+
+    async def _prepare(self) -> None:
+        context, prepare = self._context, self.settings.prepare
+        try:
+            with anyio.CancelScope() as preparing:
+                # If a task that it started fails, `prepare` might wait for that task for ever.
+                context.on_close(preparing.cancel)
+                self._shared = await prepare(context) if prepare else None
+                self._is_prepared = True
+        except BaseException as error:
+            context.cancel_scope.cancel()
+            try:
+                await context.aclose()
+            except Exception as further:
+                error.add_note(f"The teardown also met {further!r}")
+            raise
+        await self._check_open()
 
     async def wait_open(self) -> object:
         """Return what ``prepare`` returned, or raise what ended the context."""
-        await self._opened.wait()
-        if self._task.done():
-            self._task.result()
-            raise InvalidObjectStateError("this worker's context has closed")
+        await self._setup_ended.wait()
+        if self._error is not None:
+            raise self._error
+        if not self._is_prepared:
+            raise InvalidObjectStateError("the setup of this worker's context was cancelled")
+        await self._check_open()
         return self._shared
+
+    async def _check_open(self) -> None:
+        if self._context.closed:
+            await self._close_and_raise()
+            raise InvalidObjectStateError("this worker's context has closed")
 
     async def in_scope(self, fn: Callable[[Scope], Awaitable[T]], reserve: int) -> T:
         await self.wait_open()
@@ -169,15 +201,41 @@ class _Keeper:
             return await fn(scope)
         raise InvalidObjectStateError("the function cancelled its scope, and so has no result")
 
-    def from_thread(self, call: Coroutine[Any, Any, T]) -> T:
+    def from_thread(self, call: Coroutine[object, None, T]) -> T:
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
     async def close(self, *, cancel: bool) -> None:
-        if self._task.done() and not hasattr(self, "_shared"):
-            return  # it never opened, and setup has raised the reason
-        self._cancel = cancel
-        self._released.set()
-        await self._task
+        await self._setup_ended.wait()
+        if not self._is_prepared:
+            return  # Nothing is open, and the setup has raised the reason.
+        if cancel:
+            self._context.cancel_scope.cancel()
+        await self._close_and_raise()
+
+    async def _close_and_raise(self) -> None:
+        """Close the context, and raise its error each time, which `Context.aclose` does once."""
+        try:
+            await self._context.aclose()
+        except Exception as error:
+            self._error = error
+        if self._error is not None:
+            raise self._error
+
+
+def _candidates(settings: _Settings) -> Sequence[pyopencl.Device | None]:
+    """Return the devices to spread workers over. ``None`` leaves the choice to `Context`."""
+    wish = settings.device
+    if not settings.needs_device or (wish is None and os.environ.get("PYOPENCL_CTX")):
+        return [None]
+    available = devices()
+    if wish is None:
+        kinds = [(device.platform, device.type) for device in available]
+        alike = [device for device in available if (device.platform, device.type) == kinds[0]]
+        return alike if alike else [None]
+    if found := matching(wish, [(device.name, device.platform.name) for device in available]):
+        return [available[position] for position in sorted(found)]
+    names = ", ".join(repr(device.name) for device in available) or "none"
+    raise UnsupportedTargetError(f"no device matches {wish!r}; this worker has {names}")
 
 
 @contextlib.contextmanager

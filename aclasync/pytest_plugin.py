@@ -3,26 +3,26 @@
 Pytest loads this wherever aclasync is installed, so nothing here touches a driver or a test
 until one of the fixtures, or ``--acl-device``, is used.
 
-The context lives in a task of its own. Async plugins differ in which tasks run a fixture's setup,
-its teardown and the test, and a scope that was open in one of those would cancel the plugin's own
-code when a background task fails.
+The context is opened with `Context.open`, and not in a block. Async plugins differ in which tasks
+run a fixture's setup, its teardown and the test, and a block in one of those would cancel the
+plugin's own code when a background task fails.
 """
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
+import pyopencl
 import pytest
-import sniffio
-import trio
 
 from . import Context, devices
+from ._core.choice import matching
+from ._engine.detached import DetachedTask
+from ._engine.loop import Loop
 
-_CHOSEN = pytest.StashKey[dict[str, Any]]()
+_CHOSEN = pytest.StashKey[dict[str, pyopencl.Device]]()
 
 _NEEDS_A_LOOP = (
     "acl_context needs an `async def` test that is marked @pytest.mark.anyio (anyio's plugin) or "
@@ -54,14 +54,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("acl_device", list(chosen.values()), indirect=True, ids=list(chosen))
 
 
-def _choose(wishes: list[str]) -> dict[str, Any]:
+def _choose(wishes: list[str]) -> dict[str, pyopencl.Device]:
     """Return each device that a wish matches once, by its test id."""
-    available = list(enumerate(devices()))
-    chosen: dict[str, Any] = {}
+    available = devices()
+    chosen: dict[str, pyopencl.Device] = {}
     for wish in wishes:
-        found = {f"device{n}": device for n, device in available if _matches(wish, n, device)}
+        found = {f"device{n}": available[n] for n in _positions(wish, available)}
         if not found:
-            names = ", ".join(f"{n}: {device.name}" for n, device in available)
+            names = ", ".join(f"{n}: {device.name}" for n, device in enumerate(available))
             raise pytest.UsageError(
                 f"--acl-device={wish} matches no device; this machine has "
                 f"{names or 'none, and `aclasync doctor` says what to do'}"
@@ -70,48 +70,50 @@ def _choose(wishes: list[str]) -> dict[str, Any]:
     return chosen
 
 
-def _matches(wish: str, index: int, device: Any) -> bool:
-    if wish.isdecimal():
-        return int(wish) == index
-    return wish == "all" or wish.lower() in f"{device.name}\n{device.platform.name}".lower()
+def _positions(wish: str, available: list[pyopencl.Device]) -> list[int]:
+    if wish == "all":
+        return list(range(len(available)))
+    names = [(device.name, device.platform.name) for device in available]
+    return sorted(matching(int(wish) if wish.isdecimal() else wish, names))
 
 
 @pytest.fixture
-def acl_device(request: pytest.FixtureRequest) -> Any:
+def acl_device(request: pytest.FixtureRequest) -> pyopencl.Device | None:
     """Each ``pyopencl.Device`` that ``--acl-device`` chose; else None, the default choice."""
     return getattr(request, "param", None)
 
 
 @pytest.fixture
-def acl_options() -> dict[str, Any]:
+def acl_options() -> dict[str, object]:
     """Further arguments for the ``Context`` of ``acl_context``. Override or parametrize it."""
     return {}
 
 
 @pytest.fixture
-async def acl_context(_acl_keeper: _Keeper) -> AsyncIterator[Context]:
+async def acl_context(_acl_test: _TiedTest) -> AsyncIterator[Context]:
     """An open ``aclasync.Context``. A leak, or a failure that nobody saw, fails the test."""
-    await _acl_keeper.open()
+    await _acl_test.open()
     try:
-        yield _acl_keeper.context
+        yield _acl_test.context
     finally:
-        await _acl_keeper.close()
+        await _acl_test.close()
 
 
 @pytest.fixture
-def _acl_keeper(
+def _acl_test(
     request: pytest.FixtureRequest,
     monkeypatch: pytest.MonkeyPatch,
-    acl_device: Any,
-    acl_options: dict[str, Any],
-) -> _Keeper:
+    acl_device: pyopencl.Device | None,
+    acl_options: dict[str, object],
+) -> _TiedTest:
     """The part of ``acl_context`` that must come before an async plugin wraps the test."""
     if not _has_loop(request):
         pytest.fail(_NEEDS_A_LOOP, pytrace=False)
-    keeper = _Keeper(Context(**{"device": acl_device} | acl_options))
+    make_context: Callable[..., Context] = Context  # It checks the options itself.
+    tied = _TiedTest(make_context(**{"device": acl_device} | acl_options))
     if inspect.iscoroutinefunction(test := request.node.obj):
-        monkeypatch.setattr(request.node, "obj", keeper.watch(test))
-    return keeper
+        monkeypatch.setattr(request.node, "obj", tied.watch(test))
+    return tied
 
 
 def _has_loop(request: pytest.FixtureRequest) -> bool:
@@ -126,45 +128,38 @@ def _has_loop(request: pytest.FixtureRequest) -> bool:
     )
 
 
-class _Keeper:
-    """Keeps a context open in a task, and ties the test's fate to it as a block would."""
+class _TiedTest:
+    """Ties a test's fate to its context, as if the test were the body of the context's block."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self._error: BaseException | None = None
         self._test_failed = False
+        self._is_closing = False
 
     async def open(self) -> None:
-        library: Any = trio
-        if sniffio.current_async_library() == "trio":
-            self._task: object = trio.lowlevel.spawn_system_task(self._keep)
-        else:
-            import anyio
-
-            library = anyio
-            self._task = asyncio.create_task(self._keep())
-        self._opened, self._released, self._closed = (library.Event() for _ in range(3))
-        self._test_scope = library.CancelScope()
-        await self._opened.wait()
-        self._raise_error()
+        self._test_scope = Loop().cancel_scope()
+        await self.context.open()
+        self.context.on_close(self._notice_close)
 
     async def close(self) -> None:
-        self._released.set()
-        await self._closed.wait()
+        self._is_closing = True
+        if self._test_failed:  # The test may never have told its tasks to stop.
+            self.context.cancel_scope.cancel()
+        await self.context.aclose()
         self._raise_error()
 
-    async def _keep(self) -> None:
+    def _notice_close(self) -> None:
+        # Only `aclose` tells whether there was an error, and a callback cannot await it.
+        if not self._is_closing:
+            DetachedTask(self._cancel_test_on_error, "acl_context")
+
+    async def _cancel_test_on_error(self) -> None:
         try:
-            async with self.context:
-                self._opened.set()
-                await self._released.wait()
-                if self._test_failed:  # it may never have told its tasks to stop
-                    self.context.cancel_scope.cancel()
+            await self.context.aclose()
         except BaseException as error:
             self._error = error
             self._test_scope.cancel()
-        self._opened.set()
-        self._closed.set()
 
     def watch(self, test: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
         """Wrap a test so that it ends, with the error, when one of the context's tasks fails."""

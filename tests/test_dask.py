@@ -150,6 +150,33 @@ def test_a_failed_setup_is_raised_to_the_client_and_to_tasks(client):
         on_each_worker(client, run, device_index)
 
 
+def test_a_failed_prepare_closes_the_context_and_is_raised(client, tmp_path):
+    async def prepare(context):
+        (await note_closing(tmp_path, context)).retain()
+        raise KeyError("in prepare")
+
+    with pytest.raises(KeyError, match="in prepare"):
+        client.register_plugin(ContextPlugin(prepare, target="cpu"))
+    assert len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(KeyError, match="in prepare"):
+        on_each_worker(client, shared)
+
+
+def test_a_task_that_fails_ends_a_prepare_that_waits(client):
+    async def crash():
+        raise KeyError("in the background")
+
+    async def prepare(context):
+        context.start_soon(crash)
+        await asyncio.Event().wait()
+
+    with pytest.RaisesGroup(KeyError):
+        client.register_plugin(ContextPlugin(prepare, target="cpu"))
+    for _ in range(2):
+        with pytest.RaisesGroup(KeyError):
+            on_each_worker(client, shared)
+
+
 def test_calls_that_could_only_hang_or_lose_their_result_are_refused(client):
     async def nested(scope):
         return shared()

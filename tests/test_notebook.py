@@ -35,7 +35,8 @@ def test_it_runs_and_its_context_outlives_a_cell_that_fails_or_is_interrupted(tm
     notebook = json.loads(NOTEBOOK.read_text())
     accidents = [
         "async with ctx.open_scope() as scope:\n    await scope.zeros(4, 'f4')\n    1 / 0",
-        "import signal\nasync with ctx.open_scope() as scope:\n    await scope.zeros(4, 'f4')\n"
+        "import asyncio, signal\n"
+        "async with ctx.open_scope() as scope:\n    await scope.zeros(4, 'f4')\n"
         "    signal.raise_signal(signal.SIGINT)\n    await asyncio.Event().wait()",
         "(await x.read()).tolist(), ctx.refcount",
     ]

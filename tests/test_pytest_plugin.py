@@ -58,6 +58,19 @@ async def test_task_that_raises_fails(acl_context):
     await anyio.sleep_forever()
 
 
+async def test_going_on_after_the_context_was_cancelled_fails(acl_context):
+    acl_context.cancel_scope.cancel()
+    await acl_context.aclose()
+    await anyio.wait_all_tasks_blocked()
+    raise AssertionError("a clean close does not cut it short")
+
+
+async def test_expected_leak_passes(acl_context):
+    (await acl_context.empty(4, np.int32)).retain()
+    with pytest.raises(Exception, match="retain"):
+        await acl_context.aclose()
+
+
 async def test_assertion_beside_an_endless_task_fails(acl_context):
     acl_context.start_soon(anyio.sleep_forever)
     assert acl_context.refcount == -1
