@@ -19,15 +19,22 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
+import pyopencl
 import trio
 
 from . import Context, UnsupportedTargetError, __version__, devices
 
-# OpenCL's device type bits. A simulator sets them all, and is listed as a CPU.
-_TYPES = {2: "CPU", 4: "GPU", 8: "accelerator"}
+# A simulator sets every bit of the device type, and is listed as a CPU since that comes first.
+_TYPES = {
+    pyopencl.device_type.CPU: "CPU",
+    pyopencl.device_type.GPU: "GPU",
+    pyopencl.device_type.ACCELERATOR: "accelerator",
+}
+_MIB = 1 << 20
+_OUTPUT_LINES = 10  # A failure shows this much of the end of the child's output.
 
 _SOURCE = """
 __kernel void check(__global const uint *x, __global uint *y)
@@ -87,7 +94,25 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"needs a positive number of seconds, not {text!r}")
 
 
-def _describe_devices() -> list[dict[str, Any]]:
+class _DeviceRow(TypedDict):
+    """One device, as ``aclasync devices --json`` prints it."""
+
+    index: int
+    name: str
+    type: str
+    platform: str
+    version: str
+    driver_version: str
+    compute_units: int
+    memory: int
+    max_allocation: int
+    local_memory: int
+    float64: bool
+    images: bool
+    extensions: list[str]
+
+
+def _describe_devices() -> list[_DeviceRow]:
     return [
         {
             "index": index,
@@ -108,11 +133,11 @@ def _describe_devices() -> list[dict[str, Any]]:
     ]
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
+def _table(rows: list[_DeviceRow]) -> str:
     lines = [["#", "name", "type", "units", "memory", "platform", "driver"]]
     for row in rows:
         cells = [row["index"], row["name"], row["type"], row["compute_units"]]
-        cells += [f"{row['memory'] >> 20} MiB", row["platform"], row["driver_version"]]
+        cells += [f"{row['memory'] // _MIB} MiB", row["platform"], row["driver_version"]]
         lines.append([str(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
@@ -121,11 +146,21 @@ def _table(rows: list[dict[str, Any]]) -> str:
 # The doctor's own process
 
 
+class _Notes(TypedDict, total=False):
+    """What a child process had noted by the time that it ended."""
+
+    step: str
+    devices: list[_DeviceRow]
+    refusal: str
+    error: str
+    wrong: str | None
+
+
 class _Run(NamedTuple):
     """How a child process ended."""
 
-    status: int | None  # None if it ran out of time
-    notes: dict[str, Any]
+    status: int | None  # It is None if the process ran out of time.
+    notes: _Notes
     output: str
 
 
@@ -158,7 +193,7 @@ def _run_child(job: str, timeout: float) -> _Run:
         notes, log = Path(folder, "notes"), Path(folder, "log")
         notes.touch()
         code = "import sys, aclasync.cli; aclasync.cli._child(*sys.argv[1:])"
-        # A file, since a pipe would stay open for as long as a linker that the child started.
+        # The output goes to a file, since a linker that the child started would keep a pipe open.
         with log.open("wb") as output:
             try:
                 status = subprocess.run(
@@ -172,8 +207,10 @@ def _run_child(job: str, timeout: float) -> _Run:
                 ).returncode
             except subprocess.TimeoutExpired:
                 status = None
-        noted = dict(map(json.loads, notes.read_text().splitlines()))
-        return _Run(status, {"step": "starting Python"} | noted, log.read_text(errors="replace"))
+        noted: _Notes = {"step": "starting Python"}
+        for line in notes.read_text().splitlines():
+            noted.update(json.loads(line))
+        return _Run(status, noted, log.read_text(errors="replace"))
 
 
 def _judge_ending(run: _Run, timeout: float, fix: str) -> _Problem | None:
@@ -227,7 +264,7 @@ def _report(title: str, problem: _Problem | None, run: _Run) -> None:
     lines = [f"{'ok' if problem is None else 'FAILED':8}{title}"]
     if problem is not None:
         lines += [*f"problem: {problem.what}".splitlines(), f"fix: {problem.fix}"]
-        lines += [f"| {line}" for line in run.output.strip().splitlines()[-10:]]
+        lines += [f"| {line}" for line in run.output.strip().splitlines()[-_OUTPUT_LINES:]]
     print(*lines, sep="\n" + " " * 8, flush=True)
 
 
@@ -239,7 +276,7 @@ def _child(job: str, path: str) -> None:
 
     def note(key: str, value: object) -> None:
         with open(path, "a") as file:
-            print(json.dumps([key, value]), file=file)
+            print(json.dumps({key: value}), file=file)
 
     try:
         note("step", "loading the drivers")
@@ -264,8 +301,9 @@ async def _note_refusal(note: Callable[[str, object], None]) -> None:
         note("refusal", str(error))
 
 
-async def _check(device: Any, note: Callable[[str, object], None]) -> None:
-    salt = secrets.randbits(31)  # so that no cache can stand in for the compiler and the linker
+async def _check(device: pyopencl.Device | None, note: Callable[[str, object], None]) -> None:
+    # The source differs each time, so that no cache can stand in for the compiler and the linker.
+    salt = secrets.randbits(31)
     values = np.arange(256, dtype=np.uint32)
     note("step", "opening a context")
     async with Context(device=device) as ctx:

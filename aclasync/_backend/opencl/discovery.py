@@ -6,35 +6,46 @@ import numbers
 import os
 import re
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import pyopencl as cl
+
+from ..._core.choice import matching
 from ..._core.errors import InvalidArgumentError, UnsupportedConfigError, UnsupportedTargetError
 from ..._core.types import Shape
 from ..protocol import DeviceInfo
 from . import pocl
-from .api import cl, load_drivers, query
+from .api import load_drivers, query
+
+T = TypeVar("T")
 
 _INSTALL_DRIVER = (
     "Install your GPU's driver, or one that runs on the CPU with pip install 'aclasync[pocl]'; "
     "`aclasync doctor` checks the result"
 )
 
+_CL_CONTEXT_INTEROP_USER_SYNC = 0x1085  # pyopencl has no name for it.
+_BITS_PER_BYTE = 8
+
 # pyopencl's device types are plain integers. DEFAULT is left out, since it is 1, which nearly
 # always means the second device.
 _TYPES = {
     getattr(cl.device_type, name): name for name in ("CPU", "GPU", "ACCELERATOR", "CUSTOM", "ALL")
 }
-_PROPERTIES = {"platform": 0x1084, "interop_user_sync": 0x1085}
+_PROPERTIES = {
+    "platform": cl.context_properties.PLATFORM,
+    "interop_user_sync": _CL_CONTEXT_INTEROP_USER_SYNC,
+}
 
 
-def devices() -> list[Any]:
+def devices() -> list[cl.Device]:
     """Return this machine's ``pyopencl.Device`` objects, each once, the default choice first.
 
     The list is empty where there is no driver. The first call loads the drivers, and so blocks.
     """
     load_drivers()
-    found: dict[tuple[str, ...], list[Any]] = {}
+    found: dict[tuple[str, ...], list[cl.Device]] = {}
     for platform in _or_nothing(cl.get_platforms):
         members = [device for device in _or_nothing(platform.get_devices) if device.available]
         for device in members:
@@ -43,24 +54,25 @@ def devices() -> list[Any]:
     return sorted((device for members in found.values() for device in members), key=_rank)
 
 
-def _or_nothing(getter: Any) -> list[Any]:
+def _or_nothing(getter: Callable[[], Sequence[T]]) -> list[T]:
     try:
         return list(getter())
-    except cl.Error:  # OpenCL reports an empty list as an error
+    except cl.Error:  # OpenCL reports an empty list as an error.
         return []
 
 
-def _rank(device: Any) -> tuple[int, ...]:
+def _rank(device: cl.Device) -> tuple[int, ...]:
+    """Sort separate GPUs first, then integrated GPUs, CPUs, simulators and the rest."""
     kinds = cl.device_type
     if device.type & kinds.CPU:
-        return (2, bool(device.type & kinds.GPU))  # a simulator claims to be everything
+        return (2, bool(device.type & kinds.GPU))  # A simulator claims to be of every type.
     if not device.type & kinds.GPU:
         return (3,)
     power = device.max_compute_units * device.max_clock_frequency
     return (bool(device.host_unified_memory), -power)
 
 
-def choose(choice: Any) -> list[Any]:
+def choose(choice: object) -> list[cl.Device]:
     """Return the devices for `Context`'s ``device``."""
     available = devices()
     if not available:
@@ -83,13 +95,12 @@ def choose(choice: Any) -> list[Any]:
         raise _no_match(f"PYOPENCL_CTX={wish!r} ({error})", available) from None
 
 
-def _match(choice: Any, available: list[Any]) -> list[Any]:
+def _match(choice: object, available: list[cl.Device]) -> list[cl.Device]:
     if isinstance(choice, cl.Device):
         return [choice]
     if isinstance(choice, str) and not re.fullmatch("[0-9]", choice):
-        part = choice.lower()
-        found = [d for d in available if part in d.name.lower()]
-        found = (found or [d for d in available if part in d.platform.name.lower()])[:1]
+        positions = matching(choice, [(d.name, d.platform.name) for d in available])
+        found = [available[position] for position in positions[:1]]
     elif isinstance(choice, int) and choice in _TYPES:
         found = [d for d in available if d.type & choice]
         found = [d for d in found if d.platform == found[0].platform]
@@ -111,7 +122,7 @@ def _match(choice: Any, available: list[Any]) -> list[Any]:
     return found
 
 
-def _no_match(what: str, available: list[Any]) -> UnsupportedTargetError:
+def _no_match(what: str, available: list[cl.Device]) -> UnsupportedTargetError:
     names = ", ".join(repr(device.name) for device in available)
     message = f"no device matches {what}; this machine has {names}"
     return UnsupportedTargetError(". ".join(filter(None, [message, _explain_idle_pocl()])))
@@ -125,12 +136,14 @@ def _explain_idle_pocl() -> str | None:
     return None
 
 
-def narrow(device: Any, units: int) -> Any:
+def narrow(device: cl.Device, units: int) -> cl.Device:
     """Return a part of ``device`` with ``units`` compute units, or itself if it has no more."""
     if units >= device.max_compute_units:
         return device
+    # pyopencl's stubs allow only the properties' names in this list, and not their values.
+    partition: list[Any] = [cl.device_partition_property.EQUALLY, units]
     try:
-        return device.create_sub_devices([cl.device_partition_property.EQUALLY, units])[0]
+        return device.create_sub_devices(partition)[0]
     except cl.Error:
         raise UnsupportedConfigError(
             f"{device.name} cannot be divided, so max_compute_units must be at least its "
@@ -138,15 +151,15 @@ def narrow(device: Any, units: int) -> Any:
         ) from None
 
 
-def read_properties(properties: Any) -> dict[int, Any]:
+def read_properties(properties: object) -> dict[int, int | cl.Platform]:
     """Check `Context`'s ``properties``, and return them by their number."""
     try:
-        pairs = dict(properties.items() if isinstance(properties, Mapping) else properties or ())
+        pairs = _as_dict(properties or ())
     except (TypeError, ValueError):
         raise InvalidArgumentError(
             f"properties must be a mapping or a list of pairs, not {properties!r}"
         ) from None
-    result = {}
+    result: dict[int, int | cl.Platform] = {}
     for key, value in pairs.items():
         number = _PROPERTIES.get(key.lower()) if isinstance(key, str) else key
         if not isinstance(number, int) or number <= 0:
@@ -154,14 +167,20 @@ def read_properties(properties: Any) -> dict[int, Any]:
                 f"{key!r} is neither a property's number nor one of {list(_PROPERTIES)}"
             )
         is_platform = number == cl.context_properties.PLATFORM
-        if not isinstance(value, cl.Platform if is_platform else int):
+        if not isinstance(value, (cl.Platform, int)) or isinstance(value, int) == is_platform:
             kind = "a pyopencl.Platform" if is_platform else "an integer or a bool"
             raise InvalidArgumentError(f"the property {key!r} takes {kind}, not {value!r}")
         result[number] = value
     return result
 
 
-def describe(device: Any) -> DeviceInfo:
+def _as_dict(pairs: object) -> dict[object, object]:
+    if not isinstance(pairs, Iterable):
+        raise TypeError
+    return dict(pairs.items() if isinstance(pairs, Mapping) else pairs)
+
+
+def describe(device: cl.Device) -> DeviceInfo:
     if device.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
         raise UnsupportedTargetError(f"{device.name} has {device.version}; aclasync needs 1.2")
     image_limits: dict[str, Shape] = {}
@@ -186,7 +205,7 @@ def describe(device: Any) -> DeviceInfo:
         memory=device.global_mem_size,
         max_allocation=device.max_mem_alloc_size,
         handle=device,
-        alignment=device.mem_base_addr_align // 8,
+        alignment=device.mem_base_addr_align // _BITS_PER_BYTE,
         doubles=bool(device.double_fp_config),
         out_of_order=bool(
             device.queue_properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
@@ -199,9 +218,10 @@ def describe(device: Any) -> DeviceInfo:
     )
 
 
-def _image_alignment(device: Any) -> tuple[int, int]:
+def _image_alignment(device: cl.Device) -> tuple[int, int]:
+    names = cl.device_info.IMAGE_PITCH_ALIGNMENT, cl.device_info.IMAGE_BASE_ADDRESS_ALIGNMENT
     pitch, start = (
         int.from_bytes(query("GetDeviceInfo", device.int_ptr, name), sys.byteorder) or 1
-        for name in (0x104A, 0x104B)  # CL_DEVICE_IMAGE_{PITCH,BASE_ADDRESS}_ALIGNMENT
+        for name in names
     )
     return pitch, start
