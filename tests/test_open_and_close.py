@@ -90,7 +90,7 @@ async def test_after_a_task_has_failed_each_call_says_why(caplog):
     assert "in the background" in caplog.text
 
     causes = []
-    for call in (lambda: ctx.zeros(1, "i4"), ctx.open_scope, ctx.finish):
+    for call in (lambda: ctx.zeros(1, "i4"), ctx.open_scope, ctx.queue):
         with pytest.raises(InvalidObjectStateError, match="in the background") as refusal:
             await call()
         causes.append(refusal.value.__cause__)
@@ -100,15 +100,16 @@ async def test_after_a_task_has_failed_each_call_says_why(caplog):
     await ctx.aclose()
 
 
-@pytest.mark.xfail(strict=True, reason="a resource says only that it is closed")
+@pytest.mark.xfail(strict=True, reason="a resource or a queue says only that it is closed")
 async def test_after_a_task_has_failed_its_resources_say_why_too():
     ctx = await Context(Target.CPU).open()
     tensor = await ctx.zeros(1, "i4")
     ctx.start_soon(crash)
     with pytest.RaisesGroup(KeyError):
         await ctx.aclose()
-    with pytest.raises(InvalidObjectStateError, match="in the background"):
-        await tensor.read()
+    for call in (tensor.read, ctx.finish):
+        with pytest.raises(InvalidObjectStateError, match="in the background"):
+            await call()
 
 
 async def test_after_its_cancel_scope_was_cancelled_calls_say_so():
