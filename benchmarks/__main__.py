@@ -1,4 +1,7 @@
-"""Measure aclasync and its peers side by side, and write the table and the plot."""
+"""Measure aclasync and its peers side by side, and write the table and the plot.
+
+The console also shows each goal, and the exit status is an error if one is missed.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,7 @@ async def measure(names: list[str]) -> tuple[cl.Device, list[Row]]:
         print(report.machine(device), report.HEADER, sep="\n\n")
         for name in names:
             async for row in GROUPS[name](rig):
-                print(report.line(row), flush=True)
+                print(report.line(row, with_goals=True), flush=True)
                 rows.append(row)
     return device, rows
 

@@ -7,9 +7,9 @@ import platform
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pyopencl as cl
 from matplotlib.figure import Figure
 
 from .harness import OURS, Goal, Row
@@ -17,7 +17,7 @@ from .harness import OURS, Goal, Row
 HEADER = "| what | median (quartiles) | result |\n| --- | --- | --- |"
 
 
-def machine(device: Any) -> str:
+def machine(device: cl.Device) -> str:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("pyopencl", "trio", "numpy"))
     return (
         f"{device.name.strip()} ({device.platform.name}, driver {device.driver_version}), "
@@ -29,22 +29,28 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _goal(goal: Goal) -> str:
+def _result(goal: Goal) -> str:
     is_ratio = "against" in goal.what or "times" in goal.what
-    text = f"{goal.what}: {goal.value:.2f}x" if is_ratio else f"{_number(goal.value)} {goal.what}"
+    return f"{goal.what}: {goal.value:.2f}x" if is_ratio else f"{_number(goal.value)} {goal.what}"
+
+
+def _result_with_goal(goal: Goal) -> str:
+    text = _result(goal)
     for word, bound in (("at least", goal.least), ("at most", goal.most)):
         if bound is not None:
             text += f" (goal {word} {_number(bound)}: {'met' if goal.met else '**missed**'})"
     return text
 
 
-def line(row: Row) -> str:
+def line(row: Row, *, with_goals: bool = False) -> str:
+    """Return a row of the table. The goals are for the console, and the manual leaves them out."""
+    results = map(_result_with_goal if with_goals else _result, row.goals)
     figures = []
     for name, samples in row.samples.items():
         low, middle, high = map(_number, np.percentile(samples, [25, 50, 75]))
         spread = f" ({low} to {high})" if len(samples) > 1 else ""
         figures.append(f"{name}: {middle} {row.unit}{spread}")
-    return f"| {row.name} | {'<br>'.join(figures)} | {'<br>'.join(map(_goal, row.goals))} |"
+    return f"| {row.name} | {'<br>'.join(figures)} | {'<br>'.join(results)} |"
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
