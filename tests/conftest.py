@@ -1,4 +1,7 @@
-"""Fixtures. Async tests run on trio and on asyncio, on the device that ``Context()`` chooses."""
+"""Fixtures. Async tests run on trio and on asyncio, on the device that ``Context()`` chooses.
+
+The tests in `core` run without a driver, so `helpers.device` is imported only where it is needed.
+"""
 
 import inspect
 import os
@@ -8,13 +11,9 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices, for sev
 import pytest
 
 import aclasync
-from aclasync import Context, Target
-from aclasync._backend.opencl.driver import ClDriver
+from aclasync import Context, Target, UnsupportedTargetError
 
-from .support import DEVICE, IS_CPU_DEVICE
-
-# "staged" makes a CPU device move data as a GPU does, through staging blocks and driver calls.
-DEVICE_FLAVOURS = ["device", "staged"] if IS_CPU_DEVICE else ["device"]
+from .helpers.contexts import checked, options_for
 
 
 def pytest_addoption(parser):
@@ -22,6 +21,10 @@ def pytest_addoption(parser):
 
 
 def pytest_report_header():
+    try:
+        from .helpers.device import DEVICE
+    except UnsupportedTargetError:
+        return f"aclasync {aclasync.__version__} with no OpenCL device"
     return f"aclasync {aclasync.__version__} on {DEVICE.name} ({DEVICE.platform.version})"
 
 
@@ -38,57 +41,52 @@ def pytest_pycollect_makeitem(collector, name, obj):
     return (yield)
 
 
+def pytest_generate_tests(metafunc):
+    """Run a test that takes options once for each flavour of context that the device allows."""
+    for fixture, others in (("device_options", []), ("any_options", ["cpu"])):
+        if fixture in metafunc.fixturenames:
+            from .helpers.device import DEVICE_FLAVOURS
+
+            metafunc.parametrize(fixture, [*DEVICE_FLAVOURS, *others], indirect=True)
+
+
 @pytest.fixture(params=["trio", "asyncio"])
 def anyio_backend(request):
     return request.param
 
 
-def _options(flavour, monkeypatch):
-    if flavour == "staged":
-        monkeypatch.setattr(ClDriver, "_shares_memory", lambda self, offset: False)
-    return {"target": Target.CPU} if flavour == "cpu" else {}
-
-
-@pytest.fixture(params=DEVICE_FLAVOURS)
+@pytest.fixture
 def device_options(request, monkeypatch):
     """Arguments for a ``Context`` on OpenCL, once for each way of moving data."""
-    return _options(request.param, monkeypatch)
+    return options_for(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[*DEVICE_FLAVOURS, "cpu"])
+@pytest.fixture
 def any_options(request, monkeypatch):
     """The same, and for ``Target.CPU`` too."""
-    return _options(request.param, monkeypatch)
-
-
-async def _checked(context):
-    async with context:
-        yield context
-    left = context.statistics()
-    assert (left.live_resources, left.pending_commands) == (0, 0)
-    assert (left.bytes_in_use, left.bytes_pooled, left.bytes_pinned) == (0, 0, 0)
+    return options_for(request.param, monkeypatch)
 
 
 @pytest.fixture
 async def ctx(anyio_backend):
     """An OpenCL context with default settings."""
-    async for context in _checked(Context()):
+    async for context in checked(Context()):
         yield context
 
 
 @pytest.fixture
 async def device_ctx(anyio_backend, device_options):
-    async for context in _checked(Context(**device_options)):
+    async for context in checked(Context(**device_options)):
         yield context
 
 
 @pytest.fixture
 async def any_ctx(anyio_backend, any_options):
-    async for context in _checked(Context(**any_options)):
+    async for context in checked(Context(**any_options)):
         yield context
 
 
 @pytest.fixture
 async def cpu_ctx(anyio_backend):
-    async for context in _checked(Context(Target.CPU)):
+    async for context in checked(Context(Target.CPU)):
         yield context

@@ -3,7 +3,6 @@
 import copy
 import pickle
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -12,11 +11,15 @@ from pyopencl import cltypes
 
 from aclasync import BuildError, InvalidArgumentError, Local
 
-from .kit import assert_holds, built, one_context, ramp, refused
-from .support import DEVICE, Gate
+from .helpers.checks import assert_holds, refused
+from .helpers.contexts import built, one_context
+from .helpers.data import ramp
+from .helpers.device import DEVICE
+from .helpers.host_tasks import Gate
+from .helpers.paths import KERNEL_FILES
 
 anyio_backend, root, scope = one_context()
-program = built(Path(__file__).with_name("kernels") / "arguments.cl")
+program = built(KERNEL_FILES / "arguments.cl")
 
 PARTICLE = np.dtype([("tag", "u1"), ("mass", "f4"), ("count", "i4")], align=True)
 INTEGERS = {"char": "i1", "uchar": "u1", "byte": "u1", "short": "i2", "macro": "i2"}

@@ -8,10 +8,10 @@ import pytest
 
 from aclasync import Context, InvalidObjectStateError, LeakError, Target
 
-from .scenes import Boom, affine, explode, held, ints, is_closing, nothing, settled, values
-from .support import Gate, until
-
-LARGE = 3 << 19
+from .helpers.data import LARGE, ints, values
+from .helpers.errors import Boom
+from .helpers.host_tasks import Gate, affine, explode, held, nothing
+from .helpers.waiting import is_closing, settled, until
 
 
 @pytest.fixture

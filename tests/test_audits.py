@@ -17,8 +17,13 @@ import trio.testing
 import aclasync
 from aclasync import BuildError, Context, InvalidObjectStateError, LeakError, Resource
 
-from .scenes import SOURCE, explode, ints, nothing, other_tasks, settled
-from .support import DEVICE, IS_OCLGRIND, IS_POCL, ROOT, run_python, until
+from .helpers.data import ints
+from .helpers.device import DEVICE, IS_OCLGRIND, IS_POCL
+from .helpers.host_tasks import explode, nothing
+from .helpers.paths import ROOT
+from .helpers.processes import run_python
+from .helpers.programs import SOURCE
+from .helpers.waiting import other_tasks, settled, until
 
 PUBLIC_CLASSES = [v for v in map(vars(aclasync).get, aclasync.__all__) if inspect.isclass(v)]
 

@@ -6,7 +6,10 @@ import pytest
 from aclasync import Context, DeviceError
 from aclasync._engine.trace import Trace
 
-from .scenes import Boom, explode, held, ints, nothing, other_tasks, settled, values
+from .helpers.data import ints, values
+from .helpers.errors import Boom
+from .helpers.host_tasks import explode, held, nothing
+from .helpers.waiting import other_tasks, settled
 from .sweeps.lab import leaves
 
 

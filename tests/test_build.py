@@ -11,8 +11,10 @@ from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl import compiler
 from aclasync._backend.opencl.quirks import quirks_of
 
-from .kit import answer_of, one_context, refused
-from .support import IS_OCLGRIND
+from .helpers.checks import refused
+from .helpers.contexts import one_context
+from .helpers.device import IS_OCLGRIND
+from .helpers.programs import answer_of
 
 anyio_backend, root, scope = one_context()
 

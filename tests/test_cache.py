@@ -7,8 +7,10 @@ import pytest
 from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl import compiler
 
-from .kit import answer_of, one_context
-from .support import ROOT, run_python
+from .helpers.contexts import one_context
+from .helpers.paths import ROOT
+from .helpers.processes import run_python
+from .helpers.programs import answer_of
 
 anyio_backend, root, scope = one_context()
 

@@ -12,23 +12,11 @@ import trio.testing
 from aclasync import Context, DeviceError
 from aclasync._backend.opencl.driver import ClDriver
 
-from .scenes import (
-    SOURCE,
-    Boom,
-    affine,
-    held,
-    ints,
-    is_closing,
-    notes,
-    nothing,
-    once,
-    other_tasks,
-    settled,
-    values,
-)
-from .support import Gate, until
-
-LARGE = 3 << 19  # elements: enough for a transfer to need threads, and two staging blocks
+from .helpers.data import LARGE, ints, values
+from .helpers.errors import Boom, notes
+from .helpers.host_tasks import Gate, affine, held, nothing
+from .helpers.programs import SOURCE
+from .helpers.waiting import is_closing, once, other_tasks, settled, until
 
 
 @contextlib.asynccontextmanager

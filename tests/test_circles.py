@@ -5,7 +5,9 @@ import pytest
 
 from aclasync import InvalidObjectStateError
 
-from .scenes import ints, nothing, other_tasks, settled, values
+from .helpers.data import ints, values
+from .helpers.host_tasks import nothing
+from .helpers.waiting import other_tasks, settled
 
 
 async def run_in_a_ring(tensors, hold, wait):

@@ -13,7 +13,9 @@ import pytest
 import aclasync
 from aclasync.cli import main
 
-from .support import IS_POCL, ROOT, run_python
+from .helpers.device import IS_POCL
+from .helpers.paths import ROOT
+from .helpers.processes import run_python
 
 needs_linker = pytest.mark.skipif(not IS_POCL, reason="only PoCL links kernels with ld")
 only_pocl = pytest.mark.skipif(

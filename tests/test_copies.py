@@ -6,8 +6,10 @@ import pytest
 
 from aclasync import InvalidArgumentError
 
-from .kit import MIB, TARGETS, assert_holds, noise, one_context, ramp, refused
-from .support import DEVICE
+from .helpers.checks import assert_holds, refused
+from .helpers.contexts import one_context
+from .helpers.data import MIB, noise, ramp
+from .helpers.device import DEVICE, TARGETS
 
 anyio_backend, root, scope = one_context(*TARGETS)
 

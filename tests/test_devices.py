@@ -5,17 +5,11 @@ import pytest
 
 from aclasync import Context, InvalidArgumentError
 
-from .kit import (
-    STEP,
-    assert_holds,
-    assert_same,
-    check_call_order,
-    needs_images,
-    noise,
-    refused,
-    trio_only,
-)
-from .support import DEVICE
+from .helpers.checks import assert_holds, assert_same, check_call_order, refused
+from .helpers.contexts import trio_only
+from .helpers.data import noise
+from .helpers.device import DEVICE, needs_images
+from .helpers.programs import STEP
 
 PAIR = DEVICE.platform.get_devices()[:2]
 

@@ -7,7 +7,7 @@ import warnings
 import pyopencl as cl
 import pytest
 
-from .support import ROOT
+from .helpers.paths import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)

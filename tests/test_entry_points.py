@@ -10,7 +10,9 @@ import pytest
 import aclasync
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, Local, Target
 
-from .kit import needs_images, refused, trio_only
+from .helpers.checks import refused
+from .helpers.contexts import trio_only
+from .helpers.device import needs_images
 
 pytestmark = needs_images
 anyio_backend = trio_only

@@ -15,8 +15,11 @@ from aclasync import (
     Target,
 )
 
-from .scenes import Boom, explode, held, ints, nothing, once, other_tasks, settled, values
-from .support import DEVICE, until
+from .helpers.data import ints, values
+from .helpers.device import DEVICE
+from .helpers.errors import Boom
+from .helpers.host_tasks import explode, held, nothing
+from .helpers.waiting import once, other_tasks, settled, until
 
 COMPLETE = cl.command_execution_status.COMPLETE
 

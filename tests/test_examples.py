@@ -11,7 +11,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from .support import IS_OCLGRIND, ROOT, run_python
+from .helpers.device import IS_OCLGRIND
+from .helpers.patches import force_staging
+from .helpers.paths import ROOT
+from .helpers.processes import run_python
 
 pytest.importorskip("skimage")
 pytest.importorskip("rich")
@@ -477,9 +480,7 @@ def test_every_frame_of_a_mixed_folder_gets_its_own_result(run, folder, tmp_path
 
 
 def test_the_demo_counts_the_bytes_that_were_staged(run, folder, monkeypatch):
-    monkeypatch.setattr(
-        "aclasync._backend.opencl.driver.ClDriver._shares_memory", lambda *args: False
-    )
+    force_staging(monkeypatch)
     Image.fromarray(PIECE).save(folder / "a.png")
     status, output = run("frames", folder)
     assert status == 0

@@ -10,21 +10,12 @@ import aclasync
 from aclasync import Context, DeviceError, InvalidObjectStateError
 from aclasync._memory.runtime import MAX_UNSEEN
 
-from .scenes import (
-    SOURCE,
-    Boom,
-    DriverStatus,
-    affine,
-    explode,
-    held,
-    ints,
-    notes,
-    nothing,
-    other_tasks,
-    settled,
-    values,
-)
-from .support import until
+from .helpers.data import ints, values
+from .helpers.errors import Boom, notes
+from .helpers.host_tasks import affine, explode, held, nothing
+from .helpers.patches import DriverStatus
+from .helpers.programs import SOURCE
+from .helpers.waiting import other_tasks, settled, until
 
 OUT_OF_RESOURCES = -5
 ILLEGAL_ACCESS = -9999  # NVIDIA's, after which nothing works

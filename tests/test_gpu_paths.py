@@ -11,9 +11,10 @@ from aclasync._backend import protocol as _backend
 from aclasync._memory import pool as _pool
 
 from .fake import SOURCE, fake_driver
-from .support import Gate, until
+from .helpers.data import MIB
+from .helpers.host_tasks import Gate
+from .helpers.waiting import until
 
-MIB = 1 << 20
 START = np.arange(256, dtype=np.uint32)
 
 

@@ -10,8 +10,11 @@ import pytest
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError
 from aclasync._memory.runtime import HOST_TASK_THREADS
 
-from .scenes import SOURCE, Boom, affine, ints, nothing, values
-from .support import Gate, until
+from .helpers.data import ints, values
+from .helpers.errors import Boom
+from .helpers.host_tasks import Gate, affine, nothing
+from .helpers.programs import SOURCE
+from .helpers.waiting import until
 
 
 async def test_it_gets_reads_then_writes_with_their_contents_on_a_worker(any_ctx):

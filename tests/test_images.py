@@ -1,7 +1,6 @@
 """Images: kinds, formats, kernel access, copies, regions, and images of tensors."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -9,24 +8,17 @@ import pytest
 
 from aclasync import Context, InvalidArgumentError, UnsupportedConfigError
 
-from .kit import (
-    DEVICES,
-    assert_holds,
-    assert_same,
-    built,
-    limit_devices,
-    needs_images,
-    noise,
-    one_context,
-    ramp,
-    random_key,
-    refused,
-)
-from .support import DEVICE, IS_POCL, Gate
+from .helpers.checks import assert_holds, assert_same, refused
+from .helpers.contexts import built, one_context
+from .helpers.data import noise, ramp, random_key
+from .helpers.device import DEVICE, DEVICE_FLAVOURS, IS_POCL, needs_images
+from .helpers.host_tasks import Gate
+from .helpers.patches import limit_devices
+from .helpers.paths import KERNEL_FILES
 
 pytestmark = needs_images
-anyio_backend, root, scope = one_context(*DEVICES)
-program = built(Path(__file__).with_name("kernels") / "images.cl")
+anyio_backend, root, scope = one_context(*DEVICE_FLAVOURS)
+program = built(KERNEL_FILES / "images.cl")
 
 KINDS = {
     "image1d_t": (7,),

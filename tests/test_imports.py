@@ -16,8 +16,11 @@ from aclasync import (
     UnsupportedConfigError,
 )
 
-from .kit import MIB, TARGETS, assert_holds, assert_same, one_context, ramp, refused
-from .support import DEVICE, IS_CPU_DEVICE
+from .helpers.checks import assert_holds, assert_same, refused
+from .helpers.contexts import one_context
+from .helpers.data import MIB, ramp
+from .helpers.device import DEVICE, IS_CPU_DEVICE, TARGETS
+from .helpers.patches import force_staging
 
 anyio_backend, root, scope = one_context(*TARGETS)
 
@@ -204,9 +207,7 @@ async def test_overlapping_imports_are_refused_until_the_first_closes(sharing):
 
 
 async def test_a_device_with_its_own_memory_cannot_import_an_array(monkeypatch):
-    monkeypatch.setattr(
-        "aclasync._backend.opencl.driver.ClDriver._shares_memory", lambda *args: False
-    )
+    force_staging(monkeypatch)
     async with Context() as ctx:
         tensor = await ctx.empty(4, np.float32, allocate=False)
         with refused(ctx, UnsupportedConfigError, r"upload\(\)"):

@@ -8,18 +8,11 @@ import pytest
 import aclasync
 from aclasync import Context, InvalidObjectStateError, UnsupportedConfigError
 
-from .kit import (
-    MIB,
-    assert_holds,
-    assert_same,
-    check_call_order,
-    needs_images,
-    noise,
-    ramp,
-    refused,
-    trio_only,
-)
-from .support import DEVICE, Gate
+from .helpers.checks import assert_holds, assert_same, check_call_order, refused
+from .helpers.contexts import trio_only
+from .helpers.data import MIB, noise, ramp
+from .helpers.device import DEVICE, needs_images
+from .helpers.host_tasks import Gate
 
 # pyopencl's own builds warn of any compiler output.
 pytestmark = pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")

@@ -11,8 +11,12 @@ import pytest
 import aclasync
 from aclasync import Context, Status, Target
 
-from .scenes import SOURCE, explode, held, here, ints, nothing, other_tasks
-from .support import DEVICE, Gate, until
+from .helpers.data import ints
+from .helpers.device import DEVICE
+from .helpers.errors import here
+from .helpers.host_tasks import Gate, explode, held, nothing
+from .helpers.programs import SOURCE
+from .helpers.waiting import other_tasks, until
 
 
 async def test_statistics_are_a_frozen_snapshot_and_outlast_the_context(any_options):

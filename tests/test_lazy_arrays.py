@@ -9,9 +9,11 @@ import pytest
 
 from aclasync import InvalidArgumentError
 
-from .kit import refused
-from .scenes import Boom, ints, once, other_tasks, values
-from .support import Gate
+from .helpers.checks import refused
+from .helpers.data import ints, values
+from .helpers.errors import Boom
+from .helpers.host_tasks import Gate
+from .helpers.waiting import once, other_tasks
 
 
 class Lazy:

@@ -7,20 +7,11 @@ import trio
 
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, LeakError
 
-from .scenes import (
-    SOURCE,
-    Boom,
-    explode,
-    held,
-    here,
-    ints,
-    is_closing,
-    nothing,
-    once,
-    other_tasks,
-    values,
-)
-from .support import Gate, until
+from .helpers.data import ints, values
+from .helpers.errors import Boom, here
+from .helpers.host_tasks import Gate, explode, held, nothing
+from .helpers.programs import SOURCE
+from .helpers.waiting import is_closing, once, other_tasks, until
 
 
 async def test_refcount_counts_commands_maps_and_retains(any_ctx):

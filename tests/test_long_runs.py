@@ -14,9 +14,9 @@ from aclasync._backend.opencl.handles import Handle
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
 
-from .support import Gate, until
-
-MIB = 1 << 20
+from .helpers.data import MIB
+from .helpers.host_tasks import Gate
+from .helpers.waiting import until
 
 
 async def test_a_transfer_waits_for_a_helper_whose_own_helper_finished_first(monkeypatch):

@@ -10,8 +10,10 @@ import pytest
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
 from aclasync._memory import pool as _pool
 
-from .scenes import Boom, held, ints, is_closing, once, other_tasks, settled
-from .support import until
+from .helpers.data import ints
+from .helpers.errors import Boom
+from .helpers.host_tasks import held
+from .helpers.waiting import is_closing, once, other_tasks, settled, until
 
 UNIT = 1024
 LIMIT = 64 * UNIT

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from .support import ROOT, run_python
+from .helpers.paths import ROOT
+from .helpers.processes import run_python
 
 NOTEBOOK = ROOT / "examples" / "notebook.ipynb"
 

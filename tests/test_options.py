@@ -18,8 +18,12 @@ from aclasync import (
     UnsupportedTargetError,
 )
 
-from .kit import MIB, answer_of, assert_holds, check_call_order, noise, refused, trio_only
-from .support import DEVICE, IS_OCLGRIND, until
+from .helpers.checks import assert_holds, check_call_order, refused
+from .helpers.contexts import trio_only
+from .helpers.data import MIB, noise
+from .helpers.device import DEVICE, IS_OCLGRIND
+from .helpers.programs import answer_of
+from .helpers.waiting import until
 
 anyio_backend = trio_only
 

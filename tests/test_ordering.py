@@ -7,8 +7,11 @@ import pytest
 import aclasync
 from aclasync import Context, InvalidObjectStateError
 
-from .scenes import SOURCE, Boom, affine, held, ints, nothing, other_tasks, settled, values
-from .support import Gate, until
+from .helpers.data import ints, values
+from .helpers.errors import Boom
+from .helpers.host_tasks import Gate, affine, held, nothing
+from .helpers.programs import SOURCE
+from .helpers.waiting import other_tasks, settled, until
 
 
 async def test_kernels_host_tasks_and_copies_on_many_queues_keep_call_order(device_ctx):

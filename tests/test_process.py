@@ -4,8 +4,9 @@ import textwrap
 
 import pytest
 
-from .scenes import SOURCE
-from .support import IS_CPU_DEVICE, IS_POCL, run_python
+from .helpers.device import IS_CPU_DEVICE, IS_POCL
+from .helpers.processes import run_python
+from .helpers.programs import SOURCE
 
 PRELUDE = '''
 import asyncio, os, signal, sys, threading, time, traceback, warnings

@@ -6,7 +6,7 @@ import pytest
 
 import aclasync
 
-from .support import ROOT
+from .helpers.paths import ROOT
 
 pytest_plugins = ["pytester"]
 

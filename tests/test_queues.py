@@ -8,10 +8,14 @@ import pytest
 
 from aclasync import Context, InvalidObjectStateError, Target, UnsupportedConfigError
 
-from .kit import DEVICES, STEP, built, check_call_order, limit_devices, one_context, refused
-from .support import DEVICE, Gate
+from .helpers.checks import check_call_order, refused
+from .helpers.contexts import built, one_context
+from .helpers.device import DEVICE, DEVICE_FLAVOURS
+from .helpers.host_tasks import Gate
+from .helpers.patches import limit_devices
+from .helpers.programs import STEP
 
-anyio_backend, root, scope = one_context(*DEVICES)
+anyio_backend, root, scope = one_context(*DEVICE_FLAVOURS)
 program = built(STEP)
 
 OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE

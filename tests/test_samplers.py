@@ -6,8 +6,10 @@ import pytest
 
 from aclasync import InvalidArgumentError, UnsupportedConfigError
 
-from .kit import built, needs_images, noise, one_context, refused
-from .support import DEVICE, IS_OCLGRIND, IS_POCL
+from .helpers.checks import refused
+from .helpers.contexts import built, one_context
+from .helpers.data import noise
+from .helpers.device import DEVICE, IS_OCLGRIND, IS_POCL, needs_images
 
 pytestmark = needs_images
 anyio_backend, root, scope = one_context()

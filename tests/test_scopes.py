@@ -13,21 +13,10 @@ from aclasync import (
     Target,
 )
 
-from .scenes import (
-    Boom,
-    affine,
-    explode,
-    held,
-    ints,
-    is_closing,
-    notes,
-    nothing,
-    once,
-    other_tasks,
-    settled,
-    values,
-)
-from .support import Gate, until
+from .helpers.data import ints, values
+from .helpers.errors import Boom, notes
+from .helpers.host_tasks import Gate, affine, explode, held, nothing
+from .helpers.waiting import is_closing, once, other_tasks, settled, until
 
 
 @pytest.fixture(params=["context", "child"])

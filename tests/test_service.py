@@ -15,7 +15,9 @@ from contextlib import asynccontextmanager
 import numpy as np
 import pytest
 
-from .support import ROOT, Gate, until
+from .helpers.host_tasks import Gate
+from .helpers.paths import ROOT
+from .helpers.waiting import until
 
 httpx = pytest.importorskip("httpx")
 uvicorn = pytest.importorskip("uvicorn")

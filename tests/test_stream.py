@@ -11,38 +11,20 @@ import pytest
 
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
 
-from .scenes import SOURCE, Boom, explode, ints, notes, once, other_tasks, settled, values
-from .support import Gate, until
+from .helpers.data import ints, values
+from .helpers.errors import Boom, notes
+from .helpers.host_tasks import Gate, explode
+from .helpers.programs import SOURCE
+from .helpers.streams import collect, echo, slowly
+from .helpers.waiting import once, other_tasks, settled, until
 
 ITEM = 16 * 1024  # bytes
-
-
-async def echo(scope, item):
-    return (await values(await ints(scope, item)))[0]
-
-
-async def collect(results):
-    """Return each item's result, or the type of its error."""
-    outcomes = []
-    while True:
-        try:
-            outcomes.append(await anext(results))
-        except StopAsyncIteration:
-            return outcomes
-        except Exception as error:
-            outcomes.append(type(error))
 
 
 def counting(taken, stop=None):
     for number in itertools.islice(itertools.count(), stop):
         taken.append(number)
         yield number
-
-
-async def slowly(items):
-    for item in items:
-        await anyio.lowlevel.checkpoint()
-        yield item
 
 
 async def test_results_come_in_input_order_though_items_end_in_reverse(any_ctx):

@@ -12,9 +12,10 @@ import pytest
 
 from aclasync import InvalidObjectStateError
 
-from .scenes import Boom, ints, notes, settled, values
-from .support import until
-from .test_stream import collect, echo, slowly
+from .helpers.data import ints, values
+from .helpers.errors import Boom, notes
+from .helpers.streams import collect, echo, slowly
+from .helpers.waiting import settled, until
 
 COUNT = 20
 

@@ -15,8 +15,11 @@ from aclasync import (
     UnsupportedConfigError,
 )
 
-from .kit import TARGETS, assert_holds, limit_devices, noise, one_context, refused
-from .support import DEVICE
+from .helpers.checks import assert_holds, refused
+from .helpers.contexts import one_context
+from .helpers.data import noise
+from .helpers.device import DEVICE, TARGETS
+from .helpers.patches import limit_devices
 
 anyio_backend, root, scope = one_context(*TARGETS)
 

@@ -10,7 +10,10 @@ import trio
 import aclasync
 from aclasync import Context, InvalidObjectStateError
 
-from .scenes import SOURCE, affine, held, ints, nothing, other_tasks, values
+from .helpers.data import ints, values
+from .helpers.host_tasks import affine, held, nothing
+from .helpers.programs import SOURCE
+from .helpers.waiting import other_tasks
 
 
 async def count_up(ctx, step):

@@ -12,7 +12,8 @@ import pytest
 from aclasync import Context, InvalidArgumentError, Target
 from aclasync._engine import trace as _trace
 
-from .support import Gate, until
+from .helpers.host_tasks import Gate
+from .helpers.waiting import until
 
 SOURCE = "__kernel void bump(__global int *x) { x[get_global_id(0)] += 1; }"
 ROUNDING = 0.002  # microseconds

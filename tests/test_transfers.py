@@ -9,8 +9,11 @@ from aclasync import Context, InvalidArgumentError
 from aclasync._memory.pinned import INLINE, PIECE
 from aclasync._memory.transfer import _SMALLEST_PIECE
 
-from .kit import TARGETS, assert_holds, assert_same, noise, one_context, ramp, refused
-from .support import until
+from .helpers.checks import assert_holds, assert_same, refused
+from .helpers.contexts import one_context
+from .helpers.data import noise, ramp
+from .helpers.device import TARGETS
+from .helpers.waiting import until
 
 anyio_backend, root, scope = one_context(*TARGETS)
 

@@ -11,17 +11,11 @@ from aclasync import (
     Region,
 )
 
-from .kit import (
-    TARGETS,
-    assert_holds,
-    assert_same,
-    noise,
-    one_context,
-    ramp,
-    random_key,
-    refused,
-)
-from .support import Gate
+from .helpers.checks import assert_holds, assert_same, refused
+from .helpers.contexts import one_context
+from .helpers.data import noise, ramp, random_key
+from .helpers.device import TARGETS
+from .helpers.host_tasks import Gate
 
 anyio_backend, root, scope = one_context(*TARGETS)
 

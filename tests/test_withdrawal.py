@@ -11,22 +11,12 @@ import pytest
 from aclasync import Context, InvalidObjectStateError, Target
 from aclasync._engine.lanes import SHARE
 
-from .scenes import (
-    SOURCE,
-    Boom,
-    DriverStatus,
-    affine,
-    explode,
-    held,
-    ints,
-    is_closing,
-    nothing,
-    once,
-    other_tasks,
-    settled,
-    values,
-)
-from .support import Gate, until
+from .helpers.data import ints, values
+from .helpers.errors import Boom
+from .helpers.host_tasks import Gate, affine, explode, held, nothing
+from .helpers.patches import DriverStatus
+from .helpers.programs import SOURCE
+from .helpers.waiting import is_closing, once, other_tasks, settled, until
 
 
 @contextlib.asynccontextmanager

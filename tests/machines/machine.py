@@ -20,7 +20,8 @@ from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
 
 from ..fake import SOURCE, fake_driver
-from ..support import DEVICE, IS_CPU_DEVICE, IS_POCL, until
+from ..helpers.device import DEVICE, IS_CPU_DEVICE, IS_POCL
+from ..helpers.waiting import until
 from .model import CLOSED, DOOMED, OPEN, READ, Memory, Op, Scope, Use
 from .world import PATIENCE, World
 

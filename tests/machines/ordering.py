@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from aclasync import InvalidObjectStateError
 
 from ..fake import KERNELS
-from ..support import Gate, until
+from ..helpers.host_tasks import Gate
+from ..helpers.waiting import until
 from .machine import OUT_OF_ORDER, WIDTH, Machine, forms, numbers, pick, picks, places, step
 from .model import OVERWRITE, READ, UPDATE, Op, Use
 from .world import has_ended, state_of

@@ -12,8 +12,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from aclasync._backend.opencl.driver import ClDriver
 
-from ..conftest import DEVICE_FLAVOURS
-from ..support import IS_POCL
+from ..helpers.device import DEVICE_FLAVOURS, IS_POCL
 from .lifetimes import Budget, Resources, Scopes
 from .ordering import Transfers
 

@@ -13,7 +13,7 @@ from aclasync._backend.opencl.api import QUICK, SLOW
 
 from ..fake import FAULTS
 from ..fake.control import Injection
-from ..support import IS_CPU_DEVICE, IS_POCL
+from ..helpers.device import IS_CPU_DEVICE, IS_POCL
 
 # These report on work that the driver already has, so they wait for it even when they fail.
 _WAITS = ("Finish", "WaitForEvents")

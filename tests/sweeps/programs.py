@@ -10,7 +10,7 @@ import pyopencl as cl
 import aclasync
 
 from ..fake import KERNELS
-from ..support import DEVICE
+from ..helpers.device import DEVICE
 from .lab import LIMIT, SIZE, SOURCE, START, assign
 
 PROGRAMS = {}

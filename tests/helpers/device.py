@@ -1,0 +1,17 @@
+"""Facts about the device under test. Importing this module needs an OpenCL driver."""
+
+import pyopencl as cl
+import pytest
+
+from aclasync._backend.opencl.discovery import choose
+
+DEVICE = choose(None)[0]
+IS_OCLGRIND = "Oclgrind" in DEVICE.platform.name
+IS_POCL = DEVICE.platform.name == "Portable Computing Language"
+IS_CPU_DEVICE = bool(DEVICE.type & cl.device_type.CPU) and not IS_OCLGRIND
+
+# "staged" makes a CPU device move data as a GPU does, through staging blocks and driver calls.
+DEVICE_FLAVOURS = ["device", "staged"] if IS_CPU_DEVICE else ["device"]
+TARGETS = [*DEVICE_FLAVOURS, "cpu"]
+
+needs_images = pytest.mark.skipif(not DEVICE.image_support, reason="the device has no images")

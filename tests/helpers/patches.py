@@ -1,0 +1,38 @@
+"""Patches that make the real driver behave as another one would."""
+
+import dataclasses
+
+from aclasync._backend.opencl import discovery
+from aclasync._backend.opencl.api import failure
+from aclasync._backend.opencl.driver import ClDriver
+
+
+def force_staging(monkeypatch):
+    """Have the contexts that open from now on move data as on a GPU, through staging blocks."""
+    monkeypatch.setattr(ClDriver, "_shares_memory", lambda self, offset: False)
+
+
+def limit_devices(monkeypatch, **limits):
+    """Have the contexts that open from now on see devices with other limits."""
+    describe = discovery.describe
+    monkeypatch.setattr(
+        discovery, "describe", lambda device: dataclasses.replace(describe(device), **limits)
+    )
+
+
+class DriverStatus:
+    """Stands between aclasync and the driver's status of commands."""
+
+    def __init__(self, monkeypatch):
+        self.code = 0
+        self.stalled = False
+        is_done = ClDriver.is_done
+
+        def read(driver, event):
+            if not is_done(driver, event) or self.stalled:
+                return False
+            if self.code:
+                raise failure("the command", self.code)
+            return True
+
+        monkeypatch.setattr(ClDriver, "is_done", read)
