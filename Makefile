@@ -36,14 +36,14 @@ stalls: $(VENV)/.demo
 
 soak: $(VENV)/.test
 	$(PYTEST) --soak --timeout=0 tests/machines \
-		tests/test_process.py::test_exit_straight_after_a_first_launch
+		tests/process/test_start_and_exit.py::test_exit_straight_after_a_first_launch
 
 mutants: $(VENV)/.test
 	$(BIN)/python -m tests.mutants $(ARGS)
 
 test-oldest: $(OLDEST)/.test
-	$(OLDEST)/bin/python -m pytest $(OPTIONS) \
-		$(patsubst %,--ignore=tests/test_%.py,dask examples notebook service)
+	$(OLDEST)/bin/python -m pytest $(OPTIONS) --ignore=tests/project/test_examples.py \
+		$(patsubst %,--ignore=tests/integrations/test_%.py,dask notebook service)
 
 # uv turns the lower bounds of the library's own dependencies into exact versions. Everything else
 # that the tests need is then as new as those versions allow.

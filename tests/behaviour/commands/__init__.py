@@ -1,0 +1,1 @@
+"""How commands are ordered, awaited, failed and withdrawn."""

@@ -1,0 +1,1 @@
+"""Tensors and images, and the ways that data gets into and out of them."""

@@ -1,0 +1,1 @@
+"""Building programs, and passing arguments to their kernels."""

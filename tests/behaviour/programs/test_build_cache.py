@@ -1,0 +1,116 @@
+"""The cache of compiled programs: quick, never stale, and harmless when it is broken."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from aclasync import BuildError, InvalidArgumentError
+from aclasync._backend.opencl import compiler
+
+from ...helpers.contexts import one_context
+from ...helpers.paths import ROOT
+from ...helpers.processes import run_python
+from ...helpers.programs import answer_of
+
+anyio_backend, root, scope = one_context()
+
+SOURCE = "__kernel void answer(__global int *out) { out[0] = 42; }"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACLASYNC_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A list that grows each time that the compiler is used."""
+    calls, compile = [], compiler._Scratch.compile
+    monkeypatch.setattr(compiler._Scratch, "compile", lambda self: calls.append(1) or compile(self))
+    return calls
+
+
+async def test_a_second_build_needs_no_compiler_and_keeps_the_signature(scope, compiles):
+    source = "typedef uchar byte; __kernel void put(__global byte *out, byte value) {*out = value;}"
+    first, second = await scope.build(source), await scope.build(source)
+    assert len(compiles) == 1
+    assert second.build_log == first.build_log
+    await first.aclose()
+    out = await scope.empty((), "u1")
+    with pytest.raises(InvalidArgumentError, match="256 is outside"):
+        scope.launch(second.put, out, 256, global_size=1)
+    scope.launch(second.put, out, 7.0, global_size=1)
+    assert await out.read() == 7
+
+
+async def test_whatever_changes_the_program_builds_it_again(scope, tmp_path, compiles):
+    main, outer, inner = (tmp_path / name for name in ("main.cl", "outer.h", "lib/inner.h"))
+    main.write_text("""#include "outer.h"
+        __kernel void answer(__global int *out) {
+            out[0] = INNER + GIVEN + 100 * (__OPENCL_C_VERSION__ == 110);
+        }""")
+    outer.write_text('#include "inner.h"')
+    inner.parent.mkdir()
+
+    async def answer(given, **settings):
+        defines = {"GIVEN": given}
+        return await answer_of(scope, main, defines=defines, include_dirs=inner.parent, **settings)
+
+    inner.write_text("#define INNER 1")
+    assert await answer(10) == 11
+    inner.write_text("#define INNER 2")
+    assert await answer(10) == 12
+    assert await answer(20) == 22
+    assert await answer(20, options="-cl-std=CL1.1") == 122
+    (tmp_path / "inner.h").write_text("#define INNER 1")  # which hides the other
+    assert await answer(10) == 11
+    assert len(compiles) == 4
+
+
+async def test_a_header_that_appears_mends_a_failed_build(scope, tmp_path):
+    source = '#include "late.h"'
+    with pytest.raises(BuildError, match=r"late\.h"):
+        await scope.build(source, include_dirs=[tmp_path])
+    (tmp_path / "late.h").write_text(SOURCE)
+    assert await answer_of(scope, source, include_dirs=[tmp_path]) == 42
+
+
+async def test_a_corrupt_entry_is_replaced(scope, cache, compiles):
+    await scope.build(SOURCE)
+    (entry,) = cache.iterdir()
+    sound = entry.read_bytes()
+    middle = len(sound) // 2
+    flipped = sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :]
+    for count, content in enumerate([b"", sound[:middle], flipped], 2):
+        entry.write_bytes(content)
+        assert await answer_of(scope, SOURCE) == 42
+        await scope.build(SOURCE)
+        assert len(compiles) == count
+
+
+async def test_a_cache_that_cannot_be_written_costs_only_time(scope, cache, compiles):
+    cache.write_text("a file where the folder should be, which stops the superuser too")
+    assert [await answer_of(scope, SOURCE) for _ in range(2)] == [42, 42]
+    assert len(compiles) == 2
+
+
+async def test_eight_processes_share_one_cache(scope, cache, compiles):
+    code = f"""
+        import trio
+        from aclasync import Context
+
+        async def main():
+            async with Context() as ctx:
+                program, out = await ctx.build({SOURCE!r}), await ctx.empty((), "i4")
+                ctx.launch(program.answer, out, global_size=1)
+                print(await out.read())
+
+        trio.run(main)
+    """
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda _: run_python(code, cwd=ROOT), range(8)))
+    assert [(r.returncode, r.stdout) for r in results] == [(0, "42\n")] * 8, results
+    assert len(list(cache.iterdir())) == 1
+    assert await answer_of(scope, SOURCE) == 42
+    assert not compiles

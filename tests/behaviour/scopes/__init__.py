@@ -1,0 +1,1 @@
+"""Scopes and streams: what they own, and how they end."""

@@ -1,0 +1,1 @@
+"""The pure logic of `aclasync._core`. These tests need no driver and no event loop."""

@@ -1,0 +1,1 @@
+"""aclasync together with other libraries and programs."""

@@ -1,0 +1,1 @@
+"""The project's own rules, its manual and examples, and the means by which it is tested."""

@@ -1,0 +1,346 @@
+"""Tests that fail when the package grows and a rule is not kept for the new part."""
+
+import ast
+import functools
+import gc
+import graphlib
+import inspect
+import threading
+
+import anyio
+import numpy as np
+import pyopencl as cl
+import pytest
+import trio
+import trio.testing
+
+import aclasync
+from aclasync import BuildError, Context, InvalidObjectStateError, LeakError, Resource
+
+from ..helpers.data import ints
+from ..helpers.device import DEVICE, IS_OCLGRIND, IS_POCL
+from ..helpers.host_tasks import explode, nothing
+from ..helpers.paths import ROOT
+from ..helpers.processes import run_python
+from ..helpers.programs import SOURCE
+from ..helpers.waiting import other_tasks, settled, until
+
+PUBLIC_CLASSES = [v for v in map(vars(aclasync).get, aclasync.__all__) if inspect.isclass(v)]
+
+
+# Every kind of resource is torn down
+
+
+async def make_region(scope):
+    return (await scope.zeros((4, 4), "f4")).region[1:3, 1:3]
+
+
+MAKERS = {
+    "Tensor": lambda scope: scope.zeros(4, "f4"),
+    "Region": make_region,
+    "Image": lambda scope: scope.image((4, 4), "f4", channels=4),
+    "Sampler": lambda scope: scope.sampler(),
+    "Program": lambda scope: scope.build(SOURCE),
+    "Queue": lambda scope: scope.queue(),
+}
+
+
+def subclasses(base):
+    return {base}.union(*map(subclasses, base.__subclasses__()))
+
+
+def test_every_resource_class_has_a_teardown_test():
+    ours = {
+        kind.__name__ for kind in subclasses(Resource) if kind.__module__.startswith("aclasync")
+    }
+    assert ours - {"Resource", "Array"} == set(MAKERS)  # those two are only bases
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+async def test_teardown(ctx, kind):
+    log = []
+
+    async def make(scope, name):
+        resource = await MAKERS[kind](scope)
+        resource.on_close(lambda: log.append(name))
+        assert (type(resource).__name__, resource.closed) == (kind, False)
+        return resource
+
+    with pytest.raises(LeakError):
+        async with ctx.open_scope() as scope:
+            await make(scope, "old")
+            leaked = (await make(scope, "leaked")).retain()
+            adopted = ctx.adopt(await make(scope, "adopted"))
+            await (await make(scope, "early")).aclose()
+            young = await make(scope, "young")
+            assert ctx.refcount == 4
+    assert (log, ctx.refcount) == (["early", "young", "old"], 2)
+    with pytest.raises(InvalidObjectStateError, match="closed"):
+        young.retain()
+    leaked.release()
+    await adopted.aclose()
+    assert (log[3:], ctx.refcount) == (["leaked", "adopted"], 0)
+
+
+@pytest.mark.skipif(not (IS_POCL or IS_OCLGRIND), reason="its reference count does not move")
+async def test_the_driver_gets_everything_back_with_no_garbage_collection(device_options):
+    gc.disable()
+    try:
+        async with Context(**device_options) as ctx:
+            cl_context = ctx.cl_context
+            kept = [await make(ctx) for make in MAKERS.values()]
+            program, tensor = await ctx.build(SOURCE), await ints(ctx, *range(256))
+            kept += [
+                ctx.launch(program.affine, view, 1, 1, global_size=1)
+                for view in (tensor, tensor[1:], tensor[128:])
+            ]
+            kept += [await tensor.read(), await ctx.empty_pinned(4, "f4")]
+            async with tensor.map() as mapped, ctx.open_scope() as scope:
+                kept += [mapped, await scope.zeros(4, "f4")]
+            async with tensor.borrow() as borrowed:
+                kept.append(borrowed)
+            with pytest.raises(BuildError) as build_error:
+                await ctx.build("this is not OpenCL C")
+            with pytest.raises(Exception, match="went wrong") as task_error:
+                await ctx.run_host(explode, writes=[tensor])
+            kept += [build_error, task_error]
+            assert cl_context.reference_count > 2
+        # Another thread may drop its last reference to a finished command a moment later.
+        await until(lambda: cl_context.reference_count == 1)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("mode", aclasync.ExecutionMode)
+async def test_no_thread_remains_after_a_context(any_options, mode):
+    def ours():
+        return [t for t in set(threading.enumerate()) - before if t.name.startswith("aclasync")]
+
+    before = set(threading.enumerate())
+    async with Context(**any_options, mode=mode) as ctx, ctx.open_scope() as scope:
+        tensor = await scope.upload(np.ones(1 << 20, np.int32))
+        await scope.run_host(nothing, reads=[tensor])
+        assert ours()
+    await until(lambda: not ours())
+
+
+async def test_no_thread_remains_after_a_wait_for_plain_events():
+    before, event = set(threading.enumerate()), cl.UserEvent(cl.Context([DEVICE]))
+    async with other_tasks() as tasks:
+        tasks.start_soon(aclasync.wait, event)
+        await settled()
+        assert any("aclasync" in thread.name for thread in set(threading.enumerate()) - before)
+        tasks.cancel_scope.cancel()
+    await until(lambda: not any("aclasync" in t.name for t in set(threading.enumerate()) - before))
+    event.set_status(cl.command_execution_status.COMPLETE)
+
+
+# Every async call is a checkpoint, even when it has nothing to wait for
+
+
+async def enter(manager):
+    async with manager:
+        pass
+
+
+async def calls_with_nothing_to_wait_for(ctx, tasks):
+    """Return a call of each public async function, by its qualified name."""
+
+    async def report(task_status):
+        task_status.started()
+
+    async def take_one(results):
+        await anext(results, None)
+
+    async def keep_open(task_status):
+        async with ctx.stream(report, []) as results:
+            task_status.started(results)
+            await anyio.sleep_forever()
+
+    tensor, empty, closed = [await ctx.empty(n, "i4") for n in (1, 0, 1)]
+    vacant = [await ctx.empty(0, "i4", allocate=False), await ctx.empty(1, "i4", allocate=False)]
+    event, results = ctx.fill(tensor, 0), await tasks.start(keep_open)
+    buffer = cl.Buffer(ctx.cl_context, cl.mem_flags.READ_WRITE, 4)
+    await ctx.build(SOURCE)
+    await closed.aclose()
+    await event
+    return {
+        "Scope.empty": lambda: ctx.empty(0, "i4"),
+        "Scope.zeros": lambda: ctx.zeros(0, "i4"),
+        "Scope.upload": lambda: ctx.upload(np.zeros(0, "i4")),
+        "Scope.empty_pinned": lambda: ctx.empty_pinned(0, "i4"),
+        "Scope.build": lambda: ctx.build(SOURCE),
+        "Scope.queue": ctx.queue,
+        "Scope.image": lambda: MAKERS["Image"](ctx),
+        "Scope.sampler": ctx.sampler,
+        "ScopeBlock.start": lambda: ctx.start(report),
+        "ScopeBlock.__aenter__": lambda: enter(ctx.open_scope(reserve=1)),
+        "Commands.finish": ctx.finish,
+        "Commands.set_cl_queue": lambda: ctx.set_cl_queue(cl.CommandQueue(ctx.cl_context)),
+        "Resource.aclose": closed.aclose,
+        "Array.read": empty.read,
+        "Array.write": lambda: empty.write(np.zeros(0, "i4")),
+        "Access.__aenter__": lambda: enter(tensor.map()),
+        "HostMap.__await__": lambda: empty.map("r"),
+        "Tensor.allocate": vacant[0].allocate,
+        "Tensor.import_memory": lambda: vacant[1].import_memory(buffer),
+        "Event.wait": event.wait,
+        "Event.__await__": lambda: event,
+        "Stream.__anext__": lambda: take_one(results),
+        "wait": aclasync.wait,
+    }, empty
+
+
+# The calls that the table above cannot hold, and the test of each.
+TESTED_APART = {
+    "Array.unmap": "test_every_async_call_is_a_checkpoint",
+    "Context.aclose": "test_open_and_aclose_are_checkpoints",
+    "Context.open": "test_open_and_aclose_are_checkpoints",
+    "Context.set_cl_context": "test_opening_and_replacing_a_context_are_checkpoints",
+    "Stream.__aenter__": "test_a_block_lets_other_tasks_run",
+}
+
+
+def public_async_calls(*more_classes):
+    found = {name for name in aclasync.__all__ if inspect.iscoroutinefunction(vars(aclasync)[name])}
+    for kind in (*PUBLIC_CLASSES, *more_classes):
+        for name, member in inspect.getmembers(kind, inspect.isfunction):
+            if name in ("__aenter__", "__anext__", "__await__") or (
+                inspect.iscoroutinefunction(member) and not name.startswith("_")
+            ):
+                found.add(member.__qualname__)
+    return found
+
+
+def test_every_async_call_is_a_checkpoint():
+    async def main():
+        async with Context() as ctx, other_tasks() as tasks:
+            calls, mapped = await calls_with_nothing_to_wait_for(ctx, tasks)
+            managers = type(mapped.map()), type(mapped.borrow())
+            assert public_async_calls(*managers) - {"Access.close"} == {*calls, *TESTED_APART}
+            assert all(test in globals() for test in TESTED_APART.values())
+            results = {}
+            for name, call in calls.items():
+                with trio.testing.assert_checkpoints():
+                    results[name] = await call()
+            with trio.testing.assert_checkpoints():
+                await mapped.unmap(results["HostMap.__await__"])
+            tasks.cancel_scope.cancel()
+
+    trio.run(main)
+
+
+async def test_every_async_call_raises_in_a_cancelled_scope_and_makes_nothing():
+    async with Context() as ctx, other_tasks() as tasks:
+        calls, _ = await calls_with_nothing_to_wait_for(ctx, tasks)
+        del calls["ScopeBlock.start"]  # on asyncio that is anyio's, which starts the task
+        count = ctx.refcount
+        for name, call in calls.items():
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                await call()
+            assert (name, scope.cancelled_caught, ctx.refcount) == (name, True, count)
+        tasks.cancel_scope.cancel()
+
+
+def test_opening_and_replacing_a_context_are_checkpoints():
+    async def main():
+        with trio.testing.assert_checkpoints():
+            await enter(Context(aclasync.Target.CPU, mode="fast_start"))
+        async with Context() as ctx:
+            with trio.testing.assert_checkpoints():
+                await ctx.set_cl_context(cl.Context([DEVICE]))
+
+    trio.run(main)
+
+
+def test_open_and_aclose_are_checkpoints():
+    async def main():
+        ctx = Context(aclasync.Target.CPU, mode="fast_start")
+        for call in (ctx.open, ctx.aclose, ctx.aclose):
+            with trio.testing.assert_checkpoints():
+                await call()
+
+    trio.run(main)
+
+
+@pytest.mark.parametrize("block", ["scope", "stream"])
+async def test_a_block_lets_other_tasks_run(cpu_ctx, block):
+    """As with a nursery, an empty block yields though it need not raise a cancellation."""
+    ran = []
+
+    async def other():
+        ran.append(True)
+
+    async with other_tasks() as tasks:
+        tasks.start_soon(other)
+        while not ran:
+            await enter(cpu_ctx.open_scope() if block == "scope" else cpu_ctx.stream(other, []))
+    assert ran == [True]
+
+
+# The package's face and its layers
+
+
+def test_all_lists_every_public_name():
+    public = {
+        name
+        for name, value in vars(aclasync).items()
+        if not name.startswith("_") and not inspect.ismodule(value)
+    }
+    assert aclasync.__all__ == sorted(public)
+    assert [name for name in public if not vars(aclasync)[name].__doc__] == []
+
+
+def test_importing_the_package_is_light():
+    result = run_python("""
+        import sys, threading
+        import aclasync
+        heavy = {"anyio", "asyncio", "dask", "distributed", "pyopencl.array", "pytest"}
+        print(sorted(heavy & set(sys.modules)), threading.active_count())
+    """)
+    assert (result.stdout, result.stderr) == ("[] 1\n", "")
+
+
+@functools.cache
+def imports_of_private_modules():
+    """Return the modules that each private module imports anywhere in its code."""
+    graph = {}
+    for path in (ROOT / "aclasync").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        if not parts[1].startswith("_") or parts[1].startswith("__"):
+            continue
+        graph[".".join(parts).removesuffix(".__init__")] = found = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = parts[: -node.level] if node.level else ()
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                found.update(".".join((*base, name)) for name in names)
+    return graph
+
+
+def test_imports_point_one_way():
+    graph = imports_of_private_modules()
+    assert "aclasync._core.errors" in graph["aclasync._backend.opencl.api"]
+    graphlib.TopologicalSorter(graph).prepare()  # which raises on a cycle
+    ours = {name for found in graph.values() for name in found if name.startswith("aclasync")}
+    assert ours <= set(graph)  # and so no private module imports a public one
+
+
+@pytest.mark.parametrize(
+    ("library", "importers"),
+    [
+        ("pyopencl", {"_backend.opencl"}),
+        ("asyncio", {"_engine.loop", "_engine.detached"}),
+        ("anyio", {"_engine.loop", "_engine.detached"}),
+        ("trio", {"_engine.loop", "_engine.detached", "_core.errors"}),
+    ],
+)
+def test_a_library_is_known_only_to_its_own_layer(library, importers):
+    assert importers == {
+        ".".join(module.split(".")[1:3])
+        for module, found in imports_of_private_modules().items()
+        if any(name.split(".")[0] == library for name in found)
+    }
