@@ -8,7 +8,7 @@ OLDEST := $(DRIVERS)/oldest
 OPTIONS := -n auto --maxprocesses 8 $(ARGS)
 PYTEST := $(BIN)/python -m pytest $(OPTIONS)
 
-.PHONY: demo test coverage lint docs bench stalls soak mutants clean
+.PHONY: demo test test-quick coverage lint docs bench stalls soak mutants clean
 .PHONY: test-pocl3 test-pocl7 test-intel test-oclgrind test-oldest
 
 demo: $(VENV)/.demo
@@ -16,6 +16,11 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.test
 	$(PYTEST)
+
+# The pure tests and the main behaviour tests, on trio alone and without the forced staging.
+test-quick: $(VENV)/.test
+	$(BIN)/python -m pytest -k "not asyncio and not staged" $(OPTIONS) tests/core \
+		$(addprefix tests/behaviour/,commands data scopes programs/test_kernel_arguments.py)
 
 coverage: $(VENV)/.test
 	$(PYTEST) --cov --cov-fail-under=95
