@@ -4,13 +4,14 @@ Everything public is here. Each private package imports only from those before i
 ``_backend``, ``_engine``, ``_memory``, ``_resources``, ``_commands`` and ``_scopes``.
 """
 
-from ._backend.opencl import devices
+from ._backend import devices
 from ._commands.event import Event, wait
 from ._commands.queue import Queue
 from ._core.errors import (
     AclError,
     BuildError,
     DeviceError,
+    DeviceLostError,
     InvalidArgumentError,
     InvalidObjectStateError,
     InvalidTargetError,
@@ -38,6 +39,7 @@ __all__ = [
     "BuildError",
     "Context",
     "DeviceError",
+    "DeviceLostError",
     "Event",
     "ExecutionMode",
     "Image",
@@ -64,3 +66,7 @@ __all__ = [
     "devices",
     "wait",
 ]
+
+# Tracebacks, reprs and pickles should name the place from which users import these.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -42,7 +42,7 @@ async def cases(ctx: Context) -> dict[str, Action]:
 
     async def released(resource: Awaitable[object]) -> None:
         await (await resource).aclose()  # type: ignore[attr-defined]
-        ctx._runtime.pool.give_way()  # now, rather than at a good moment
+        ctx._runtime.allocator.pool.give_way()  # now, rather than at a good moment
 
     async def cancelled_transfer(scope: Scope) -> None:
         with trio.move_on_after(0.001):

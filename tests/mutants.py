@@ -37,26 +37,19 @@ _BUGS = {
     "_core/hazards.py": [
         ("missing edge from the last writer", "found.append(self.writer)", "pass"),
         ("missing edge from readers", "self.readers.append(command)", "pass"),
-        ("a split forgets the uses", "self.record(command, lo, hi, writes)", "pass"),
+        (
+            "a split forgets the uses",
+            "for lo, hi, writes, command in parts",
+            "for lo, hi, writes, command in ()",
+        ),
         (
             "a sweep forgets the readers",
             "[reader for reader in self.readers if reader.state < DONE]",
             "[]",
         ),
-        ("disjoint views conflict", "if a < hi and lo < b and (writes or wrote)", "if True"),
+        ("disjoint views conflict", "if part[0] < hi and lo < part[1] and (", "if ("),
         ("devices share parts of a buffer", "self.coarse = coarse", "self.coarse = False"),
         ("a repair mends the bytes after it", "if hi < last[1]:", "if False:"),
-    ],
-    "_engine/dispatch.py": [
-        ("the fast path crosses queues", " or other.lane is not lane:", ":"),
-        (
-            "the fast path takes unordered queues",
-            "lane.backlog or lane.out_of_order",
-            "lane.backlog",
-        ),
-        ("no events within an unordered queue", "is not lane or lane.out_of_order", "is not lane"),
-        ("a full queue is never fed again", "if lane.backlog:", "if False:"),
-        ("only the last step can fail", "for event in command.earlier:", "for event in ():"),
     ],
     "_core/order.py": [
         ("wait_for is ignored", "if other.state < DONE]", "if False]"),
@@ -68,20 +61,28 @@ _BUGS = {
     ],
     "_core/withdrawal.py": [
         ("a needed command is withdrawn", "_is_needed(command, verdicts)\n", "False\n"),
-        ("earlier contents are lost", "not is_begun and _has_contents(storage, command)", "False"),
-        ("a need behind another writer is missed", "if storage.hazards.coarse:", "if False:"),
+        (
+            "earlier contents are lost",
+            "not is_begun and _has_contents(allocation, command)",
+            "False",
+        ),
+        ("a need behind another writer is missed", "if allocation.hazards.coarse:", "if False:"),
     ],
     "_core/failures.py": [
-        ("invalid bytes can be read", "if mode & READS and storage.invalid and", "if False and"),
+        ("invalid bytes can be read", "if mode & READS and allocation.invalid and", "if False and"),
         (
             "a region's write mends its gaps",
             "(REPLACES if command.failure is None else WRITES)",
             "WRITES",
         ),
         ("a failed event can be followed", "if other.state == FAILED and", "if False and"),
-        ("a pending repair is overlooked", " and not is_being_written(storage, lo, hi)", ""),
+        (
+            "a pending repair is overlooked",
+            " and not allocation.hazards.is_being_written(lo, hi)",
+            "",
+        ),
     ],
-    "_resources/resource.py": [
+    "_core/lifetime.py": [
         (
             "early release under a command",
             "not (self.commands or self.retains or",
@@ -93,28 +94,6 @@ _BUGS = {
             "self.commands or self.dependents",
         ),
         ("early release under an image", " or self.dependents)", ")"),
-        ("the last release does not close", "life.runtime.dispatcher.later(life.settle)", "pass"),
-        ("aclose hides a leak", "raise life.leak()", "return"),
-    ],
-    "_scopes/teardown.py": [
-        ("the oldest closes first", "for life in reversed(lives):", "for life in lives:"),
-        ("nothing is withdrawn", "_withdraw_all_but_lasting(runtime, owner, lives)", "pass"),
-        ("a lasting write is withdrawn", "bool(lasting_writes(command, owner))", "False"),
-        ("a normal end withdraws", "if not early:", "if False:"),
-        ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
-        ("a scope hides a failure", "errors.append(error)", "pass"),
-        ("a draining scope takes new work", "life.state = DRAINING", "pass"),
-    ],
-    "_scopes/scope.py": [
-        (
-            "adopt leaves an image's tensor",
-            "for part in (life, life.backing):",
-            "for part in (life,):",
-        ),
-    ],
-    "_scopes/block.py": [
-        ("a reservation outlives its scope", "owner.account.end()", "pass"),
-        ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
     ],
     "_core/budget.py": [
         (
@@ -128,55 +107,19 @@ _BUGS = {
             "pass",
         ),
     ],
-    "_memory/pool.py": [
-        (
-            "the pool does not count",
-            "(excess := self.total + sum(sizes)",
-            "(excess := self.in_use + sum(sizes)",
-        ),
-        ("a kept map's memory is reused", "elif block.leases:", "elif False:"),
-        (
-            "reservations do not protect",
-            "if account.room() < sum(sizes):",
-            "if self.in_use + sum(sizes) > self.root.reserved:",
-        ),
-    ],
-    "_memory/allocator.py": [
-        ("no wait for closing tensors", "return missing <= 0", "return False"),
-    ],
-    "_commands/launch.py": [
-        (
-            "a misaligned view is not copied back",
-            "if modes[storage, lo, hi] == UPDATE:",
-            "if False:",
-        ),
-        ("a launch does not hold its sampler", "holds[arg._life] = None", "pass"),
-    ],
-    "_memory/steps.py": [
-        ("steps are not chained", "step(queue, [event])", "step(queue, None)"),
-        ("temporary copies leak", "allocator.cancel(request)", "pass"),
-    ],
-    "_resources/access.py": [
-        ("a map is not written back", "is_copy = self._writes and", "is_copy = False and"),
-        ("a borrow is not copied back", "steps.append(self._copy(back=True))", "pass"),
-    ],
-    "_resources/loan.py": [
+    "_backend/calls.py": [
+        ("only the last call can fail", "for event in self.events[:-1]:", "for event in ():"),
+        ("calls are not chained", "queue, batch.events[-1:])", "queue, ())"),
         ("a borrow ignores other queues", "if other is not queue:", "if False:"),
-        ("a kept slice's memory is reused", "self._leases.add(self)", "pass"),
     ],
-    "_scopes/stream.py": [
-        ("a buffer is refilled under an item", " and self._refills.may_advance()", ""),
+    "_engine/dispatch.py": [
+        ("no edges across queues", " or other.place is not lane:", ":"),
+        ("no edges in unordered queues", "not (lane.out_of_order or command", "not (command"),
+        ("no events within an unordered queue", "is not lane or lane.out_of_order", "is not lane"),
         (
-            "undelivered results stay open",
-            "self._window.pop().discard_result()",
-            "self._window.pop()",
-        ),
-    ],
-    "_memory/transfer.py": [
-        (
-            "a staging block is reused early",
-            "command.on_end = lambda command: self.staging.give_small(block)",
-            "self.staging.give_small(block)",
+            "a full queue is never fed again",
+            "if lane.backlog and self.order.loss is None:",
+            "if False:",
         ),
     ],
     "_engine/waiting.py": [
@@ -184,6 +127,79 @@ _BUGS = {
             "a cancelled write is left running",
             "await self._wait_shielded(command, interruption)\n            if not",
             "pass\n            if not",
+        ),
+    ],
+    "_memory/pool.py": [
+        ("the pool does not count", "total = self.total\n", "total = self.in_use\n"),
+        ("a kept map's memory is reused", "elif block.leases:", "elif False:"),
+        (
+            "reservations do not protect",
+            "if account.room() < nbytes:",
+            "if self.in_use + nbytes > self.root.reserved:",
+        ),
+    ],
+    "_memory/allocator.py": [
+        ("no wait for closing tensors", "return missing <= 0", "return False"),
+    ],
+    "_memory/steps.py": [
+        ("temporary copies leak", "self._allocator.cancel(self._request)", "pass"),
+    ],
+    "_memory/transfer.py": [
+        (
+            "a staging block is reused early",
+            "self._block = block",
+            "self._block = block; staging.give_small(block)",
+        ),
+    ],
+    "_resources/resource.py": [
+        ("the last release does not close", "self._runtime.dispatcher.later(life.settle)", "pass"),
+        ("aclose hides a leak", "raise life.leak()", "return"),
+    ],
+    "_resources/access.py": [
+        (
+            "a map is not written back",
+            "if not self._writes or view.storage",
+            "if True or view.storage",
+        ),
+    ],
+    "_resources/borrow.py": [
+        ("a borrow is not copied back", "self._copies(back=True)", "()"),
+        ("a kept slice's memory is reused", "self.leases.add(self)", "pass"),
+    ],
+    "_commands/launch.py": [
+        (
+            "a misaligned view is not copied back",
+            "if modes[storage, lo, hi] == UPDATE:",
+            "if False:",
+        ),
+        ("a launch does not hold its sampler", "holds[life_of(arg)] = None", "pass"),
+    ],
+    "_scopes/teardown.py": [
+        ("the oldest closes first", "for life in reversed(lives):", "for life in lives:"),
+        ("nothing is withdrawn", "_withdraw_all_but_lasting(runtime, owner, lives)", "pass"),
+        ("a lasting write is withdrawn", "bool(lasting_writes(command, owner))", "False"),
+        ("a normal end withdraws", "if not early:", "if False:"),
+        ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
+        ("a scope hides a failure", "errors.append(error)", "pass"),
+        ("a draining scope takes new work", "life.become(DRAINING)", "pass"),
+    ],
+    "_scopes/scope.py": [
+        (
+            "adopt leaves an image's tensor",
+            "for part in (life, life.backing):",
+            "for part in (life,):",
+        ),
+    ],
+    "_scopes/block.py": [
+        ("a reservation outlives its scope", "owner.account.end()", "pass"),
+        ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
+    ],
+    "_scopes/stream.py": [
+        ("a buffer is refilled under an item", " and self._refills.may_advance()", ""),
+        (
+            "undelivered results stay open",
+            "self._window.pop().discard_result()",
+            "self._window.pop()",
         ),
     ],
 }

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from .._core.types import NDArray
-from .protocol import DeviceInfo, Memory, host_bytes
+from .protocol import DeviceInfo, Events, Handle, Memory, host_bytes
 
 
 def physical_memory() -> int:
@@ -30,8 +29,9 @@ class HostBackend:
     def share_array(self, array: NDArray) -> Memory:
         return Memory(array)
 
-    def release(self, handle: Any) -> None:
+    def release(self, handle: Handle) -> None:
+        assert isinstance(handle, Memory)
         handle.host = None
 
-    def close(self, events: list[object]) -> None:
+    def close(self, events: Events) -> None:
         """There is no driver to give anything back to."""

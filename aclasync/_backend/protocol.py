@@ -1,4 +1,4 @@
-"""What the runtime needs from a driver. `_opencl` and `_host` implement it, and tests fake it.
+"""What the runtime needs from a driver. `opencl` and `host` implement it, and tests fake it.
 
 A GPU driver has one lock for each context, and some calls keep it until running kernels end.
 So every method belongs to one of three groups, which say where it may be called:
@@ -6,29 +6,41 @@ So every method belongs to one of three groups, which say where it may be called
 free
     never blocks: any thread, at any time.
 gated
-    quick, unless a slow call is under way: only while holding the dispatcher's gate. Dropping
-    the last reference to an event is gated too.
+    quick, unless a slow call is under way: only while holding the dispatcher's gate. Releasing
+    an event is gated too.
 slow
     waits for the device or the compiler: only on a worker thread. Those that keep the driver's
     lock meanwhile are marked *exclusive*, and hold the gate as well.
 
-Methods raise `AclError`. Queues, events, kernels and other handles are opaque to the runtime.
+Methods raise `AclError`. Handles are opaque to the runtime, and each is released once.
 """
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from .._core.command import Completion
 from .._core.errors import OutOfMemoryError
 from .._core.layout import Box
 from .._core.signature import Grid, KernelInfo
 from .._core.types import MIB, DType, NDArray, Shape, format_bytes
+from .opencl.public import (
+    ClArray,
+    ClBuffer,
+    ClContext,
+    ClDevice,
+    ClEvent,
+    ClImage,
+    ClQueue,
+    ClSampler,
+)
 from .source import Source
 
 # NVIDIA's fills go wrong past 2 GiB: they skip bytes in silence, never end, or fault the device.
@@ -42,7 +54,7 @@ class DeviceInfo:
     name: str
     memory: int
     max_allocation: int
-    handle: Any = None
+    handle: ClDevice | None = None
     alignment: int = 1  # of a buffer that starts inside another, in bytes
     doubles: bool = True
     out_of_order: bool = True
@@ -66,7 +78,27 @@ class ImageSpec(NamedTuple):
     row_pitch: int = 0
 
 
-class Memory:
+class Handle:
+    """A driver's object, such as a queue, a sampler or a pinning."""
+
+    __slots__ = ()
+
+
+class DriverKernel(Handle):
+    """A kernel. On the devices in ``cold`` its next launch is slow and exclusive."""
+
+    __slots__ = ("cold",)
+    cold: set[int]
+
+
+class DriverProgram(Handle):
+    """A program, whose ``kernels`` are released with it."""
+
+    __slots__ = ("kernels",)
+    kernels: Sequence[DriverKernel]
+
+
+class Memory(Handle):
     """A buffer or an image. ``host`` is its bytes, where host and device share them."""
 
     __slots__ = ("format", "host", "is_copyable", "pixel", "row")
@@ -85,6 +117,11 @@ class Window(NamedTuple):
     memory: Memory
     offset: int
     nbytes: int
+
+
+# A number is that many bytes of local memory, and a handle that is no memory is a sampler.
+Argument: TypeAlias = Handle | Window | bytes | int | None
+Events: TypeAlias = Sequence[Completion]
 
 
 class SharedBuffer(NamedTuple):
@@ -122,60 +159,66 @@ class Backend(Protocol):
     def share_array(self, array: NDArray) -> Memory:
         """Free. Make a buffer of an array of bytes, on a shared back end."""
 
-    def release(self, handle: Any) -> None:
+    def release(self, handle: Handle) -> None:
         """Slow, exclusive. Give back what any method of this back end created."""
 
-    def close(self, events: list[object]) -> None:
-        """Slow, exclusive. Wait for every queue, clear ``events``, and give back all the rest."""
+    def close(self, events: Events) -> None:
+        """Slow, exclusive. Wait for every queue, and give back ``events`` and all the rest."""
 
 
 class Driver(Backend, Protocol):
     """Queues, kernels and images. ``after`` lists events that the work must follow."""
 
-    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
+    include_dirs: Sequence[Path]  # Every build searches these last.
+
+    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Handle:
         """Gated on the loop, but for a user who asks for ``cl_queue``; free on a worker."""
 
-    def flush(self, queue: Any) -> None:
+    def flush(self, queue: Handle) -> None:
         """Gated."""
 
-    def finish(self, queue: Any) -> None:
+    def finish(self, queue: Handle) -> None:
         """Slow."""
 
-    def is_done(self, event: Any) -> bool:
-        """Free. Raises if the command failed."""
+    def launch(
+        self,
+        kernel: DriverKernel,
+        values: Sequence[Argument],
+        grid: Grid,
+        queue: Handle,
+        after: Events,
+    ) -> Completion:
+        """Gated, unless the kernel is cold on the queue's device."""
 
-    def times(self, event: Any) -> tuple[int, int, int]:
-        """Free. When a profiled command was enqueued, began and ended, in nanoseconds."""
-
-    def launch(self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Any) -> Any:
-        """Gated; slow and exclusive the first time for a kernel with much private memory.
-
-        A value is a `Memory`, a `Window`, a sampler, ``bytes``, an ``int`` (that much local
-        memory) or ``None``.
-        """
-
-    def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
+    def copy(
+        self, dst: Memory, to: Box, src: Memory, at: Box, queue: Handle, after: Events
+    ) -> Completion:
         """Gated. The boxes do not overlap, and a buffer's is packed if the other is an image's."""
 
-    def fill(self, memory: Memory, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
+    def fill(
+        self, memory: Memory, box: Box, pattern: bytes, queue: Handle, after: Events
+    ) -> Completion:
         """Gated. Fill one run of a buffer, of at most `LARGEST_FILL` bytes."""
 
     def start_transfer(
-        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Any
-    ) -> Any:
+        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Handle, after: Events
+    ) -> Completion:
         """Gated. Move ``box`` to the device (``up``) or from it. ``host`` is pinned bytes."""
 
-    def transfer(self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any) -> None:
-        """Slow. The same, to the end."""
+    def mark(self, theirs: Sequence[object], queue: Handle, after: Events) -> Completion:
+        """Gated. Return an event that follows a library's events and all that ``queue`` has."""
 
-    def pin(self, host: NDArray) -> Any:
+    def transfer(self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Handle) -> None:
+        """Slow. Do what `start_transfer` does, to the end."""
+
+    def pin(self, host: NDArray) -> Handle:
         """Slow, exclusive. Pin whole pages until the result is released."""
 
     def compile(self, source: Source) -> Compiled:
         """Slow. May still be running when the back end closes."""
 
-    def load(self, compiled: Compiled) -> Any:
-        """Slow, exclusive. Return a program, whose ``kernels`` are released with it."""
+    def load(self, compiled: Compiled) -> DriverProgram:
+        """Slow, exclusive."""
 
     def image_formats(self, kind: str) -> set[tuple[DType, int, bool]]:
         """Free. The dtypes, channel counts and normalizations that images of ``kind`` may have."""
@@ -183,40 +226,48 @@ class Driver(Backend, Protocol):
     def create_image(self, spec: ImageSpec, backing: Window | None) -> Memory:
         """Gated."""
 
-    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Any:
+    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Handle:
         """Gated."""
 
-    def abandon(self, events: Sequence[Any]) -> None:
+    def abandon(self, events: Events) -> None:
         """Free. Instead of `close`: see that the process can exit, though these may never end."""
 
-    # The rest hands pyopencl objects to users and takes theirs.
+    # The rest hands pyopencl objects to users and takes theirs. All is free, unless it says so.
 
-    def export(self, handle: Any) -> Any:
-        """Return the pyopencl object for a handle, a `Window`, or the back end itself."""
+    def cl_context(self) -> ClContext: ...
 
-    def finished_event(self) -> Any:
-        """Free. Return a pyopencl event that is complete."""
+    def cl_queue(self, queue: Handle) -> ClQueue: ...
 
-    def share_buffer(self, buffer: Any) -> SharedBuffer:
-        """Free. Wrap a user's buffer."""
+    def cl_buffer(self, window: Window) -> ClBuffer: ...
 
-    def share_queue(self, queue: Any) -> tuple[Any, tuple[int, bool, bool]]:
-        """Free. Wrap a user's queue; also return what `create_queue` would have been given."""
+    def cl_image(self, image: Memory) -> ClImage: ...
 
-    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object) -> Any:
-        """Slow, exclusive. Return a ``pyopencl.array.Array`` of the window.
+    def cl_sampler(self, sampler: Handle) -> ClSampler: ...
 
-        Its buffer keeps ``lease`` alive, and so does every slice of it.
-        """
+    def cl_event(self, event: Completion | None) -> ClEvent:
+        """For ``None``, return a stand-in that is complete."""
 
-    def disarm(self, array: Any) -> tuple[list[Any], Any]:
-        """Free. Make an array from `lend` unusable; return its events and its buffer.
+    def owns_event(self, event: ClEvent) -> bool: ...
+
+    def local_size(self, thing: object) -> int | None:
+        """Return the bytes of a ``pyopencl.LocalMemory``, and ``None`` for anything else."""
+
+    def share_buffer(self, buffer: object) -> SharedBuffer:
+        """Wrap a user's buffer."""
+
+    def share_queue(self, queue: object) -> tuple[Handle, tuple[int, bool, bool]]:
+        """Wrap a user's queue; also return what `create_queue` would have been given."""
+
+    def lend(
+        self, window: Window, shape: Shape, dtype: DType, queue: Handle, lease: object
+    ) -> ClArray:
+        """Slow, exclusive. The array's buffer keeps ``lease`` alive, as does every slice of it."""
+
+    def disarm(self, array: ClArray) -> tuple[Sequence[object], object]:
+        """Make an array from `lend` unusable; return its events and its buffer.
 
         Dropping the buffer is gated.
         """
-
-    def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
-        """Gated. Return an event that follows ``events`` and all that ``queue`` has."""
 
 
 def host_bytes(nbytes: int, *, whole_pages: bool = False) -> NDArray:
@@ -239,14 +290,11 @@ def host_bytes(nbytes: int, *, whole_pages: bool = False) -> NDArray:
 def _advise_huge_pages(pages: mmap.mmap) -> None:
     try:
         pages.madvise(mmap.MADV_HUGEPAGE)
-    except (AttributeError, OSError):  # only advice, and not every system takes it
+    except (AttributeError, OSError):  # It is only advice, and not every system takes it.
         return
 
 
 def address_of(array: NDArray) -> int:
-    if array.flags.writeable and array.nbytes:  # several times faster
+    if array.flags.writeable and array.nbytes:  # This way is several times faster.
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
-
-
-Enqueue = Callable[[Any, Any], Any]  # a gated method, short of its queue and its events

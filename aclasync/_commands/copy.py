@@ -1,107 +1,159 @@
-"""Turns ``copyto`` and ``fill`` into commands."""
+"""``copyto``, ``fill`` and the zeroing of a new tensor, as actions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import islice
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .._backend.protocol import Driver, Enqueue, Memory
-from .._core.command import READ, REPLACE, Command, Use
+from .._backend.calls import Call
+from .._backend.protocol import Memory
+from .._core.action import READ, REPLACE, Action, Step, Use
+from .._core.command import Command
 from .._core.errors import InvalidArgumentError
-from .._core.layout import Box, Layout
+from .._core.layout import Layout
+from .._core.lifetime import Lifetime
 from .._core.types import NDArray
 from .._core.values import packer
-from .._memory.steps import Side, can_copy_directly, copy_steps, fill_steps, plan
-from .._resources.array import Array, check_array
-from .hosttask import make_host_task
+from .._engine.steps import DeviceAction
+from .._memory.runtime import Runtime
+from .._memory.steps import (
+    Calls,
+    CallsWithScratch,
+    Side,
+    can_copy_directly,
+    copy_calls,
+    fill_calls,
+    fitting_pattern,
+)
+from .._resources.array import view_of
+from .._resources.view import View
+from .hosttask import HostTask
 
 
-def _command(channel: Any, label: str, uses: tuple[Use, ...], *arrays: Array) -> Command:
-    holds = {channel: None} | {life: None for array in arrays for life in array._lives}
-    return Command(label, None, None, uses, holds, channel.owner)
-
-
-def _give_to_driver(channel: Any, command: Command, run: Callable[..., Any] | None) -> None:
-    command.run, command.lane, command.waits_for_completion = (
-        run,
-        channel.lane or channel.take_lane(),
-        False,
-    )
-
-
-def make_copy(channel: Any, dst: Any, src: Any) -> Command:
-    runtime = channel.runtime
-    target, source = check_array(dst, "dst"), check_array(src, "src")
-    uses = (source._use(runtime, READ), target._use(runtime, REPLACE))
-    if target.shape != source.shape or target.dtype != source.dtype:
+def make_copy(runtime: Runtime, dst: object, src: object) -> Action:
+    target, source = view_of(dst, "dst"), view_of(src, "src")
+    uses = (source.use(runtime, READ), target.use(runtime, REPLACE))
+    to, at = target.layout, source.layout
+    if to.shape != at.shape or to.dtype != at.dtype:
         raise InvalidArgumentError(
-            f"cannot copy {source._life.label}, {source.shape} of {source.dtype}, to "
-            f"{target._life.label}, {target.shape} of {target.dtype}: copyto converts nothing, "
+            f"cannot copy {source.life.label}, {at.shape} of {at.dtype}, to "
+            f"{target.life.label}, {to.shape} of {to.dtype}: copyto converts nothing, "
             "but reshape() and view() can make them agree"
         )
-    label = f"copy of {source._life.label} to {target._life.label}"
-    command = _command(channel, label, uses, target, source)
-    if not target.nbytes:
-        return command
-    to, at = (target._storage.memory, target._layout), (source._storage.memory, source._layout)
-    driver: Driver | None = runtime.driver
-    if driver is None:
-        command.run = target._mover(source._layout.over(at[0].host), up=True)
-    elif not (to[0].is_copyable and at[0].is_copyable):
-        command.run = make_host_task(channel, _assign, [source], [target]).run
-    elif not can_copy_directly(to, at):
-        _give_to_driver(channel, command, None)
-        plan(runtime.allocator, command, partial(_through_scratch, driver, to, at), [target.nbytes])
-    elif len(steps := list(islice(copy_steps(driver, to, at), 2))) == 1:
-        _give_to_driver(channel, command, steps[0])
-    else:
-        _give_to_driver(channel, command, None)
-        plan(runtime.allocator, command, lambda buffers: copy_steps(driver, to, at))
-    return command
+    label = f"copy of {source.life.label} to {target.life.label}"
+    holds = tuple(dict.fromkeys(target.lives + source.lives))
+    if not to.nbytes:
+        return Action(label, uses, holds)
+    if runtime.driver is None:
+        return _HostCopy(label, uses, holds, target, source)
+    if not (target.storage.memory.is_copyable and source.storage.memory.is_copyable):
+        return HostTask(Action(label, uses, holds), runtime, _assign, [source], [target])
+    return _DeviceCopy(label, uses, holds, target, source)
 
 
 def _assign(source: NDArray, target: NDArray) -> None:
-    target[...] = source.copy()  # they may overlap
+    target[...] = source.copy()  # They may overlap.
 
 
-def _through_scratch(
-    driver: Driver, to: Side, at: Side, buffers: list[Memory]
-) -> Iterator[Enqueue]:
-    middle = (buffers[0], Layout(to[1].shape, to[1].dtype))
-    yield from copy_steps(driver, middle, at)
-    yield from copy_steps(driver, to, middle)
+class _Copy(Action):
+    __slots__ = ("_source", "_target")
+
+    def __init__(
+        self,
+        label: str,
+        uses: tuple[Use, ...],
+        holds: tuple[Lifetime, ...],
+        target: View,
+        source: View,
+    ) -> None:
+        Action.__init__(self, label, uses, holds)
+        self._target = target
+        self._source = source
 
 
-def make_fill(channel: Any, tensor: Any, value: Any) -> Command:
-    target = check_array(tensor, "what is filled")
-    use = target._use(channel.runtime, REPLACE)
-    layout, memory = target._layout, target._storage.memory
+class _HostCopy(_Copy):
+    """A copy on `Target.CPU`, which is a transfer from the source's own bytes."""
+
+    __slots__ = ()
+
+    def begin(self, command: Command) -> Step | None:
+        host, target = self._source.storage.memory.host, self._target
+        assert host is not None
+        return target.runtime.transfers.plan(target.move(self._source.layout.over(host), up=True))
+
+
+class _DeviceCopy(_Copy, DeviceAction):
+    __slots__ = ()
+
+    def begin(self, command: Command) -> Step:
+        target, source = self._target, self._source
+        to, at = (target.storage.memory, target.layout), (source.storage.memory, source.layout)
+        if can_copy_directly(to, at):
+            return Calls(copy_calls(to, at))
+        return _CopyThroughScratch(target.runtime, to, at)
+
+
+class _CopyThroughScratch(CallsWithScratch):
+    __slots__ = ("_at", "_to")
+
+    def __init__(self, runtime: Runtime, to: Side, at: Side) -> None:
+        super().__init__(runtime.allocator, [to[1].nbytes])
+        self._to = to
+        self._at = at
+
+    def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
+        middle = (buffers[0], Layout(self._to[1].shape, self._to[1].dtype))
+        yield from copy_calls(middle, self._at)
+        yield from copy_calls(self._to, middle)
+
+
+def make_fill(runtime: Runtime, tensor: object, value: object) -> Action:
+    target = view_of(tensor, "what is filled")
+    use, layout = target.use(runtime, REPLACE), target.layout
     # An image, or a region of one, also takes a value for each channel.
-    is_colour = isinstance(value, (tuple, list, np.ndarray)) and layout.dtype.names is None
-    parts = list(value) if is_colour and getattr(value, "ndim", None) != 0 else [value]
+    parts = [value]
+    if isinstance(value, (tuple, list, np.ndarray)) and layout.dtype.names is None:
+        parts = list(value) if getattr(value, "ndim", None) != 0 else parts
     try:
         if len(parts) != 1 and (len(parts),) != layout.shape[-1:]:
             raise ValueError("it takes one value, or one for each place on its last axis")
         pattern = b"".join(map(packer(layout.dtype), parts))
     except ValueError as error:
         raise InvalidArgumentError(
-            f"cannot fill {target._life.label}, of {layout.dtype}, with {value!r}: {error}"
+            f"cannot fill {target.life.label}, of {layout.dtype}, with {value!r}: {error}"
         ) from None
-    command = _command(channel, f"fill of {target._life.label}", (use,), target)
     if not layout.nbytes:
-        return command
-    driver = channel.runtime.driver
-    if driver is not None and memory.row is None and layout.dense:
-        steps = fill_steps(driver, memory, Box(layout.offset, layout.nbytes), pattern)
-        if steps:
-            _give_to_driver(channel, command, steps[0])
-            if len(steps) > 1:
-                plan(channel.runtime.allocator, command, lambda buffers: steps)
-            return command
+        return Action(f"fill of {target.life.label}", (use,), target.lives)
+    is_run = runtime.driver is not None and target.storage.memory.row is None and layout.dense
+    if is_run and (fitting := fitting_pattern(pattern, layout.offset)):
+        return _DeviceFill(target, use, fitting)
     row = np.frombuffer(pattern, layout.dtype).reshape(() if len(parts) == 1 else -1)
-    command.run = target._mover(np.broadcast_to(row, layout.shape), up=True)
-    return command
+    return target.transfer("fill", use, target.move(np.broadcast_to(row, layout.shape), up=True))
+
+
+class _DeviceFill(DeviceAction):
+    __slots__ = ("_pattern", "_target")
+
+    def __init__(self, target: View, use: Use, pattern: bytes) -> None:
+        Action.__init__(self, f"fill of {target.life.label}", (use,), target.lives)
+        self._target = target
+        self._pattern = pattern
+
+    def begin(self, command: Command) -> Step:
+        memory, layout = self._target.storage.memory, self._target.layout
+        return Calls(fill_calls(memory, layout.offset, layout.end, self._pattern))
+
+
+class Zeroing(Action):
+    """Clears a tensor that has just been made."""
+
+    __slots__ = ("_view",)
+
+    def __init__(self, view: View) -> None:
+        use = (view.storage, 0, view.layout.nbytes, REPLACE)
+        Action.__init__(self, f"zeroing of {view.life.label}", (use,), view.lives)
+        self._view = view
+
+    def begin(self, command: Command) -> Step | None:
+        return self._view.runtime.transfers.plan_zeroing(self._view.storage)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import TypeAlias
 
-from .._backend import opencl
-from .._core.command import DONE, HELD, STATE_NAMES, SUBMITTED, Command
+from .. import _backend
+from .._backend.calls import last_of
+from .._backend.opencl.public import ClEvent
+from .._core import failures
+from .._core.action import NOTHING
+from .._core.command import Command
 from .._core.errors import InvalidArgumentError, InvalidObjectStateError
-from .._engine.dispatch import Dispatcher
-from .._engine.lanes import FOREIGN, Lane
+from .._core.states import COMMAND_STATES, DONE, HELD
+from .._engine.dispatch import Dispatcher, Supervisor
+from .._engine.foreign import foreign_lane, watch
+from .._engine.lanes import Lane
 from .._engine.loop import Loop, atomic
 from .._engine.waiting import Waiter, raise_outcome
 from .._memory.runtime import Runtime
@@ -38,13 +43,13 @@ class Event:
         if runtime.thread != threading.get_ident():
             runtime.check_thread()
         if runtime.closed and command.state >= DONE:
-            await Loop().checkpoint()  # its own loop may be gone
+            await Loop().checkpoint()  # Its own loop may be gone.
         else:
             await runtime.waiter.wait_for_outcome(command)
         if command.state != DONE:
             raise_outcome(command)
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[object, None, None]:
         return self.wait().__await__()
 
     @property
@@ -68,7 +73,7 @@ class Event:
         return command.duration or 0.0
 
     @property
-    def cl_event(self) -> Any:
+    def cl_event(self) -> ClEvent | None:
         """The ``pyopencl.Event``; ``None`` while the command is held, or if it runs on the host.
 
         Once a few hundred later commands have finished, a stand-in that is complete replaces it.
@@ -77,87 +82,80 @@ class Event:
         driver = runtime.need_driver("cl_event")
         runtime.check_thread()
         if command.event is not None:
-            return driver.export(command.event)
-        was_on_device = command.state == DONE and isinstance(command.lane, Lane)
-        return driver.finished_event() if was_on_device and runtime.thread is not None else None
+            return driver.cl_event(last_of(command.event))
+        was_on_device = command.state == DONE and isinstance(command.place, Lane)
+        return driver.cl_event(None) if was_on_device and runtime.thread is not None else None
 
     def __repr__(self) -> str:
-        return f"<event of {self._command.label}: {STATE_NAMES[self._command.state]}>"
+        return f"<event of {self._command.label}: {COMMAND_STATES[self._command.state]}>"
 
 
-class _Watch:
-    """A plain pyopencl event, for as long as one command cares about it."""
-
-    __slots__ = ("event", "follower")
-
-    def __init__(self, event: Any, follower: Command) -> None:
-        self.event = event
-        self.follower = follower
-
-    def begin(self, queue: object, after: object) -> _Watch:
-        opencl.flush_foreign(self.event)
-        return self
-
-    def is_done(self) -> bool:
-        return self.follower.state >= DONE or opencl.is_foreign_done(self.event)
-
-    def end(self, command: Command) -> None:
-        command.event = None
-        opencl.let_go(self)
+AnyEvent: TypeAlias = Event | ClEvent
 
 
-def _foreign_lane() -> Lane:
-    lane = Lane(FOREIGN, (0, True, False), _Watch.is_done, lambda queue: None, object())
-    lane.share = sys.maxsize
-    return lane
+def _check_kind(event: object) -> AnyEvent:
+    if isinstance(event, Event) or _backend.is_event(event):
+        return event
+    raise InvalidArgumentError(f"not an aclasync or pyopencl event: {event!r}")
 
 
-def _watch(dispatcher: Dispatcher, lane: Lane, event: Any, follower: Command) -> Command:
-    """Poll a plain event from the host. A driver that had it could not withdraw the dependant."""
-    watch = _Watch(event, follower)
-    command = Command("a pyopencl event", watch.begin, lane)
-    command.on_end, command.hold = watch.end, command
-    dispatcher.place(command)
-    follower.waits_for_completion = True
-    return command
-
-
-def _check_kind(event: Any) -> None:
-    if not isinstance(event, Event) and not opencl.is_event(event):
-        raise InvalidArgumentError(f"not an aclasync or pyopencl event: {event!r}")
-
-
-def follow(runtime: Runtime, command: Command, wait_for: Any) -> None:
+def follow(runtime: Runtime, command: Command, wait_for: object) -> None:
     """Have ``command``, which is about to be placed, start after the events of ``wait_for``."""
-    is_many = isinstance(wait_for, Iterable) and not isinstance(wait_for, str)
-    events = list(wait_for) if is_many else [] if wait_for is None else [wait_for]
+    if isinstance(wait_for, Iterable) and not isinstance(wait_for, str):
+        events = [_check_kind(event) for event in wait_for]
+    else:
+        events = [] if wait_for is None else [_check_kind(wait_for)]
     for event in events:
-        _check_kind(event)
         if isinstance(event, Event):
             is_ours = event._runtime is runtime
         else:
-            driver = runtime.driver
-            is_ours = driver is None or opencl.is_same(event.context, driver.export(driver))
+            is_ours = runtime.driver is None or runtime.driver.owns_event(event)
         if not is_ours:
             raise InvalidArgumentError(
                 f"{event!r} belongs to another context: await aclasync.wait(event) first"
             )
-    runtime.refuse_if_doomed(command)  # before any event is watched for it
-    runtime.foreign = lane = runtime.foreign or _foreign_lane()
-    command.after = [
-        event._command
-        if isinstance(event, Event)
-        else _watch(runtime.dispatcher, lane, event, command)
-        for event in events
-    ]
+    failures.refuse_if_doomed(command)  # No event may be watched for a command that is refused.
+    after: dict[Command, None] = {}
+    for event in events:
+        if isinstance(event, Event):
+            after[event._command] = None
+        else:
+            runtime.dispatcher.place(watching := watch(event, command, runtime.foreign))
+            after[watching] = None
+    command.after = after
 
 
 # One watcher for each event loop serves all waits for plain events, and goes with the last.
 _plain_waiters: weakref.WeakValueDictionary[int, Waiter] = weakref.WeakValueDictionary()
 
 
+async def _wait_for_plain(loop: Loop, events: list[ClEvent]) -> dict[int, Command]:
+    """Return a command that has ended for each event, by the event's id."""
+    waiter = _plain_waiters.get(id(loop.token)) or Waiter(Dispatcher(loop, Supervisor()))
+    _plain_waiters[id(loop.token)] = waiter
+    dispatcher = waiter.dispatcher
+    lane = next(iter(dispatcher.active), None) or foreign_lane()
+    interest = Command(NOTHING)  # The watches stop once this has ended.
+    commands = {id(event): watch(event, interest, lane) for event in events}
+    waiter.plain_waits += 1
+    try:
+        for command in commands.values():
+            dispatcher.place(command)
+        await waiter.wait_all(commands.values())
+    finally:
+        interest.become(DONE)
+        for command in commands.values():
+            if command.state == HELD:
+                dispatcher.withdraw(command)
+        waiter.plain_waits -= 1
+        if not waiter.plain_waits:
+            lane.rests_until = 0.0
+        dispatcher.poll()  # This ends the other watches, even if the loop stops next.
+    return commands
+
+
 @atomic
-async def wait(*events: Any) -> None:
+async def wait(*events: AnyEvent) -> None:
     """Wait for `Event` and ``pyopencl.Event`` objects, of any context or none.
 
     Raises the first error in the order given, once all have ended.
@@ -167,28 +165,8 @@ async def wait(*events: Any) -> None:
     loop = Loop()
     for event in events:
         _check_kind(event)
-    commands = {}
     plain = [event for event in events if not isinstance(event, Event)]
-    if plain:
-        waiter = _plain_waiters.get(id(loop.token)) or Waiter(Dispatcher(loop))
-        _plain_waiters[id(loop.token)] = waiter
-        dispatcher = waiter.dispatcher
-        lane = next(iter(dispatcher.active), None) or _foreign_lane()
-        interest = Command("a wait", None)
-        interest.state = SUBMITTED
-        waiter.plain_waits += 1
-        try:
-            commands = {id(event): _watch(dispatcher, lane, event, interest) for event in plain}
-            await waiter.wait_all(commands.values())
-        finally:
-            interest.state = DONE
-            for command in commands.values():
-                if command.state == HELD:
-                    dispatcher.withdraw(command)
-            waiter.plain_waits -= 1
-            if not waiter.plain_waits:
-                lane.rests_until = 0.0
-            dispatcher.poll()  # which ends the other watches, even if the loop stops next
+    commands = await _wait_for_plain(loop, plain) if plain else {}
     ours = [event for event in events if isinstance(event, Event)]
     for event in ours:
         event._command.waiters += 1

@@ -1,201 +1,233 @@
-"""Turns a kernel call into a command: the check and conversion of each argument."""
+"""A kernel call as an action: the check and conversion of each argument, and the driver call."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-from operator import index
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Final, TypeAlias
 
 import numpy as np
 
-from .._backend import opencl
-from .._backend.protocol import Enqueue, Memory, Window
-from .._core.command import READ, UPDATE, Command, Use
+from .._backend.calls import Call, CopyCall, KernelCall
+from .._backend.protocol import Argument, Events, Handle, Memory, Window
+from .._core.action import READ, UPDATE, Action, Step, Use
+from .._core.command import Command, Completion
 from .._core.errors import AclError, InvalidArgumentError
 from .._core.layout import Box
+from .._core.lifetime import Lifetime
 from .._core.signature import IMAGE, LOCAL, POINTER, VALUE, Grid, Parameter
 from .._core.types import Local
+from .._engine.lanes import Lane
+from .._engine.steps import QUICK, SLOW, DeviceAction, DeviceStep
 from .._memory.runtime import Runtime
-from .._memory.steps import plan
-from .._resources.array import Region
-from .._resources.image import Image, Sampler
-from .._resources.program import Kernel
-from .._resources.resource import Lifetime
+from .._memory.steps import CallsWithScratch
+from .._memory.storage import Storage
+from .._resources.array import Region, view_of
+from .._resources.image import Image, Sampler, handle_of
+from .._resources.program import KernelState
+from .._resources.resource import life_of
 from .._resources.tensor import Tensor
+from .._resources.view import Operand, View
+
+# The ways in which a kernel gets a tensor.
+_WHOLE: Final = 0  # It gets the storage's buffer.
+_WINDOW: Final = 1  # It gets a sub-buffer.
+_NULL: Final = 2  # The tensor has no bytes.
+_COPY: Final = 3  # The view is off the device's alignment, so it gets a temporary copy.
+
+_MAX_OPERANDS = 64  # A view remembers its checks for this many parameters.
+
+Bound: TypeAlias = Operand | Handle | bytes | int | None
+Span: TypeAlias = tuple[Storage, int, int]
 
 
-class _Bounce:
-    """A view that is off the device's alignment, so that the kernel gets a copy of it."""
+class Launch(DeviceAction, DeviceStep):
+    """A kernel with checked arguments. It borrows nothing, and so is its own step."""
 
-    __slots__ = ("use",)
+    __slots__ = ("arguments", "grid", "kernel")
 
-    def __init__(self, use: Use) -> None:
-        self.use = use
+    def __init__(
+        self,
+        kernel: KernelState,
+        arguments: tuple[Bound, ...],
+        grid: Grid,
+        uses: tuple[Use, ...],
+        holds: tuple[Lifetime, ...],
+    ) -> None:
+        Action.__init__(self, kernel.label, uses, holds)
+        self.kernel: Final = kernel
+        self.arguments: Final = arguments
+        self.grid: Final = grid
+
+    def begin(self, command: Command) -> Step | None:
+        return self
+
+    def prepare(self, command: Command, lane: Lane) -> int:
+        return SLOW if lane.kind.device in self.kernel.handle.cold else QUICK
+
+    def submit(self, lane: Lane, after: Events) -> Completion:
+        return lane.submit((self.call(),), after)
+
+    def call(self, copies: dict[Span, Memory] | None = None) -> KernelCall:
+        """Look up the memory of each tensor, or its temporary copy."""
+        values: list[Argument] = []
+        for bound in self.arguments:
+            if not isinstance(bound, Operand):
+                values.append(bound)
+            elif bound.way == _WHOLE:
+                values.append(bound.storage.memory)
+            elif bound.way == _WINDOW:
+                _, lo, hi, _ = bound.use
+                values.append(Window(bound.storage.memory, lo, hi - lo))
+            else:
+                values.append(copies[_span(bound)] if copies and bound.way == _COPY else None)
+        return KernelCall(self.kernel.handle, values, self.grid)
+
+
+class _LaunchOnCopies(DeviceAction):
+    """A launch with copies to aligned buffers before it, and back from them after it."""
+
+    __slots__ = ("launch", "modes")
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch.label, launch.uses, launch.holds)
+        self.launch: Final = launch
+        self.modes: Final[dict[Span, int]] = {}  # The same view, given twice, gets one copy.
+        for bound in launch.arguments:
+            if isinstance(bound, Operand) and bound.way == _COPY:
+                self.modes[_span(bound)] = self.modes.get(_span(bound), READ) | bound.use[3]
+        for (storage, lo, hi), mode in self.modes.items():
+            for other, a, b, how in launch.uses:
+                overlaps = other is storage and a < hi and lo < b and (a, b) != (lo, hi)
+                if overlaps and mode == how == UPDATE:
+                    raise InvalidArgumentError(
+                        f"{launch.label} writes two overlapping views of {storage.label}, and one "
+                        "starts off the device's alignment, so it is copied: pass one view and an "
+                        "offset, or mark an input with readonly()"
+                    )
+
+    def begin(self, command: Command) -> Step:
+        return _CopiesAndLaunch(self)
+
+
+class _CopiesAndLaunch(CallsWithScratch):
+    __slots__ = ("_action",)
+
+    def __init__(self, action: _LaunchOnCopies) -> None:
+        sizes = [hi - lo for _, lo, hi in action.modes]
+        super().__init__(action.launch.kernel.runtime.allocator, sizes)
+        self._action = action
+
+    def prepare(self, command: Command, lane: Lane) -> int:
+        return super().prepare(command, lane) or self._action.launch.prepare(command, lane)
+
+    def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
+        modes = self._action.modes
+        copies = dict(zip(modes, buffers, strict=True))
+        before: list[Call] = []
+        after: list[Call] = []
+        for (storage, lo, hi), buffer in copies.items():
+            view, copy = (storage.memory, Box(lo, hi - lo)), (buffer, Box(0, hi - lo))
+            before.append(CopyCall(*copy, *view))
+            if modes[storage, lo, hi] == UPDATE:
+                after.append(CopyCall(*view, *copy))
+        return [*before, self._action.launch.call(copies), *after]
+
+
+def _span(operand: Operand) -> Span:
+    return operand.storage, operand.use[1], operand.use[2]
 
 
 def make_launch(
-    channel: Any, kernel: Kernel, args: Sequence[Any], sizes: tuple[Any, Any, Any, int]
-) -> Command:
-    """Check a launch on the queue whose lifetime is ``channel``. This is the hottest path."""
-    runtime, parameters = channel.runtime, kernel._parameters
-    if kernel._life.state or kernel._life.runtime is not runtime:
-        kernel._life.check(runtime)
-    if len(args) != len(parameters):
-        raise InvalidArgumentError(
-            f"{kernel._signature()} takes {len(parameters)} arguments, but got {len(args)}"
-        )
-    try:
-        grid = kernel._grids[sizes]
-        if type(sizes[0]) is not int or sizes[1] is not None or sizes[2] is not None:
-            # 4.0 equals 4, and so finds its entry. For what is no integer, index() raises.
-            for size in sizes:
-                if type(size) is tuple:
-                    for number in size:
-                        index(number)
-                elif size is not None:
-                    index(size)
-    except (KeyError, TypeError):
-        grid = kernel._grid(sizes)
-    values: list[Any] = []
+    runtime: Runtime, kernel: KernelState, args: Sequence[object], grid: Grid, device: int
+) -> Action:
+    """Check the arguments of a launch. This is the hottest path."""
+    parameters = kernel.parameters
+    arguments: list[Bound] = []
     uses: list[Use] = []
-    holds: dict[Lifetime, None] = {channel: None, kernel._life: None}
-    unusual = bool(kernel._cold)
+    holds = {kernel.life: None}
+    needs_copies = False
     try:
         for parameter, arg in zip(parameters, args):  # noqa: B905
             if parameter.kind == VALUE:
-                values.append(parameter.pack(arg))
-                continue
-            if type(arg) is Tensor and parameter.kind == POINTER:
-                storage, layout = arg._storage, arg._layout
-                # This is a short cut for the tensors that `_bind_tensor` would pass as they are.
-                if (
-                    storage.plain
-                    and storage.runtime is runtime
-                    and not (storage.state or layout.offset or parameter.constant)
-                    and layout.dtype in parameter.accepted
-                    and (nbytes := layout.nbytes)
-                    and not nbytes % parameter.size
-                    and not (parameter.has_row_rule and parameter.straddles_rows(layout))
-                ):
-                    reads, updates = arg._uses or arg._remember_uses()
-                    uses.append(reads if parameter.read_only else updates)
-                    holds[storage] = None
-                    values.append(storage.memory)
-                    continue
-            values.append(_bind(runtime, sizes[3], parameter, arg, uses, holds))
-            unusual = True
+                arguments.append(parameter.pack(arg))
+            elif parameter.kind == POINTER and isinstance(arg, Tensor):
+                view = view_of(arg)
+                operand = view.operands.get(parameter)
+                if operand is None or view.life.state:
+                    operand = _bind_tensor(runtime, parameter, view)
+                arguments.append(operand)
+                uses.append(operand.use)
+                holds[operand.storage] = None
+                needs_copies = needs_copies or operand.way == _COPY
+            else:
+                arguments.append(_bind_other(runtime, parameter, arg, uses, holds))
     except ValueError as error:
         if isinstance(error, AclError) and not isinstance(error, InvalidArgumentError):
             raise
         raise InvalidArgumentError(
-            f"argument {len(values)} of kernel {kernel.name}, `{parameter.text}`: {error}"
+            f"argument {len(arguments)} of {kernel.label}, `{parameter.text}`: {error}"
         ) from None
-    run = partial(runtime.driver.launch, kernel._handle, values, grid)
-    lane = channel.lane or channel.take_lane()
-    command = Command(kernel._label, run, lane, uses, holds, channel.owner, False)
-    if unusual:
-        kernel._check_local_memory(sum([v for v in values if type(v) is int]), sizes[3])
-        if sizes[3] in kernel._cold or any(type(value) is _Bounce for value in values):
-            _plan(runtime, command, kernel, values, grid)
-    if 0 in grid[0]:
-        command.run, command.waits_for_completion = None, True
-    return command
+    if kernel.takes_local:
+        kernel.check_local_memory(sum([n for n in arguments if type(n) is int]), device)
+    launch = Launch(kernel, tuple(arguments), grid, tuple(uses), tuple(holds))
+    action = _LaunchOnCopies(launch) if needs_copies else launch
+    return Action(launch.label, launch.uses, launch.holds) if 0 in grid[0] else action
 
 
-def _bind(
+def _bind_tensor(runtime: Runtime, parameter: Parameter, view: View) -> Operand:
+    """Check a tensor for a pointer. Only closing it can change the outcome, so that is kept."""
+    storage, layout = view.storage, view.layout
+    use = view.use(runtime, READ if parameter.read_only or view.readonly else UPDATE)
+    parameter.check_elements(layout)
+    if parameter.constant:
+        most = min(device.constant_memory for device in runtime.devices)
+        if layout.nbytes > most:
+            raise ValueError(f"the device has {most} bytes of constant memory, not {layout.nbytes}")
+    if not layout.nbytes:
+        way = _NULL
+    elif layout.offset % runtime.alignment or storage.skew % (parameter.size & -parameter.size):
+        way = _COPY
+    # A view that starts at 0 needs no sub-buffer, unless its base might overflow constant memory.
+    elif layout.nbytes == storage.layout.nbytes or not (layout.offset or parameter.constant):
+        way = _WHOLE
+    else:
+        way = _WINDOW
+    if len(view.operands) >= _MAX_OPERANDS:
+        view.operands.clear()
+    operand = view.operands[parameter] = Operand(storage, use, way)
+    return operand
+
+
+def _bind_other(
     runtime: Runtime,
-    device: int,
     parameter: Parameter,
-    arg: Any,
+    arg: object,
     uses: list[Use],
     holds: dict[Lifetime, None],
-) -> Any:
-    """Return the value for any argument but a number, and note what it uses and holds."""
+) -> Bound:
+    """Return the value for what is neither a number nor a tensor. Note what it uses and holds."""
     given = type(arg).__name__
     if parameter.kind == LOCAL:
-        if (nbytes := arg.nbytes if isinstance(arg, Local) else opencl.local_size(arg)) is None:
+        driver = runtime.need_driver("launch")
+        if (nbytes := arg.nbytes if isinstance(arg, Local) else driver.local_size(arg)) is None:
             raise ValueError(f"it takes aclasync.Local(nbytes), not {given}")
         return nbytes
     if parameter.kind == POINTER:
         if arg is None:
             return None
-        if not isinstance(arg, Tensor):
-            hints = {np.ndarray: "; upload() it first", Region: "; copyto() it into one first"}
-            raise ValueError(f"it takes a tensor or None, not {given}{hints.get(type(arg), '')}")
-        use = arg._use(runtime, READ if parameter.read_only or arg._readonly else UPDATE)
-        uses.append(use)
-        holds[arg._storage] = None
-        return _bind_tensor(runtime, device, parameter, arg, use)
+        hints = {np.ndarray: "; upload() it first", Region: "; copyto() it into one first"}
+        raise ValueError(f"it takes a tensor or None, not {given}{hints.get(type(arg), '')}")
     if parameter.kind == IMAGE:
         if not isinstance(arg, Image) or parameter.type_name not in (arg.kind, "image_t"):
             given = f"an {arg.kind}" if isinstance(arg, Image) else given
             raise ValueError(f"it takes an image of that kind, not {given}")
-        uses.append(arg._use(runtime, READ if parameter.read_only else UPDATE))
-        holds.update(dict.fromkeys(arg._lives))
-        return arg._handle
+        view = view_of(arg)
+        uses.append(view.use(runtime, READ if parameter.read_only else UPDATE))
+        holds.update(dict.fromkeys(view.lives))
+        assert view.image is not None
+        return view.image[0]
     if not isinstance(arg, Sampler):
         raise ValueError(f"it takes a sampler, not {given}")
-    arg._life.check(runtime)
-    holds[arg._life] = None
-    return arg._handle
-
-
-def _bind_tensor(runtime: Runtime, device: int, parameter: Parameter, arg: Tensor, use: Use) -> Any:
-    storage, layout = arg._storage, arg._layout
-    parameter.check_elements(layout)
-    if parameter.constant and layout.nbytes > (most := runtime.devices[device].constant_memory):
-        raise ValueError(f"the device has {most} bytes of constant memory, not {layout.nbytes}")
-    if not layout.nbytes:
-        return None
-    if layout.offset % runtime.alignment or storage.skew % (parameter.size & -parameter.size):
-        return _Bounce(use)
-    # A view that starts at 0 needs no sub-buffer, unless its base might overflow constant memory.
-    if layout.nbytes == storage.layout.nbytes or not (layout.offset or parameter.constant):
-        return storage.memory
-    return Window(storage.memory, layout.offset, layout.nbytes)
-
-
-def _plan(
-    runtime: Runtime, command: Command, kernel: Kernel, values: list[Any], grid: Grid
-) -> None:
-    """Put copies to and from aligned buffers around the launch."""
-    driver, device = runtime.need_driver("launch"), command.lane.kind[0]
-    modes: dict[tuple[Any, int, int], int] = {}  # the same view, given twice, gets one copy
-    for value in values:
-        if type(value) is _Bounce:
-            modes[value.use[:3]] = modes.get(value.use[:3], READ) | value.use[3]
-    for (storage, lo, hi), mode in modes.items():
-        for other, a, b, how in command.uses:
-            overlaps = other is storage and a < hi and lo < b and (a, b) != (lo, hi)
-            if overlaps and mode == how == UPDATE:
-                raise InvalidArgumentError(
-                    f"kernel {kernel.name} writes two overlapping views of {storage.label}, and "
-                    "one starts off the device's alignment, so it is copied: pass one view and an "
-                    "offset, or mark an input with readonly()"
-                )
-
-    def launch(values: list[Any], queue: Any, after: Any) -> Any:
-        event = driver.launch(kernel._handle, values, grid, queue, after)
-        kernel._cold.discard(device)
-        return event
-
-    def make_steps(buffers: list[Memory]) -> list[Enqueue]:
-        copies = dict(zip(modes, buffers, strict=True))
-        bound = [copies[value.use[:3]] if type(value) is _Bounce else value for value in values]
-        before: list[Enqueue] = []
-        after: list[Enqueue] = []
-        for (storage, lo, hi), buffer in copies.items():
-            view, copy = (storage.memory, Box(lo, hi - lo)), (buffer, Box(0, hi - lo))
-            before.append(partial(driver.copy, *copy, *view))
-            if modes[storage, lo, hi] == UPDATE:
-                after.append(partial(driver.copy, *view, *copy))
-        return [*before, partial(launch, bound), *after]
-
-    plan(
-        runtime.allocator,
-        command,
-        make_steps,
-        [hi - lo for _, lo, hi in modes],
-        lambda: device in kernel._cold,
-    )
+    runtime.check_open(life_of(arg))
+    holds[life_of(arg)] = None
+    return handle_of(arg)

@@ -1,4 +1,4 @@
-"""Who may use how much of the memory limit. Pure logic.
+"""Who may use how much of the memory limit.
 
 Accounts form a tree, as scopes do. An account costs its parent the larger of what it reserved
 and what it uses, so a scope draws on its own reservation first, then on those around it, and

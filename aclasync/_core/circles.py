@@ -1,4 +1,4 @@
-"""Finds tasks that would wait for ever, on their own map or on each other's. Pure logic."""
+"""Finds tasks that would wait for ever, on their own map or on each other's."""
 
 from __future__ import annotations
 

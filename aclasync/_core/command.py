@@ -1,40 +1,45 @@
-"""A command: the record of one call on its way through the dispatcher. Pure data.
-
-=========  ===========================================  ====================================
-state      meaning                                      next
-=========  ===========================================  ====================================
-HELD       neither the driver nor a thread has it       any other
-SUBMITTED  the driver has it                            DONE, FAILED
-RUNNING    a thread has it, or it is an open map        DONE, FAILED, WITHDRAWN (untouched)
-DONE       it took effect
-FAILED     what it would have written is invalid
-WITHDRAWN  it is as if it had never been called
-=========  ===========================================  ====================================
-"""
+"""A command: one doing of an action, on its way through the dispatcher."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Final, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-HELD: Final = 0
-SUBMITTED: Final = 1
-RUNNING: Final = 2
-DONE: Final = 3  # this and all later states are final
-FAILED: Final = 4
-WITHDRAWN: Final = 5
-STATE_NAMES: Final = ("held", "submitted", "running", "done", "failed", "withdrawn")
+from .action import Action, Step
+from .states import COMMAND_CHANGES, COMMAND_STATES, HELD
 
-# How a command uses a range of bytes: bits, then their four combinations.
-READS: Final = 1
-WRITES: Final = 2
-REPLACES: Final = 4
-READ: Final = READS
-UPDATE: Final = READS | WRITES
-PATCH: Final = WRITES  # overwrites some of the range
-REPLACE: Final = WRITES | REPLACES  # overwrites all of it
+if TYPE_CHECKING:
+    from .hazards import Hazards
+    from .lifetime import Lifetime
+    from .scope_state import ScopeState
 
-Use: TypeAlias = tuple[Any, int, int, int]  # storage, first byte, end, mode
+
+class Completion(Protocol):
+    """How to learn that submitted work has ended, such as a driver's event."""
+
+    def is_done(self) -> bool:
+        """Free. Raises if the work failed."""
+
+    def times(self) -> tuple[int, int, int]:
+        """Free. When profiled work was enqueued, began and ended, in nanoseconds; else zeros."""
+
+    def release(self) -> None:
+        """Gated. Give it back, once."""
+
+
+class Waker(Protocol):
+    """Wakes the tasks that wait for something."""
+
+    def wake(self) -> None: ...
+
+
+class Place:
+    """Where commands run: a lane, or a group of threads."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 class Failure:
@@ -42,112 +47,107 @@ class Failure:
 
     __slots__ = ("error", "label", "origin", "traceback")
 
-    def __init__(self, error: BaseException, label: str, origin: Any) -> None:
+    def __init__(self, error: BaseException, label: str, origin: ScopeState | None) -> None:
         self.error = error
         self.traceback = error.__traceback__
         self.label = label
         self.origin = origin  # the owner of the command that failed first
 
-    def see(self, owner: Any) -> None:
+    def see(self, owner: ScopeState | None) -> None:
         """Record that the error was raised to the user, through a command of ``owner``."""
-        for ledger in (owner, self.origin):
-            if ledger is not None:
-                ledger.forget(self)
+        for scope in (owner, self.origin):
+            if scope is not None:
+                scope.forget(self)
 
 
 class Command:
-    """One unit of work, with the bytes it uses and the resources it keeps open.
+    """One doing of an action: its place in the order, its progress and its outcome.
 
-    What ``run`` is depends on ``lane``:
-
-    - a driver lane: ``run(queue, events)`` enqueues the work and returns its event;
-    - a crew: ``run()`` does the work on a thread;
-    - ``None``: ``run(command)`` is called on the loop, and finishes, grants or reroutes it.
-
-    A command whose ``run`` is ``None`` only keeps its place in the order.
+    A command with no owner, queue or holds is one of aclasync's own. When a command has ended it
+    lets go of its action and its step, so that an event which a user keeps holds no arrays.
     """
 
     __slots__ = (
+        "action",
         "after",
-        "copy_out",
         "deps",
         "duration",
-        "earlier",
         "error",
         "event",
         "failure",
         "followers",
         "heirs",
         "hold",
-        "holds",
         "label",
-        "lane",
         "must_run",
-        "on_end",
         "owner",
-        "prepare",
-        "run",
+        "place",
+        "queue",
+        "refusals",
         "serial",
         "signal",
         "state",
-        "tries",
+        "step",
         "unsubmitted",
-        "uses",
         "waiters",
         "waits_for_completion",
-        "weight",
     )
 
     def __init__(
         self,
-        label: str,
-        run: Callable[..., Any] | None,
-        lane: Any = None,
-        uses: Sequence[Use] = (),
-        holds: Collection[Any] = (),
-        owner: Any = None,
-        waits_for_completion: bool = True,
+        action: Action,
+        owner: ScopeState | None = None,
+        queue: Lifetime | None = None,
+        lane: Place | None = None,
     ) -> None:
-        self.label = label
-        self.run = run
-        self.lane = lane
-        self.uses = uses
-        self.holds = holds  # lifetimes, each once; none for aclasync's own errands
-        self.owner = owner  # who reports a failure that nobody saw
-        self.waits_for_completion = (
-            waits_for_completion  # starts after its dependencies end, not once the driver has them
-        )
+        self.action = action
+        self.label = action.label
+        self.owner = owner  # It reports a failure that nobody saw.
+        self.queue = queue
         self.state = HELD
-        self.serial = 0  # its place in the order of calls
-        self.after: Sequence[Command] = ()  # from wait_for
-        self.deps: list[Command] | set[Command] | None = None  # those that have not ended
-        self.unsubmitted = 0  # how many of them the driver does not have
+
+        # Its place in the order.
+        self.serial = 0
+        self.after: Collection[Command] = ()  # These come from `wait_for`.
+        self.deps: list[Command] | set[Command] | None = None  # These have not ended yet.
+        self.unsubmitted = 0  # The driver does not have this many of them.
         self.followers: list[Command] | None = None
+        self.heirs: Sequence[Command] = ()  # A withdrawn writer leaves its dependencies here.
+        # A command for a lane may start once the driver has its dependencies, since events keep
+        # the order from there. Any other must wait until they have ended.
+        self.waits_for_completion = lane is None
+        # It is never withdrawn, and it runs even if a command in `after` has failed.
+        self.must_run = False
         # A hold lasts for as long as the user likes: a map, a borrow or a pyopencl event. This is
         # the command itself while it is one, and otherwise a hold that it was placed behind.
         self.hold: Command | None = None
-        self.heirs: Sequence[Command] = ()  # what it followed, once it is a withdrawn writer
-        self.waiters = 0  # tasks that would raise its error
-        self.copy_out: Callable[[], None] | None = None  # the last part of a staged download
-        self.on_end: Callable[[Command], None] | None = None  # called once, however it ends
-        self.must_run = False  # never withdrawn, and runs even if a command in `after` failed
-        # Called just before the enqueue. True if that may block, so that a thread must make it.
-        self.prepare: Callable[[], bool] | None = None
-        self.weight = 0  # the driver calls that it takes, beyond one
-        self.tries = 0  # how often it was put off for lack of memory
-        self.event: Any = None
-        self.earlier: Any = ()  # the events before that one, if it takes several driver calls
-        self.signal: Any = None  # wakes the tasks that wait for it
+
+        # Its progress.
+        self.place = lane
+        self.step: Step | None = None
+        self.event: Completion | None = None
+        self.refusals = 0  # The driver has had no memory for it this often.
+        self.signal: Waker | None = None
+        self.waiters = 0  # This many tasks would raise its error.
+
+        # Its outcome.
         self.error: BaseException | None = None
         self.failure: Failure | None = None
         self.duration: float | None = None
 
+    def become(self, state: int) -> None:
+        if state not in COMMAND_CHANGES[self.state]:
+            raise AssertionError(f"{self!r} cannot become {COMMAND_STATES[state]}")
+        self.state = state
+
     def __repr__(self) -> str:
-        return f"{self.label} ({STATE_NAMES[self.state]})"
+        return f"{self.label} ({COMMAND_STATES[self.state]})"
 
 
 # A use as the order sees it: the allocation's hazards, first byte, end, and whether it writes.
-Claim: TypeAlias = tuple[Any, int, int, bool]
+Claim: TypeAlias = "tuple[Hazards, int, int, bool]"
+
+_JOIN = Action("many earlier commands")
 
 
 class Join(Command):
@@ -161,6 +161,7 @@ class Join(Command):
     __slots__ = ("claim", "of_readers")
 
     def __init__(self, claim: Claim | None = None, *, of_readers: bool = False) -> None:
-        super().__init__("many earlier commands", None, waits_for_completion=False)
+        super().__init__(_JOIN)
+        self.waits_for_completion = False
         self.claim = claim
         self.of_readers = of_readers

@@ -1,13 +1,13 @@
-"""How failures spread from command to command, through the bytes they use. Pure logic."""
+"""How failures spread from command to command, through the bytes they use."""
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
-from typing import Any
 
-from .command import FAILED, READS, REPLACES, WRITES, Command, Failure
-from .errors import AclError, DeviceError, InvalidObjectStateError
+from .action import READS, REPLACES, WRITES
+from .command import Command, Failure
+from .errors import AclError, DeviceError, DeviceLostError, InvalidObjectStateError
+from .states import FAILED
 
 _FAILED_EVENT = "it waits for an event that failed"
 
@@ -21,22 +21,22 @@ class Refusal(Exception):
 
 def cause(command: Command) -> tuple[Failure, str] | None:
     """Return the failure that spoils something the command needs, and what that is."""
-    for storage, lo, hi, mode in command.uses:
-        if mode & READS and storage.invalid and (failure := storage.invalid.cause(lo, hi)):
-            return failure, f"the contents of {storage.label} are invalid"
+    for allocation, lo, hi, mode in command.action.uses:
+        if mode & READS and allocation.invalid and (failure := allocation.invalid.cause(lo, hi)):
+            return failure, f"the contents of {allocation.label} are invalid"
     for other in () if command.must_run else command.after:
         if other.state == FAILED and other.failure is not None:
             return other.failure, _FAILED_EVENT
     return None
 
 
-def refuse_if_doomed(command: Command, is_being_written: Callable[[Any, int, int], bool]) -> None:
+def refuse_if_doomed(command: Command) -> None:
     """Raise at the call if the command reads invalid bytes that nothing pending may mend."""
-    for storage, lo, hi, mode in command.uses:
-        failure = storage.invalid.cause(lo, hi) if mode & READS else None
-        if failure is not None and not is_being_written(storage, lo, hi):
+    for allocation, lo, hi, mode in command.action.uses:
+        failure = allocation.invalid.cause(lo, hi) if mode & READS else None
+        if failure is not None and not allocation.hazards.is_being_written(lo, hi):
             failure.see(command.owner)
-            raise _consequence(command, failure, f"the contents of {storage.label} are invalid")
+            raise _consequence(command, failure, f"the contents of {allocation.label} are invalid")
 
 
 def record_outcome(command: Command, loss: Failure | None) -> bool:
@@ -49,11 +49,11 @@ def record_outcome(command: Command, loss: Failure | None) -> bool:
         command.failure = Failure(command.error, command.label, command.owner)
         if isinstance(command.error, AclError):
             command.error.add_note(f"in {command.label}")
-    for storage, lo, hi, mode in command.uses:
+    for allocation, lo, hi, mode in command.action.uses:
         if mode & (REPLACES if command.failure is None else WRITES):
-            storage.invalid.mark(lo, hi, command.failure)
+            allocation.invalid.mark(lo, hi, command.failure)
         if command.failure is not None:
-            storage.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
+            allocation.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
     return command.failure is not None
 
 
@@ -69,10 +69,10 @@ def drop_locals(error: BaseException) -> None:
             stack += member.exceptions if isinstance(member, BaseExceptionGroup) else ()
 
 
-def loss_error(loss: Failure) -> DeviceError:
+def loss_error(loss: Failure) -> DeviceLostError:
     """Return a fresh error for one more caller of a lost context."""
     code = getattr(loss.error, "code", None)
-    error = DeviceError(f"the context is lost, and can only be closed: {loss.error}", code)
+    error = DeviceLostError(f"the context is lost, and can only be closed: {loss.error}", code)
     error.__cause__ = loss.error.__cause__
     return error
 

@@ -1,4 +1,4 @@
-"""Questions about the graph of pending commands. Pure logic.
+"""Questions about the graph of pending commands.
 
 Each looks only at the commands that it concerns, never at all that are pending.
 """
@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from .command import DONE, WRITES, Claim, Command, Join
+from .action import WRITES
+from .command import Claim, Command, Join
+from .states import DONE
 
 
 def claims(command: Command) -> list[Claim]:
@@ -15,9 +17,9 @@ def claims(command: Command) -> list[Claim]:
     if isinstance(command, Join):
         return [] if command.claim is None else [command.claim]
     found = []
-    for storage, lo, hi, mode in command.uses:
-        lo, hi = storage.hazards.span(lo, hi)
-        found.append((storage.hazards, lo, hi, bool(mode & WRITES)))
+    for allocation, lo, hi, mode in command.action.uses:
+        lo, hi = allocation.hazards.span(lo, hi)
+        found.append((allocation.hazards, lo, hi, bool(mode & WRITES)))
     return found
 
 
@@ -40,7 +42,7 @@ def stand_ins(withdrawn: Command) -> list[Command]:
         else:
             stack += [heir for heir in other.heirs if heir not in seen]
             seen.update(other.heirs)
-    withdrawn.heirs = pending  # so that the next to ask does not walk the same chain
+    withdrawn.heirs = pending  # The next to ask need not walk the same chain.
     return pending
 
 
@@ -68,7 +70,8 @@ def still_ahead(command: Command, found: list[Command]) -> list[Command]:
     ahead = []
     for other in found:
         if other.state < DONE:
-            ahead.append(other)
+            if other is not command:
+                ahead.append(other)
         elif other.heirs:
             ahead += conflicting(command, stand_ins(other))
     return ahead
@@ -96,7 +99,7 @@ def behind_holds(
                     followers[other] = []
                     stack.append(other)
                 followers[other].append(command)
-    if not met_a_hold:  # nor will they ever, since every new hold comes after them
+    if not met_a_hold:  # They never will, since every new hold comes after them.
         for command in followers:
             command.hold = None
     stack = list(culprits)

@@ -1,20 +1,24 @@
-"""Which commands conflict, and which bytes are invalid, by byte range. Pure logic."""
+"""Which commands conflict, and which bytes are invalid, by byte range."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
 from operator import itemgetter
-from typing import TypeAlias
+from typing import Protocol
 
-from .command import DONE, Command, Failure, Join
+from .command import Command, Failure, Join
 from .graph import stand_ins
+from .states import DONE
 
-_SLACK = 32  # entries that may be added before finished commands are first swept out
-MANY = 16  # more commands than this are followed through a join, and more parts split a stretch
+_SLACK = 32  # This many entries may be added before finished commands are first swept out.
+MANY = 16  # More commands than this are followed through a join, and more parts split a stretch.
 
-# Puts a join behind some commands, and returns what to follow in their place.
-Fold: TypeAlias = Callable[[Join, list[Command]], list[Command]]
+
+class Folder(Protocol):
+    """Makes joins. The order is one."""
+
+    def fold(self, join: Join, members: list[Command], newcomer: Command | None) -> list[Command]:
+        """Return what to follow in the place of ``members``."""
 
 
 class _Stretch:
@@ -37,35 +41,24 @@ class _Stretch:
         # What a reader (False) and a writer (True) of all the bytes must follow in the halves.
         self.summaries: dict[bool, list[Command]] | None = None
 
-    def find(
-        self, root: Hazards, lo: int, hi: int, writes: bool, found: list[Command], fold: Fold
+    def enter(
+        self,
+        command: Command,
+        lo: int,
+        hi: int,
+        writes: bool,
+        found: list[Command],
+        table: Hazards,
+        folder: Folder,
     ) -> None:
+        """Record a use that overlaps this stretch, and append to ``found`` what it must follow."""
         if self.writer is not None:
             found.append(self.writer)
         if writes and self.readers:
-            if len(self.readers) > MANY:
-                join = Join((root, self.lo, self.hi, True), of_readers=True)
-                self.readers = fold(join, [r for r in self.readers if r.state < DONE])
-            found += self.readers
-        if self.parts:
-            found += [c for a, b, wrote, c in self.parts if a < hi and lo < b and (writes or wrote)]
-        elif self.halves is None:
-            return
-        elif lo <= self.lo and self.hi <= hi:
-            summaries = self.summaries = self.summaries or {}
-            if writes not in summaries:
-                below: list[Command] = []
-                for half in self.halves:
-                    half.find(root, lo, hi, writes, below, fold)
-                summaries[writes] = fold(Join((root, self.lo, self.hi, writes)), below)
-            found += summaries[writes]
-        else:
-            for half in self.halves:
-                if half.lo < hi and lo < half.hi:
-                    half.find(root, lo, hi, writes, found, fold)
-
-    def record(self, command: Command, lo: int, hi: int, writes: bool) -> None:
+            found += self._readers(command, table, folder)
         if lo <= self.lo and self.hi <= hi:
+            if self.parts or self.halves:
+                found += self._below(writes, command, table, folder)
             if writes:
                 self.writer = command
                 self.readers.clear()
@@ -76,15 +69,51 @@ class _Stretch:
             self.summaries = None
             for half in self.halves:
                 if half.lo < hi and lo < half.hi:
-                    half.record(command, lo, hi, writes)
+                    half.enter(command, lo, hi, writes, found, table, folder)
         else:
             lo, hi = max(lo, self.lo), min(hi, self.hi)
-            parts = self.parts = self.parts or []
-            if writes:
-                parts[:] = [part for part in parts if part[0] < lo or hi < part[1]]
+            parts = []
+            for part in self.parts or ():
+                if part[0] < hi and lo < part[1] and (writes or part[2]):
+                    found.append(part[3])
+                    if writes and lo <= part[0] and part[1] <= hi:
+                        continue  # Whoever conflicts with that use conflicts with this one too.
+                parts.append(part)
             parts.append((lo, hi, writes, command))
+            self.parts = parts
             if len(parts) > MANY:
                 self._split([part for part in parts if _counts(part[3])])
+
+    def _readers(self, newcomer: Command, table: Hazards, folder: Folder) -> list[Command]:
+        if len(self.readers) > MANY:
+            join = Join((table, self.lo, self.hi, True), of_readers=True)
+            self.readers = folder.fold(join, [r for r in self.readers if r.state < DONE], newcomer)
+        return self.readers
+
+    def _below(
+        self, writes: bool, newcomer: Command, table: Hazards, folder: Folder
+    ) -> list[Command]:
+        """Return what a use of all the bytes must follow among the uses of only some."""
+        if self.halves is None:
+            return [command for _, _, wrote, command in self.parts or () if writes or wrote]
+        summaries = self.summaries = self.summaries or {}
+        if writes not in summaries:
+            members: list[Command] = []
+            for half in self.halves:
+                members += [half.writer] if half.writer is not None else []
+                members += half._readers(newcomer, table, folder) if writes else []
+                members += half._below(writes, newcomer, table, folder)
+            join = Join((table, self.lo, self.hi, writes))
+            summaries[writes] = folder.fold(join, members, newcomer)
+        return summaries[writes]
+
+    def is_being_written(self, lo: int, hi: int) -> bool:
+        if self.hi <= lo or hi <= self.lo:
+            return False
+        writers = [c for a, b, wrote, c in self.parts or () if wrote and a < hi and lo < b]
+        return any(map(_counts, filter(None, [self.writer, *writers]))) or any(
+            half.is_being_written(lo, hi) for half in self.halves or ()
+        )
 
     def _split(self, parts: list[tuple[int, int, bool, Command]]) -> None:
         self.parts = parts
@@ -99,8 +128,12 @@ class _Stretch:
         depth = self.depth + 1
         self.parts = None
         self.halves = (_Stretch(self.lo, cut, depth), _Stretch(cut, self.hi, depth))
-        for lo, hi, writes, command in parts:
-            self.record(command, lo, hi, writes)
+        for half in self.halves:
+            half.parts = [
+                (max(lo, half.lo), min(hi, half.hi), writes, command)
+                for lo, hi, writes, command in parts
+                if half.lo < hi and lo < half.hi
+            ]
 
     def sweep(self) -> int:
         """Forget the commands that have ended, and return how many entries are left."""
@@ -130,7 +163,7 @@ class Hazards:
     __slots__ = ("_budget", "_whole", "coarse")
 
     def __init__(self, size: int, *, coarse: bool = False) -> None:
-        self.coarse = coarse  # every use counts as one of the whole allocation
+        self.coarse = coarse  # Every use counts as one of the whole allocation.
         self._whole = _Stretch(0, size)
         self._budget = _SLACK
 
@@ -138,24 +171,25 @@ class Hazards:
         """Return the bytes that count for a use of these."""
         return (0, self._whole.hi) if self.coarse and lo < hi else (lo, hi)
 
-    def find(self, lo: int, hi: int, writes: bool, found: list[Command], fold: Fold) -> None:
-        """Append to ``found`` what a use of bytes ``lo`` to ``hi`` must follow.
+    def add(
+        self, command: Command, lo: int, hi: int, writes: bool, found: list[Command], folder: Folder
+    ) -> None:
+        """Record a use of bytes ``lo`` to ``hi``, and append to ``found`` what it must follow.
 
         A writer always follows the previous writer directly, even with readers in between, so
         that any reader can be withdrawn without a change to the other commands' edges.
         """
         if lo < hi:
-            self._whole.find(self, lo, hi, writes, found, fold)
-
-    def record(self, command: Command, lo: int, hi: int, writes: bool) -> None:
-        """Note a use, once `find` has been asked about all the uses of its command."""
-        if lo < hi:
             if self.coarse:
                 lo, hi = self.span(lo, hi)
-            self._whole.record(command, lo, hi, writes)
+            self._whole.enter(command, lo, hi, writes, found, self, folder)
             self._budget -= 1
             if self._budget < 0:
                 self._budget = _SLACK + self._whole.sweep()
+
+    def is_being_written(self, lo: int, hi: int) -> bool:
+        """Whether a pending command may write any of these bytes."""
+        return self._whole.is_being_written(lo, hi)
 
     def sweep_soon(self) -> None:
         self._budget -= 2 * _SLACK
@@ -166,10 +200,10 @@ class InvalidRanges(list[tuple[int, int, Failure]]):
 
     __slots__ = ()
 
-    def _overlapping(self, lo: int, hi: int) -> slice:
+    def _overlapping(self, lo: int, hi: int) -> range:
         if lo == hi:
-            return slice(0, 0)
-        return slice(
+            return range(0)
+        return range(
             bisect_right(self, lo, key=itemgetter(1)), bisect_left(self, hi, key=itemgetter(0))
         )
 
@@ -188,4 +222,4 @@ class InvalidRanges(list[tuple[int, int, Failure]]):
                 ranges.insert(0, (first[0], lo, first[2]))
             if hi < last[1]:
                 ranges.append((hi, last[1], last[2]))
-        self[span] = ranges
+        self[span.start : span.stop] = ranges

@@ -1,86 +1,65 @@
 """The order of commands: which follows which, and what the end of one means for the rest.
 
-Commands retire in dependency order, which is when failures spread. Pure logic: the dispatcher
-builds on it, and starts the commands that it finds ready.
+These books call nothing outside. They put the commands that may start into `ready`, and those
+that have ended into `ended`, and the dispatcher takes them from there. Commands retire in
+dependency order, which is when failures spread.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from .._engine.trace import Trace
 from . import failures, hazards
-from .command import DONE, FAILED, HELD, SUBMITTED, WITHDRAWN, WRITES, Command, Failure, Join, Use
+from .action import WRITES, Action, Use
+from .command import Command, Failure, Join
 from .errors import DeviceLostError, InvalidObjectStateError
 from .graph import conflicting, still_ahead
+from .scope_state import ScopeState
+from .states import DONE, FAILED, HELD, SUBMITTED, WITHDRAWN
 
-_FEW = 8  # dependencies, which a list holds in less memory than a set
+_FEW = 8  # A list holds this many dependencies in less memory than a set.
 
 
 class Order:
     """The graph of one context's pending commands."""
 
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-        self.trace: Trace | None = None
+    def __init__(self, root: ScopeState | None) -> None:
         self.pending: dict[Command, None] = {}  # users' commands
         self.internal: dict[Command, None] = {}  # aclasync's own
-        self.has_invalid_bytes = False  # whether any command has ever failed
+        self.ready: deque[Command] = deque()
+        self.ended: deque[Command] = deque()
+        self.has_invalid_bytes = False  # It stays true once any command has failed.
         self.loss: Failure | None = None
-        self.on_failure: Callable[[Command], None] = lambda command: None
+        self._root = root
         self._serial = 0
-        self._ready: deque[Command] = deque()
-        self._later: deque[Callable[[], None]] = deque()
-        self._finished: deque[Command] = deque()
 
-    def _enter(self, command: Command) -> list[Command]:
+    def enter(self, command: Command) -> list[Command]:
         """Put ``command`` last in the order, and return those that it must follow."""
         found: list[Command] = []
-        fold = self.fold
-        for storage, lo, hi, mode in command.uses:
-            storage.hazards.find(lo, hi, mode & WRITES != 0, found, fold)
-        found = still_ahead(command, found)
-        for storage, lo, hi, mode in command.uses:
-            storage.hazards.record(command, lo, hi, mode & WRITES != 0)
+        for allocation, lo, hi, mode in command.action.uses:
+            allocation.hazards.add(command, lo, hi, mode & WRITES != 0, found, self)
+        if found:
+            found = still_ahead(command, found)
         if command.after:
             found += [other for other in command.after if other.state < DONE]
         if self.has_invalid_bytes and failures.cause(command):
-            command.waits_for_completion = (
-                True  # only its dependencies' outcome can tell whether it may run
-            )
-        self._register(command, found)
+            # Only the outcome of its dependencies can tell whether it may run.
+            command.waits_for_completion = True
+        self._register(command)
         return found
 
-    def _register(self, command: Command, found: Sequence[Command]) -> None:
+    def _register(self, command: Command) -> None:
         command.serial = self._serial = self._serial + 1
-        (self.pending if command.holds else self.internal)[command] = None
-        for lifetime in command.holds:
+        holds, queue = command.action.holds, command.queue
+        (self.pending if holds or queue else self.internal)[command] = None
+        if queue is not None:
+            queue.commands[command] = None
+        for lifetime in holds:
             lifetime.commands[command] = None
-        if self.trace is not None:
-            self.trace.placed(command, found)
 
-    def fold(self, join: Join, members: list[Command]) -> list[Command]:
-        """Return what to follow in the place of ``members``: those if they are few, or ``join``."""
-        members = still_ahead(join, members)
-        if len(members) <= hazards.MANY:
-            return members
-        self._register(join, ())
-        self._link(join, members)
-        if not join.unsubmitted:
-            join.state = SUBMITTED
-        return [join]
-
-    def is_being_written(self, storage: Any, lo: int, hi: int) -> bool:
-        """Whether a pending command writes any of these bytes."""
-        found: list[Command] = []
-        storage.hazards.find(lo, hi, False, found, self.fold)
-        return bool(still_ahead(Join((storage.hazards, lo, hi, False)), found))
-
-    def _link(self, command: Command, found: Sequence[Command]) -> None:
+    def link(self, command: Command, found: Sequence[Command]) -> None:
         """Add edges. A million commands may be held, so what one keeps is made small."""
-        command.uses, command.holds = tuple(command.uses), tuple(command.holds)
         if not found:
             return
         known = command.deps if isinstance(command.deps, set) else set(command.deps or ())
@@ -95,29 +74,39 @@ class Order:
                     other.followers.append(command)
         command.deps = known if len(known) > _FEW else list(known)
 
-    def _tell_submitted(self, command: Command) -> None:
-        for follower in command.followers or ():
-            follower.unsubmitted -= 1
-            if not follower.unsubmitted and not follower.waits_for_completion:
-                self._ready.append(follower)
+    def fold(self, join: Join, members: list[Command], newcomer: Command | None) -> list[Command]:
+        """Return what to follow in the place of ``members``: those if they are few, or ``join``.
 
-    def _advance(self, join: Join) -> None:
+        The command that is being entered stays outside the join, which it may have to follow.
+        """
+        members = still_ahead(join, members)
+        if len(members) <= hazards.MANY:
+            return members
+        self._register(join)
+        self.link(join, [member for member in members if member is not newcomer])
+        self.advance(join)
+        return [join, *[member for member in members if member is newcomer][:1]]
+
+    def advance(self, join: Join) -> None:
+        """Have a join catch up with its members."""
         if join.state >= DONE:
             return
         if not join.deps:
             self._end(join, DONE)
         elif join.state == HELD and not join.unsubmitted:
-            join.state = SUBMITTED
-            self._tell_submitted(join)
+            self.submit(join)
 
-    def _retire(self, command: Command) -> None:
-        if command.state >= DONE:
-            return
-        if command.copy_out is not None and command.error is None and self.loss is None:
-            try:
-                command.copy_out()
-            except Exception as raised:
-                command.error = raised
+    def submit(self, command: Command) -> None:
+        """Note that the driver has the command."""
+        command.become(SUBMITTED)
+        if command.followers:
+            for follower in command.followers:
+                follower.unsubmitted -= 1
+                if not follower.unsubmitted and not follower.waits_for_completion:
+                    self.ready.append(follower)
+
+    def retire(self, command: Command) -> None:
+        """End a command whose work is over, as its error and its dependencies decide."""
         error = command.error
         if error is None and not self.has_invalid_bytes:
             self._end(command, DONE)
@@ -125,91 +114,87 @@ class Order:
             command.error = error.error
             self._end(command, WITHDRAWN)
         else:
-            if isinstance(error, DeviceLostError) and self.loss is None:
-                self._mark_lost(error, command.label)
+            if isinstance(error, DeviceLostError):
+                self.lose(error, command.label)
             failed = failures.record_outcome(command, self.loss)
-            if failed:
-                self.has_invalid_bytes = True
-                self.on_failure(command)
+            self.has_invalid_bytes |= failed
             self._end(command, FAILED if failed else DONE)
 
     def _end(self, command: Command, state: int) -> None:
         was_submitted = command.state == SUBMITTED
-        command.state = state
-        if command.on_end is not None:
-            command.on_end(command)
-        if self.trace is not None:
-            self.trace.ended(command)
-        if command.event is not None:
-            self._finished.append(command)
-        if state != WITHDRAWN and (owner := command.owner) is not None:
-            for storage, lo, hi, mode in command.uses:
-                if mode & WRITES and storage.writer is not owner and lo < hi:
-                    owner.ledger().note_write(storage)
-        for lifetime in command.holds:
+        command.become(state)
+        action, owner, queue = command.action, command.owner, command.queue
+        if state != WITHDRAWN and owner is not None:
+            for allocation, lo, hi, mode in action.uses:
+                if mode & WRITES and allocation.writer is not owner and lo < hi:
+                    owner.ledger().note_write(allocation)
+        if queue is not None:
+            del queue.commands[command]
+        for lifetime in action.holds:
             del lifetime.commands[command]
-            if lifetime.state and not lifetime.commands:
-                self._later.append(lifetime.settle)
-        if command.signal is not None:
-            command.signal.wake()
         if command.followers:
             self._let_go(command, was_submitted)
-        # This comes last, so that `_end_unconditionally` finds a command that was cut short.
-        del (self.pending if command.holds else self.internal)[command]
-        command.run = command.on_end = command.prepare = command.copy_out = None
         command.deps = command.hold = None
-        command.uses = command.holds = command.after = ()
+        command.after = ()
+        self.ended.append(command)
+        # This comes last, so that `end_unconditionally` finds a command that was cut short.
+        del (self.pending if action.holds or queue else self.internal)[command]
 
     def _let_go(self, command: Command, was_submitted: bool) -> None:
         for follower in command.followers or ():
             if follower.deps:
                 follower.deps.remove(command)
                 follower.unsubmitted -= not was_submitted
-                may_submit = not (
-                    follower.waits_for_completion or was_submitted or follower.unsubmitted
-                )
-                may_end = follower.waits_for_completion or type(follower) is Join
-                if may_submit or (may_end and not follower.deps):
-                    self._ready.append(follower)
+                waits = follower.waits_for_completion
+                may_submit = not (waits or was_submitted or follower.unsubmitted)
+                if may_submit or (not follower.deps and (waits or type(follower) is Join)):
+                    self.ready.append(follower)
         command.followers = None
 
-    def _withdraw(self, command: Command, spoiled: Sequence[Use]) -> None:
-        command.error = None  # the driver may have refused it while it waited for others
-        if any(use[3] & WRITES for use in command.uses):
+    def withdraw(self, command: Command, spoiled: Sequence[Use] = ()) -> None:
+        """Make it as if a held command, or a map that nobody has seen, had never been called.
+
+        The bytes of ``spoiled`` become invalid when its turn would have come.
+        """
+        command.error = None  # The driver may have refused it while it waited for others.
+        if any(use[3] & WRITES for use in command.action.uses):
             # Later commands rely on a writer to follow the earlier ones, so they inherit its
-            # edges: its dependants now, and new commands as they meet it among the hazards.
+            # edges: its followers now, and new commands as they meet it among the hazards.
             heirs = command.heirs = list(command.deps or ())
             if spoiled:
                 heirs.append(self._spoil(command, spoiled))
             for follower in (command.followers or ()) if heirs else ():
                 if follower.state < DONE:
-                    self._link(follower, conflicting(follower, heirs))
+                    self.link(follower, conflicting(follower, heirs))
         self._end(command, WITHDRAWN)
 
     def _spoil(self, withdrawn: Command, uses: Sequence[Use]) -> Command:
         """Return a command that fails in the other's turn, so that earlier readers are unharmed."""
-        stand_in = Command(withdrawn.label, None, None, uses, {use[0] for use in uses})
+        stand_in = Command(Action(withdrawn.label, tuple(uses), tuple({use[0] for use in uses})))
         stand_in.error = InvalidObjectStateError(
             "its scope ended early, and had to withdraw it with the result incomplete"
         )
-        found = conflicting(stand_in, withdrawn.deps or ())
-        self._register(stand_in, found)
-        self._link(stand_in, found)
-        self._ready.append(stand_in)
+        self._register(stand_in)
+        self.link(stand_in, conflicting(stand_in, withdrawn.deps or ()))
+        self.ready.append(stand_in)
         return stand_in
 
-    def _mark_lost(self, error: DeviceLostError, label: str) -> None:
-        self.loss = Failure(error, label, self.owner)
-        self.owner.record(self.loss, error, None)
+    def lose(self, error: DeviceLostError, label: str) -> None:
+        """Note that the context can do no more work, unless that is known already."""
+        if self.loss is None:
+            self.has_invalid_bytes = True
+            self.loss = Failure(error, label, self._root)
+            if self._root is not None:
+                self._root.record(self.loss, error, None)
 
-    def _end_unconditionally(self, commands: Sequence[Command]) -> None:
+    def end_unconditionally(self, commands: Sequence[Command]) -> None:
         """Fail commands of a lost context, trusting nothing in the books."""
         assert self.loss is not None
         for command in commands:
             command.failure, command.error = self.loss, failures.loss_error(self.loss)
             command.state, command.hold = FAILED, None
-            for lifetime in command.holds:
-                lifetime.commands.pop(command, None)
-            if command.signal is not None:
-                command.signal.wake()
-            (self.pending if command.holds else self.internal).pop(command, None)
+            for lifetime in (*command.action.holds, command.queue):
+                if lifetime is not None:
+                    lifetime.commands.pop(command, None)
+            self.pending.pop(command, None)
+            self.internal.pop(command, None)

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from .budget import Account
-from .command import Failure
+from .command import Command, Failure, Waker
 from .errors import ClosedError
+
+if TYPE_CHECKING:
+    from .lifetime import Allocation, Lifetime, OpenAccess
+
+
+class Census:
+    """What all the scopes of one context count together."""
+
+    def __init__(self) -> None:
+        self.serial = 0  # the last number that was given to a scope or a resource
+        self.live = 0  # resources that users made
+        self.scopes = 0  # that are open below the context
+        self.maps: dict[Command, OpenAccess] = {}  # the maps and borrows that users have
+        # Lifetimes that are closing together, with the account whose reservation ends with them.
+        self.closing: dict[object, tuple[Collection[Lifetime], Account | None]] = {}
 
 
 class ScopeState:
@@ -19,7 +34,7 @@ class ScopeState:
         "admits",
         "adopted",
         "applicants",
-        "channel",
+        "census",
         "children",
         "closed",
         "closing",
@@ -27,6 +42,7 @@ class ScopeState:
         "label",
         "lives",
         "parent",
+        "queue",
         "unseen",
         "written",
     )
@@ -36,33 +52,34 @@ class ScopeState:
     ) -> None:
         self.label = label
         self.parent = parent
+        self.census: Census = Census() if parent is None else parent.census
         self.account = account
         self.device = device
-        self.admits = True  # it takes new child scopes
-        self.closing = False  # it takes no new resources
+        self.admits = True  # It takes new child scopes.
+        self.closing = False  # It takes no new resources.
         self.closed = False
-        self.channel: Any = None  # the lifetime of its own queue
-        self.lives: dict[Any, None] = {}
-        self.children: dict[ScopeState, Any] = {}  # and the scope of each
-        self.applicants: dict[Any, None] = {}  # the signals of children that wait for memory
+        self.queue: Lifetime | None = None  # its own
+        self.lives: dict[Lifetime, None] = {}
+        self.children: dict[ScopeState, None] = {}
+        self.applicants: dict[Waker, None] = {}  # of the children that wait for memory
         # For each failure that nobody has seen: the error to raise, and the command's queue.
-        self.unseen: dict[Failure, tuple[BaseException, Any]] = {}
-        self.written: WeakSet[Any] | None = None  # the storages to which a write of its has run
-        self.adopted: list[Any] | None = None  # what it handed up, if somebody needs to know
+        self.unseen: dict[Failure, tuple[BaseException, Lifetime | None]] = {}
+        self.written: WeakSet[Allocation] | None = None  # One of its writes has run on these.
+        self.adopted: list[Lifetime] | None = None  # A stream learns here what it handed up.
 
     @property
     def has_account(self) -> bool:
         return self.parent is not None and self.account is not self.parent.account
 
     @property
-    def state(self) -> str:
+    def status(self) -> str:
         return "closed" if self.closed else "closing" if self.closing else "open"
 
     def lineage(self) -> Iterator[ScopeState]:
-        owner: ScopeState | None = self
-        while owner is not None:
-            yield owner
-            owner = owner.parent
+        scope: ScopeState | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
 
     def check(self) -> None:
         if self.closing:
@@ -72,24 +89,31 @@ class ScopeState:
         if not self.admits:
             raise ClosedError(f"{self.label} has ended")
 
-    def note_write(self, storage: Any) -> None:
-        storage.writer = self
-        self.written = self.written or WeakSet()
-        self.written.add(storage)
-
-    def has_written(self, storage: Any) -> bool:
-        return self.written is not None and storage in self.written
-
     def ledger(self) -> ScopeState:
         """Return the scope that keeps this one's books: itself, until it has closed."""
-        owner = self
-        while owner.closed and owner.parent is not None:
-            owner = owner.parent
-        return owner
+        scope = self
+        while scope.closed and scope.parent is not None:
+            scope = scope.parent
+        return scope
 
-    def record(self, failure: Failure, error: BaseException, channel: Any) -> None:
-        self.ledger().unseen.setdefault(failure, (error, channel))
+    def note_write(self, allocation: Allocation) -> None:
+        allocation.writer = self
+        self.written = self.written or WeakSet()
+        self.written.add(allocation)
+
+    def has_written(self, allocation: Allocation) -> bool:
+        return self.written is not None and allocation in self.written
+
+    def record(self, failure: Failure, error: BaseException, queue: Lifetime | None) -> None:
+        self.ledger().unseen.setdefault(failure, (error, queue))
 
     def forget(self, failure: Failure) -> None:
         self.unseen.pop(failure, None)
         self.ledger().unseen.pop(failure, None)
+
+    def call_back(self, callback: Callable[[], object]) -> None:
+        """Call a user's callback. What it raises is reported when this scope ends."""
+        try:
+            callback()
+        except BaseException as error:
+            self.record(Failure(error, repr(callback), self), error, None)

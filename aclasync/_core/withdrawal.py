@@ -1,29 +1,32 @@
-"""Which commands a scope that ends early takes back, and what that leaves invalid. Pure logic."""
+"""Which commands a scope that ends early takes back, and what that leaves invalid."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import takewhile
-from typing import Any
 
-from .command import DONE, HELD, PATCH, REPLACES, WRITES, Command, Join, Use
+from .action import PATCH, REPLACES, WRITES, Use
+from .command import Command, Join
+from .hazards import Hazards
+from .lifetime import Allocation
 from .scope_state import ScopeState
+from .states import DONE, HELD
 
 
 def lasting_writes(command: Command, owner: ScopeState) -> list[Use]:
     """Return the command's writes to memory that outlives the scope of ``owner``."""
     return [
-        (storage, lo, hi, PATCH)
-        for storage, lo, hi, mode in command.uses
-        if mode & WRITES and lo < hi and (storage.owner is not owner or storage.is_imported)
+        (allocation, lo, hi, PATCH)
+        for allocation, lo, hi, mode in command.action.uses
+        if mode & WRITES and lo < hi and (allocation.owner is not owner or allocation.is_imported)
     ]
 
 
-def needless(commands: Sequence[Command], must_run: Callable[[Command], bool]) -> list[Command]:
+def needless(commands: Sequence[Command], stays: Callable[[Command], bool]) -> list[Command]:
     """Return the held commands that nothing which runs depends on, the latest first."""
     verdicts: dict[Command, bool] = {}
     for command in reversed(commands):
-        if command.state == HELD and not command.must_run and not must_run(command):
+        if command.state == HELD and not command.must_run and not stays(command):
             verdicts[command] = _is_needed(command, verdicts)
     return [c for c, is_needed in verdicts.items() if not is_needed and not isinstance(c, Join)]
 
@@ -34,7 +37,7 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
     def runs(other: Command) -> bool:
         return other.state < DONE and other.owner is not None and verdicts.get(other, True)
 
-    def is_read(hazards: Any, lo: int, hi: int, later: Iterable[Command]) -> bool:
+    def is_read(hazards: Hazards, lo: int, hi: int, later: Iterable[Command]) -> bool:
         for other in later:
             if isinstance(other, Join):
                 claim = None if other.of_readers else other.claim
@@ -45,7 +48,7 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
                         return True
             elif runs(other) and any(
                 used.hazards is hazards and max(a, lo) < min(b, hi) and not how & REPLACES
-                for used, a, b, how in other.uses
+                for used, a, b, how in other.action.uses
             ):
                 return True
         return False
@@ -53,11 +56,11 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
     followers = command.followers or ()
     if any(runs(other) and command in other.after for other in followers):
         return True
-    for storage, lo, hi, mode in command.uses:
+    for allocation, lo, hi, mode in command.action.uses:
         later: Iterable[Command] = followers
-        if storage.hazards.coarse:  # then an edge may lead through a writer of other bytes
-            later = takewhile(lambda other: other is not command, reversed(storage.commands))
-        if mode & WRITES and is_read(storage.hazards, lo, hi, later):
+        if allocation.hazards.coarse:  # An edge may lead through a writer of other bytes.
+            later = takewhile(lambda other: other is not command, reversed(allocation.commands))
+        if mode & WRITES and is_read(allocation.hazards, lo, hi, later):
             return True
     return False
 
@@ -72,13 +75,13 @@ def casualties(
     gone = set(withdrawn)
     running = [command for command in commands if command not in gone]
     written = {use[0] for command in running for use in lasting_writes(command, owner)}
-    is_intact: dict[Any, bool] = {}
-    for command in reversed(withdrawn):  # so that the first write to each tensor decides
-        for storage, *_ in lasting_writes(command, owner):
-            if storage not in is_intact:
-                is_begun = storage in written or owner.has_written(storage)
-                is_intact[storage] = not is_begun and _has_contents(storage, command)
-    spoiled: dict[Use, Command] = {}  # of equal writes, the latest speaks for all
+    is_intact: dict[Allocation, bool] = {}
+    for command in reversed(withdrawn):  # The first write to each tensor decides.
+        for allocation, *_ in lasting_writes(command, owner):
+            if allocation not in is_intact:
+                is_begun = allocation in written or owner.has_written(allocation)
+                is_intact[allocation] = not is_begun and _has_contents(allocation, command)
+    spoiled: dict[Use, Command] = {}  # Of equal writes, the latest speaks for all.
     for command in withdrawn:
         for use in lasting_writes(command, owner):
             if not is_intact[use[0]]:
@@ -89,11 +92,11 @@ def casualties(
     return result
 
 
-def _has_contents(storage: Any, command: Command) -> bool:
-    """Whether anything that was called before ``command`` writes the storage."""
-    earlier = takewhile(lambda other: other is not command, storage.commands)
-    return bool(storage.is_imported or storage.writer is not None) or any(
-        used is storage and lo < hi and mode & WRITES
+def _has_contents(allocation: Allocation, command: Command) -> bool:
+    """Whether anything that was called before ``command`` writes the allocation."""
+    earlier = takewhile(lambda other: other is not command, allocation.commands)
+    return bool(allocation.is_imported or allocation.writer is not None) or any(
+        used is allocation and lo < hi and mode & WRITES
         for other in earlier
-        for used, lo, hi, mode in other.uses
+        for used, lo, hi, mode in other.action.uses
     )

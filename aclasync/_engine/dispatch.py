@@ -1,9 +1,11 @@
 """The dispatcher: hands commands to the driver or to threads, and finds out when they end.
 
-A device command goes to the driver once the driver has everything that it depends on; events
-keep the order from there. Any other command starts once its dependencies have ended. Until then
-a command is held, and can be withdrawn. Everything here runs on the loop's thread and
-never waits; other threads get in through `Dispatcher.post` and `Dispatcher.exclusive`.
+A command goes from `Dispatcher.place` to `_start`, where its action gives a step. A device step
+goes on through `_feed` to the driver, and comes back in `_collect`. A thread step goes through
+`_feed_threads`, and comes back in `_worked`. Both end in `_retire` and `_clear_up`.
+
+Everything here runs on the loop's thread and never waits. Other threads get in through
+`Dispatcher.post` and `Dispatcher.exclusive`.
 """
 
 from __future__ import annotations
@@ -14,113 +16,114 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
 
-from .._backend.protocol import Driver
+from .._backend.protocol import Events
 from .._core import failures
-from .._core.command import DONE, HELD, RUNNING, SUBMITTED, Command, Join, Use
+from .._core.action import NOTHING, Step, Use
+from .._core.command import Command, Completion, Join
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.order import Order
-from .lanes import FOREIGN, SHARE, Lane, ThreadLimit
+from .._core.scope_state import ScopeState
+from .._core.states import DONE, FAILED, HELD, RUNNING, SUBMITTED
+from .lanes import SHARE, Lane, ThreadLimit
 from .loop import Loop, atomic
+from .steps import PUT_OFF, SLOW, DeviceStep, Job, Once, ThreadStep
 from .threads import Watcher, Workers
+from .trace import Trace
 
-_BURST = 48  # driver calls for held commands in one go, after which other tasks get a turn
-_BYTES_PER_CALL = 1 << 17  # copying this much takes about as long as a driver call
-_KEPT_EVENTS = 256  # of finished commands, for `Event.cl_event`
-
-
-class PutOff(Exception):
-    """Raised by a command's ``prepare``: it stays held until `Dispatcher.retry` is called."""
+_BURST = 48  # After this many driver calls for held commands, other tasks get a turn.
+_BYTES_PER_CALL = 1 << 17  # Copying this much takes about as long as a driver call.
+_KEPT_EVENTS = 256  # This many finished commands keep their event, for `Event.cl_event`.
 
 
-class Dispatcher(Order):
+class Supervisor:
+    """What the dispatcher tells, and asks, the layers above it. `Runtime` is the real one."""
+
+    def report(self, command: Command) -> None:
+        """The command has failed."""
+
+    def report_loss(self) -> None:
+        """The context is lost."""
+
+    def retry_later(self, command: Command) -> bool:
+        """The driver had no memory for the command. Say whether `retry` will be called for it."""
+        return False
+
+
+class Dispatcher:
     """The commands of one context."""
 
-    def __init__(self, loop: Loop, driver: Driver | None = None, owner: Any = None) -> None:
-        super().__init__(owner)
+    def __init__(
+        self,
+        loop: Loop,
+        supervisor: Supervisor,
+        root: ScopeState | None = None,
+        trace: Trace | None = None,
+    ) -> None:
         self.loop = loop
-        self.driver = driver
+        self.order = Order(root)
+        self.trace = trace
         self.workers = Workers()
         self.watcher = Watcher(self._look)
-        self.gate = threading.Lock()  # see `_backend`
-        self.active: dict[Lane, None] = {}  # lanes with commands in flight
-        self.parked = 0  # tasks that rely on the watcher
-        self.abandoned = False  # whether busy work was given up on, and may still be running
-        self.keep_alive: list[object] = []  # what such work may still touch
-        self.left_running: list[object] = []  # the events of what the driver had at the loss
-        # Set by the runtime. Asked when a command found no memory: will it be retried?
-        self.retry_later: Callable[[Command], bool] = lambda command: False
-        self.on_loss: Callable[[], None] = lambda: None
+        self.gate = threading.Lock()  # `protocol` says which calls need it.
+        self.active: dict[Lane, None] = {}  # the lanes with commands in flight
+        self.parked = 0  # This many tasks rely on the watcher.
+        self.abandoned = False  # Busy work was given up on, and may still be running.
+        self.keep_alive: list[object] = []  # Work that a loss has cut off may still touch these.
+        self.left_running: list[Completion] = []  # The driver had these at the loss.
+        self._supervisor = supervisor
         self._inbox: deque[Callable[[], None]] = deque()
+        self._later: deque[Callable[[], None]] = deque()
+        self._finished: deque[Command] = deque()  # These still have their event.
         self._gated: dict[Lane, None] = {}
         self._flushers = ThreadLimit("driver calls", 4)
         self._allowance = _BURST
-        self._busy = False
+        self._busy = False  # The books are open, further up the stack.
         self._nudged = False
-        self._fault: BaseException | None = None  # met in the books, and not yet dealt with
+        self._knows_loss = False
+        self._fault: BaseException | None = None  # It was met in the books, and is not dealt with.
 
     # Taking commands in
 
     def place(self, command: Command) -> None:
         """Give ``command`` its place in the order, and start it if nothing holds it."""
-        try:
-            self._place(command, self._enter(command))
-        except BaseException as fault:
-            self._fault = fault  # with no call, for which a full stack may have no room
-            self.poll()
-            raise
-
-    def _place(self, command: Command, found: list[Command]) -> None:
-        lane = command.lane
-        if not (
-            command.waits_for_completion or command.prepare or lane.backlog or lane.out_of_order
-        ):
-            # The usual launch follows only work that is ahead of it in the same driver queue,
-            # which retires first anyway. It needs no edges.
-            for other in found:
-                if other.state != SUBMITTED or other.lane is not lane:
-                    break
-            else:
-                if len(lane.inflight) + lane.load < lane.share and self.gate.acquire(False):
-                    try:
-                        error = self._submit(command, lane, None)
-                    finally:
-                        self.gate.release()
-                    if error is not None:
-                        self._link(command, found)
-                        self._refused(command, error)
-                        self._settle()
-                    elif not len(lane.inflight) & 15:
-                        self.poll()
-                    return
-        self._link(command, found)
-        self._ready.append(command)
-        if len(self.pending) & 15:
-            self._allowance = max(self._allowance, 1)
-            self._settle()
-        else:
-            self.poll()  # so that a loop that never awaits still makes progress
-
-    # Starting them
-
-    def _settle(self) -> None:
-        """Start what has become ready, then make the calls that were put off."""
-        if self._busy:
-            return
+        order, was_busy = self.order, self._busy
         self._busy = True
         try:
-            while self._ready or self._later:
-                if self._ready:
-                    self._start(self._ready.popleft())
-                else:
-                    self._later.popleft()()
+            found = order.enter(command)
+            if self.trace is not None:
+                self.trace.placed(command, found)
+            if was_busy or not _is_only_queued_behind(command, found):
+                order.link(command, found)
+                order.ready.append(command)
+            else:
+                # The usual launch follows only work that is ahead of it in the same driver queue,
+                # which retires first anyway. Once the driver has it, it needs no edges.
+                self._allowance = max(self._allowance, 1)
+                self._start(command)
+                if command.state in (HELD, RUNNING):
+                    order.link(command, found)
         except BaseException as fault:
-            self._fault = fault
-        finally:
-            self._busy = False
-        if self._fault is not None:
-            self._break_down()
+            self._fault = fault  # This makes no call, for which a full stack may have no room.
+            self._busy = was_busy
+            self.poll()
+            raise
+        self._busy = was_busy
+        if not len(order.pending) & 15:
+            self.poll()  # A loop that never awaits must still make progress.
+        elif order.ready or order.ended:
+            self._allowance = max(self._allowance, 1)
+            self._settle()
+
+    def run_on_thread(self, label: str, step: ThreadStep) -> Command:
+        """Place a command of aclasync's own."""
+        self.place(command := Command(Once(label, step)))
+        return command
+
+    def later(self, fn: Callable[[], None]) -> None:
+        """Call ``fn`` as soon as the books are in order, which may be now."""
+        self._later.append(fn)
+        self._settle()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -132,46 +135,91 @@ class Dispatcher(Order):
             self._busy = was_busy
             self._settle()
 
-    def later(self, fn: Callable[[], None]) -> None:
-        """Call ``fn`` as soon as the books are in order, which may be now."""
-        self._later.append(fn)
-        self._settle()
+    def _settle(self) -> None:
+        """Clear up after what has ended, start what is ready, and make the put-off calls."""
+        if self._busy:
+            return
+        ended, ready, later = self.order.ended, self.order.ready, self._later
+        self._busy = True
+        try:
+            while True:
+                if ended:
+                    self._clear_up(ended.popleft())
+                elif self.order.loss is not None and not self._knows_loss:
+                    self._fail_all()
+                elif ready:
+                    self._start(ready.popleft())
+                elif later:
+                    later.popleft()()
+                else:
+                    break
+        except BaseException as fault:
+            self._fault = fault
+        self._busy = False
+        if self._fault is not None:
+            self._break_down()
+
+    # Starting them
 
     def _start(self, command: Command) -> None:
+        """Start a command if its turn has come. This is the one place where actions begin."""
+        order = self.order
         if type(command) is Join:
-            self._advance(command)
+            order.advance(command)
             return
-        if (
-            command.state != HELD
-            or command.unsubmitted
-            or (command.waits_for_completion and command.deps)
-        ):
+        if command.state != HELD or command.unsubmitted:
             return
-        if command.error is not None or (self.has_invalid_bytes and failures.cause(command)):
+        if command.error is not None or (order.has_invalid_bytes and failures.cause(command)):
             command.waits_for_completion = True
             if not command.deps:
-                self._retire(command)
-        elif command.run is None:
-            self._retire(command)
-        elif command.lane is not None:
-            self.route(command, command.lane, command.run)
-        else:
+                order.retire(command)
+            return
+        if command.waits_for_completion and command.deps:
+            return
+        if (step := command.step) is None:
             if self.trace is not None:
                 self.trace.started(command)
             try:
-                command.run(command)
+                step = command.step = command.action.begin(command)
             except Exception as error:
-                self.finish(command, error)
-
-    def route(self, command: Command, lane: Lane | ThreadLimit, run: Callable[..., Any]) -> None:
-        """Send a command that may start to a lane or a crew. It stays held until there is room."""
-        command.lane = lane
-        command.run = run
-        lane.backlog.append(command)
-        if isinstance(lane, ThreadLimit):
-            self._feed_threads(lane)
-        else:
+                command.error = error
+        if isinstance(step, DeviceStep):
+            lane = command.place = step.lane or command.place
+            assert isinstance(lane, Lane)
+            lane.backlog.append(command)
             self._feed(lane)
+        elif isinstance(step, ThreadStep):
+            command.place = step.limit
+            step.limit.backlog.append(command)
+            self._feed_threads(step.limit)
+        elif step is not None:
+            self._run(command)
+        elif command.deps:
+            command.waits_for_completion = True
+        else:
+            order.retire(command)
+
+    def _run(self, command: Command) -> None:
+        command.become(RUNNING)
+        if self.trace is not None:
+            self.trace.started(command)
+        if command.signal is not None:
+            command.signal.wake()
+
+    def resume(self, command: Command, step: Step | None) -> None:
+        """Give a granted command the step that ends it, if it needs one."""
+        command.hold = None
+        if step is None:
+            self.finish(command)
+        else:
+            command.become(HELD)
+            command.step, command.must_run = step, True
+            self.retry(command)
+
+    def retry(self, command: Command) -> None:
+        """Start a command again that was put off."""
+        self.order.ready.append(command)
+        self._settle()
 
     def may_copy(self, nbytes: int) -> bool:
         """Whether the loop has time left in this go to copy ``nbytes`` itself."""
@@ -180,25 +228,12 @@ class Dispatcher(Order):
         self._allowance -= nbytes // _BYTES_PER_CALL
         return True
 
-    def grant(self, command: Command) -> None:
-        """Leave a command running until somebody calls `finish`."""
-        command.state = RUNNING
-        if self.trace is not None:
-            self.trace.started(command)
-        if command.signal is not None:
-            command.signal.wake()
-
-    def resume(self, command: Command, run: Any, lane: Lane | None = None) -> None:
-        """Give a granted command the work that ends it."""
-        command.state, command.run, command.lane, command.must_run = HELD, run, lane, True
-        command.hold = None
-        self._ready.append(command)
-        self._settle()
-
     def _feed(self, lane: Lane) -> None:
+        """Hand the driver as much of the lane's backlog as it has room for."""
         backlog = lane.backlog
-        while backlog and len(lane.inflight) + lane.load < lane.share:
-            if backlog[0].state != HELD:
+        while backlog and lane.load < lane.share:
+            command = backlog[0]
+            if command.state != HELD or not isinstance(step := command.step, DeviceStep):
                 backlog.popleft()
                 continue
             if self._allowance <= 0 or not self.gate.acquire(False):
@@ -206,133 +241,122 @@ class Dispatcher(Order):
                     self.post(self._reopen)
                 self._gated[lane] = None
                 return
-            command = backlog.popleft()
-            after = _events_before(command, lane) if command.deps else None
+            backlog.popleft()
+            thread_has_gate = False
             try:
-                if command.prepare is not None and command.prepare():
-                    self.workers.run(partial(self._submit_slowly, command, lane, after))
-                    command.state = RUNNING
+                after = _events_before(command, lane) if command.deps else ()
+                if (way := step.prepare(command, lane)) == SLOW:
+                    self.workers.run(partial(self._submit_slowly, command, step, lane, after))
+                    thread_has_gate = True
+                    command.become(RUNNING)
                     continue
-            except Exception as unprepared:
-                self.gate.release()
-                if not isinstance(unprepared, PutOff):
-                    self._refused(command, unprepared)
-                continue
-            self._allowance -= 1 + command.weight
-            try:
-                error = self._submit(command, lane, after)
-            finally:
-                self.gate.release()
-            if error is not None:
+                if way == PUT_OFF:
+                    continue
+                event = step.submit(lane, after)
+            except Exception as error:
                 self._refused(command, error)
-
-    def _submit(self, command: Command, lane: Lane, after: Any) -> Exception | None:
-        """Enqueue a command, with the gate held. Returns the error if the driver took nothing."""
-        try:
-            if lane.queue is None:
-                assert self.driver is not None
-                lane.queue = self.driver.create_queue(*lane.kind)
-            event = command.run(lane.queue, after)  # type: ignore[misc]
-        except Exception as error:
-            return error
-        self._submitted(command, lane, event)
-        return None
-
-    def _submit_slowly(self, command: Command, lane: Lane, after: Any) -> None:
-        """On a worker, make an enqueue that may block. The loop passed it the gate."""
-        assert self.driver is not None
-        event, error, run = None, None, command.run
-        try:
-            if lane.queue is None:
-                lane.queue = self.driver.create_queue(*lane.kind)
-            event = run(lane.queue, after)  # type: ignore[misc]
-        except Exception as caught:
-            error = caught
-
-        def take_over() -> None:
-            if command.state != RUNNING:
-                self.keep_alive.append(event)
-            elif error is None:
-                self._submitted(command, lane, event)
             else:
-                command.state = HELD
-                self._refused(command, error)
+                self._allowance -= step.weight
+                self._submitted(command, step, lane, event)
+            finally:
+                if not thread_has_gate:
+                    self.gate.release()
+
+    def _submit_slowly(self, command: Command, step: DeviceStep, lane: Lane, after: Events) -> None:
+        """On a worker, make an enqueue that may block. The loop has passed it the gate."""
+        outcome: Completion | Exception
+        try:
+            outcome = step.submit(lane, after)
+        except Exception as error:
+            outcome = error
+        self.post(partial(self._take_over, command, step, lane, outcome))
+
+    def _take_over(
+        self, command: Command, step: DeviceStep, lane: Lane, outcome: Completion | Exception
+    ) -> None:
+        try:
+            if isinstance(outcome, Exception):
+                if command.state == RUNNING:
+                    command.become(HELD)
+                    self._refused(command, outcome)
+            elif command.state == RUNNING and self.order.loss is None:
+                self._submitted(command, step, lane, outcome)
+            else:
+                self.left_running.append(outcome)
+                self.keep_alive.append(step)
+                self.finish(command)
+        finally:
             self.gate.release()
-            self._reopen()
+        self._reopen()
 
-        self.post(take_over)
-
-    def _submitted(self, command: Command, lane: Lane, event: Any) -> None:
+    def _submitted(self, command: Command, step: DeviceStep, lane: Lane, event: Completion) -> None:
+        """With the gate held, note that the driver has the command, and have it begin."""
         command.event = event
-        command.state = SUBMITTED
         if not lane.inflight:
             self.active[lane] = None
         lane.inflight.append(command)
-        lane.load += command.weight
+        lane.load += step.weight
+        self.order.submit(command)
         try:
-            lane.flush(lane.queue)
+            lane.flush()
         except AclError as error:
-            command.error = error.with_traceback(None)  # which would keep the event alive
-            flush = Command("flush a queue", partial(self._flush_by_waiting, lane), self._flushers)
-            self.post(partial(self.place, flush))
+            command.error = error.with_traceback(None)  # That would keep driver objects alive.
+            job = Job(self._flushers, partial(self._flush_by_waiting, lane))
+            self.place(Command(Once("flush a queue", job)))
         if not self.watcher.alert:
             self.watcher.rouse()
         if self.trace is not None:
             self.trace.started(command)
-        if command.followers:
-            self._tell_submitted(command)
         while len(self._finished) > _KEPT_EVENTS:
-            old = self._finished.popleft()
-            old.event, old.earlier = None, ()
+            _take_event(self._finished.popleft()).release()
 
     def _flush_by_waiting(self, lane: Lane) -> None:
-        assert self.driver is not None
+        assert lane.driver is not None
         try:
-            self.driver.finish(lane.queue)
+            lane.driver.finish(lane.open())
         except AclError as error:
             loss = DeviceLostError(f"a queue is stuck: {error}", getattr(error, "code", None))
             self.post(partial(self.lose, loss))
 
     def _refused(self, command: Command, error: Exception) -> None:
-        error.__traceback__ = error.__context__ = None  # they would keep driver objects alive
-        if not (isinstance(error, OutOfMemoryError) and self.retry_later(command)):
+        error.__traceback__ = error.__context__ = None  # They would keep driver objects alive.
+        if not (isinstance(error, OutOfMemoryError) and self._supervisor.retry_later(command)):
             command.error = error
-            self._ready.append(command)
-
-    def retry(self, command: Command) -> None:
-        """Start a command again that was put off for lack of memory."""
-        self._ready.append(command)
-        self._settle()
+            self.order.ready.append(command)
 
     def _feed_threads(self, limit: ThreadLimit) -> None:
         while limit.backlog and limit.running < limit.share:
             command = limit.backlog.popleft()
-            if command.state == HELD:
+            if command.state == HELD and isinstance(command.step, ThreadStep):
                 try:
-                    self.workers.run(partial(self._work, command, command.run, limit))
-                except RuntimeError as error:  # the system has no more threads
+                    self.workers.run(partial(self._work, command, command.step))
+                except RuntimeError as error:  # The system has no more threads.
                     self.finish(command, error)
                 else:
                     limit.running += 1
-                    self.grant(command)
+                    self._run(command)
 
-    def _work(self, command: Command, run: Any, limit: ThreadLimit) -> None:
-        error, began = None, perf_counter()
+    def _work(self, command: Command, step: ThreadStep) -> None:
+        """On a worker."""
+        error, limit, began = None, step.limit, perf_counter()
         try:
-            run()
+            step.run()
         except BaseException as caught:
             error = caught
-        del run  # the error's traceback keeps this frame
+        del step  # The error's traceback keeps this frame.
         self.post(partial(self._worked, command, limit, error, perf_counter() - began))
 
-    def _worked(self, command: Command, limit: ThreadLimit, error: Any, seconds: float) -> None:
+    def _worked(
+        self, command: Command, limit: ThreadLimit, error: BaseException | None, seconds: float
+    ) -> None:
         limit.running -= 1
-        command.duration = seconds
-        may_repeat = limit.repeatable and command.state == RUNNING and self.loss is None
-        if may_repeat and isinstance(error, OutOfMemoryError) and self.retry_later(command):
-            command.state, command.duration = HELD, None
-            command.must_run = True  # it may have written a part
+        may_repeat = limit.repeatable and command.state == RUNNING and self.order.loss is None
+        lacks_memory = may_repeat and isinstance(error, OutOfMemoryError)
+        if lacks_memory and self._supervisor.retry_later(command):
+            command.become(HELD)
+            command.must_run = True  # It may have written a part.
         else:
+            command.duration = seconds
             self.finish(command, error)
         self._feed_threads(limit)
 
@@ -350,7 +374,7 @@ class Dispatcher(Order):
     def _nudge(self) -> None:
         self._nudged = False
         self.poll()
-        self.watcher.is_relieved = False  # this poll was not the loop's own doing
+        self.watcher.is_relieved = False  # This poll was not the loop's own doing.
         if self.parked and self.active:
             self.watcher.hurry(perf_counter())
 
@@ -398,25 +422,24 @@ class Dispatcher(Order):
                         break
         except BaseException as fault:
             self._fault = fault
-        finally:
-            self._busy = False
+        self._busy = False
         if self._fault is not None:
             self._break_down()
-        elif self._ready or self._later:
+        elif self.order.ended or self.order.ready or self._later:
             self._settle()
 
     def _collect(self, lane: Lane) -> int:
         inflight = lane.inflight
         count = 0
         if lane.out_of_order:
-            if len(inflight) > SHARE and (began := perf_counter()) < lane.rests_until:
+            if (began := perf_counter()) < lane.rests_until and len(inflight) > SHARE:
                 return 0
             for command in tuple(inflight):
                 if self._has_ended(command, lane):
                     inflight.remove(command)
                     self._retire(command)
                     count += 1
-            if len(inflight) > SHARE:  # only plain pyopencl events come in such numbers
+            if len(inflight) > SHARE:  # Only plain pyopencl events come in such numbers.
                 lane.rests_until = began + 10 * (perf_counter() - began)
         else:
             while inflight and self._has_ended(inflight[0], lane):
@@ -425,52 +448,103 @@ class Dispatcher(Order):
         if count:
             if not inflight:
                 self.active.pop(lane, None)
-            if lane.backlog:
+            if lane.backlog and self.order.loss is None:
                 self._feed(lane)
         return count
 
     def _has_ended(self, command: Command, lane: Lane) -> bool:
-        if command.deps or command.state != SUBMITTED:
+        event, step = command.event, command.step
+        if command.deps or event is None or not isinstance(step, DeviceStep):
             return False
         try:
-            if not lane.is_done(command.event):
+            if not event.is_done():
                 return False
-            for event in command.earlier:  # not every driver passes a failure on to the last
-                lane.is_done(event)
-            if lane.profiling:
-                self._time(command, lane)
+            if lane.kind.profiling:
+                queued, began, ended = event.times()
+                command.duration = (ended - began) * 1e-9
+                if self.trace is not None and queued:
+                    self.trace.timed(command, lane.kind.device, queued * 1e-9, began * 1e-9)
         except AclError as error:
             error.__traceback__ = error.__context__ = None
             command.error = command.error or error
-        lane.load -= command.weight
+        lane.load -= step.weight
+        self._finished.append(command)
         return True
-
-    def _time(self, command: Command, lane: Lane) -> None:
-        assert self.driver is not None
-        queued, began, ended = self.driver.times(command.event)
-        if command.earlier:
-            began = self.driver.times(command.earlier[0])[1] or began
-        command.duration = (ended - began) * 1e-9
-        if self.trace is not None and queued:
-            self.trace.timed(command, lane.kind[0], queued * 1e-9, began * 1e-9)
 
     def finish(self, command: Command, error: BaseException | None = None) -> None:
         """End a command that the driver does not have, unless it has ended already."""
         if command.state < DONE:
             command.error = error
-            self._later.append(partial(self._retire, command))
-            self._settle()
+            self.later(partial(self._retire, command))
+
+    def _retire(self, command: Command) -> None:
+        if command.state >= DONE:
+            return
+        if command.step is not None and command.error is None and self.order.loss is None:
+            try:
+                command.step.complete()
+            except Exception as error:
+                command.error = error
+        self.order.retire(command)
 
     def withdraw(self, command: Command, spoiled: Sequence[Use] = ()) -> None:
-        """Make it as if a held command, or a map that nobody has seen, had never been called.
-
-        The bytes of ``spoiled`` become invalid when its turn would have come.
-        """
+        """See `Order.withdraw`."""
         try:
-            self._withdraw(command, spoiled)
+            self.order.withdraw(command, spoiled)
         except BaseException as fault:
             self._fault = fault
         self._settle()
+
+    def _clear_up(self, command: Command) -> None:
+        """Tell the world outside the books that a command has ended."""
+        if command.signal is not None:
+            command.signal.wake()
+        action, step, queue = command.action, command.step, command.queue
+        command.action, command.step = NOTHING, None
+        for lifetime in action.holds:
+            if lifetime.state and not lifetime.commands:
+                self._later.append(lifetime.settle)
+        if queue is not None and queue.state and not queue.commands:
+            self._later.append(queue.settle)
+        if command.state == FAILED:
+            self._supervisor.report(command)
+        command.queue = None
+        if step is not None:
+            step.release()
+        if self.trace is not None:
+            self.trace.ended(command)
+
+    def take_events(self) -> list[Completion]:
+        """Take the events of all commands that have ended, for the back end to release."""
+        events, self.left_running = self.left_running, []
+        while self._finished:
+            events.append(_take_event(self._finished.popleft()))
+        return events
+
+    # Losing the context
+
+    def lose(self, error: DeviceLostError, *, abandon: bool = False) -> None:
+        """Fail everything. With ``abandon``, do not even wait for threads."""
+        self.order.lose(error, "the context")
+        self.abandoned |= abandon
+        self.later(self._fail_all)
+
+    def _fail_all(self) -> None:
+        for command in self._let_all_go():
+            self._retire(command)
+
+    def _let_all_go(self) -> list[Command]:
+        """Stop watching the driver, and return the commands that a lost context ends at once."""
+        self._knows_loss = True
+        self._supervisor.report_loss()
+        for lane in self.active:
+            self.left_running += [_take_event(c) for c in lane.inflight if lane.driver is not None]
+            lane.inflight.clear()
+        self.active.clear()
+        commands = [*self.order.pending, *self.order.internal]
+        commands = [c for c in commands if self.abandoned or not _is_on_a_thread(c)]
+        self.keep_alive += [command.step for command in commands]
+        return commands
 
     def break_down(self, fault: BaseException) -> None:
         """Lose the context to an unexpected error, after which the books cannot be trusted."""
@@ -478,77 +552,54 @@ class Dispatcher(Order):
         self.poll()
 
     def _break_down(self) -> None:
-        fault = self._fault
-        if self.loss is None:
-            error = DeviceLostError(f"aclasync's bookkeeping was cut short by {fault!r}")
-            error.__cause__ = fault
-            Order._mark_lost(self, error, "the context")
-        self.has_invalid_bytes, self._nudged = True, False
+        fault, order = self._fault, self.order
+        error = DeviceLostError(f"aclasync's bookkeeping was cut short by {fault!r}")
+        error.__cause__ = fault
+        order.lose(error, "the context")
         commands = self._let_all_go()
-        self.keep_alive += commands
-        self._end_unconditionally(commands)
-        self.on_loss()
-        self._fault = None
-        if self._inbox or self._later or self._ready:
+        order.end_unconditionally(commands)
+        for command in commands:
+            if command.signal is not None:
+                command.signal.wake()
+        self._fault, self._nudged = None, False
+        if self._inbox or self._later or order.ready or order.ended:
             self.post()
         if fault is not None and not isinstance(fault, Exception):
             raise fault
 
-    def _mark_lost(self, error: DeviceLostError, label: str) -> None:
-        super()._mark_lost(error, label)
-        self._later.appendleft(self._fail_all)
 
-    def lose(self, error: DeviceLostError, *, abandon: bool = False) -> None:
-        """Fail everything. With ``abandon``, do not even wait for threads."""
-        if self.loss is None:
-            super()._mark_lost(error, "the context")
-        self.abandoned |= abandon
-        self.later(self._fail_all)
-
-    def _fail_all(self) -> None:
-        self.has_invalid_bytes = True
-        self.on_loss()
-        for command in self._let_all_go():
-            self.keep_alive.append((command.event, command.run))
-            self._retire(command)
-
-    def _let_all_go(self) -> list[Command]:
-        """Stop watching the driver, and return the commands that a lost context ends at once."""
-        for lane in self.active:
-            if lane.name != FOREIGN:
-                self.left_running += [command.event for command in lane.inflight]
-            lane.inflight.clear()
-        self.active.clear()
-        return [
-            c for c in (*self.pending, *self.internal) if self.abandoned or not _is_on_a_thread(c)
-        ]
-
-    def take_events(self) -> list[object]:
-        """Take the events from finished commands, for the caller to drop behind the gate."""
-        events = self.keep_alive + self.left_running
-        self.keep_alive, self.left_running = [], []
-        while self._finished:
-            old = self._finished.popleft()
-            events += (old.event, old.earlier)
-            old.event, old.earlier = None, ()
-        return events
+def _is_only_queued_behind(command: Command, found: Sequence[Command]) -> bool:
+    """Whether all that it must follow is ahead of it in its own, ordered, driver queue."""
+    lane = command.place
+    for other in found:
+        if other.state != SUBMITTED or other.place is not lane:
+            return False
+    if not found:
+        return True
+    return isinstance(lane, Lane) and not (lane.out_of_order or command.waits_for_completion)
 
 
-def _is_on_a_thread(command: Command) -> bool:
-    return command.state == RUNNING and command.lane is not None and command.duration is None
-
-
-def _was_set_free(command: Command) -> bool:
-    return command.deps is not None and not command.deps
-
-
-def _events_before(command: Command, lane: Lane) -> list[Any] | None:
+def _events_before(command: Command, lane: Lane) -> list[Completion]:
     """Return the events that the driver must wait for, all of which it has."""
     events, stack = [], list(command.deps or ())
     while stack:
         other = stack.pop()
         if type(other) is Join:
             stack += other.deps or ()
-        elif other.lane is not lane or lane.out_of_order:
+        elif other.event is not None and (other.place is not lane or lane.out_of_order):
             events.append(other.event)
-    return events or None
+    return events
+
+
+def _take_event(command: Command) -> Completion:
+    event, command.event = command.event, None
+    assert event is not None
+    return event
+
+
+def _is_on_a_thread(command: Command) -> bool:
+    return command.state == RUNNING and command.place is not None and command.duration is None
+
+
+def _was_set_free(command: Command) -> bool:
+    return command.deps is not None and not command.deps

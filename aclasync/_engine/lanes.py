@@ -1,37 +1,43 @@
-"""Where commands run: driver queues (lanes) and groups of threads (crews)."""
+"""Where commands run: in driver queues (lanes), or on a limited number of threads."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from .._backend.protocol import Driver
-from .._core.command import Command
+from .._backend.calls import Call, submit
+from .._backend.protocol import Driver, Events, Handle
+from .._core.command import Command, Completion, Place
 
 # How many commands one driver queue may have. NVIDIA's enqueue blocks at the 341st.
 SHARE = 128
 # How many driver queues of one kind a device gets. Past that, aclasync's queues share them.
 MAX_LANES = 64
-FOREIGN = "pyopencl events"  # the lane in which users' own events are watched
-
-Kind = tuple[int, bool, bool]  # device, out of order, profiling
 
 
-class Lane:
-    """A driver queue, with the commands that it has and those that wait for room in it."""
+class Kind(NamedTuple):
+    """What a driver queue is created with."""
+
+    device: int
+    out_of_order: bool = False
+    profiling: bool = False
+
+
+class Lane(Place):
+    """A driver queue, with the commands that it has and those that wait for room in it.
+
+    A lane with no ``driver`` only watches users' own events.
+    """
 
     __slots__ = (
         "backlog",
-        "flush",
+        "driver",
         "inflight",
-        "is_done",
         "is_released",
         "kind",
         "load",
-        "name",
         "out_of_order",
-        "profiling",
         "queue",
         "rests_until",
         "share",
@@ -39,44 +45,55 @@ class Lane:
     )
 
     def __init__(
-        self,
-        name: str,
-        kind: Kind,
-        is_done: Callable[[Any], bool],
-        flush: Callable[[Any], None],
-        queue: Any = None,
+        self, name: str, kind: Kind, driver: Driver | None, queue: Handle | None = None
     ) -> None:
-        self.name = name
+        super().__init__(name)
         self.kind = kind
-        _, self.out_of_order, self.profiling = kind
-        self.is_done = is_done
-        self.flush = flush
-        self.queue = queue  # made at first use
-        self.is_released = False  # its queue was a user's, and has been given back
+        self.out_of_order = kind.out_of_order
+        self.driver = driver
+        self.queue = queue  # It is made at first use.
+        self.is_released = False  # Its queue was a user's, and has been given back.
         self.share = SHARE
-        self.load = 0  # driver calls that the commands in flight came to, beyond one each
+        self.load = 0  # The commands in flight came to this many driver calls.
         self.users = 0
-        self.rests_until = 0.0  # when it may next be searched, if that takes long
+        self.rests_until = 0.0  # A lane that takes long to search is left alone until then.
         self.inflight: deque[Command] = deque()
         self.backlog: deque[Command] = deque()
+
+    def open(self) -> Handle:
+        """Gated. Return the driver queue."""
+        if self.queue is None:
+            assert self.driver is not None
+            self.queue = self.driver.create_queue(*self.kind)
+        return self.queue
+
+    def submit(self, calls: Iterable[Call], after: Events) -> Completion:
+        """Gated."""
+        assert self.driver is not None
+        return submit(self.driver, self.queue or self.open(), calls, after)
+
+    def flush(self) -> None:
+        """Gated."""
+        if self.driver is not None and self.queue is not None:
+            self.driver.flush(self.queue)
 
     def has_news(self) -> bool:
         """Whether a command in flight has ended. Safe in any thread."""
         try:
             watched = tuple(self.inflight) if self.out_of_order else (self.inflight[0],)
-            return any(self.is_done(command.event) for command in watched)
-        except Exception:  # it failed, or the loop has just retired it: the loop will know
+            return any(command.event is None or command.event.is_done() for command in watched)
+        except Exception:  # It has failed, or the loop has just retired it. The loop will know.
             return True
 
 
-class ThreadLimit:
+class ThreadLimit(Place):
     """A limit on how many commands of one kind have a thread at a time."""
 
-    __slots__ = ("backlog", "name", "repeatable", "running", "share")
+    __slots__ = ("backlog", "repeatable", "running", "share")
 
     def __init__(self, name: str, share: int, *, repeatable: bool = False) -> None:
-        self.name = name
-        self.repeatable = repeatable  # its commands may be run again if they found no memory
+        super().__init__(name)
+        self.repeatable = repeatable  # Its commands may be run again if they found no memory.
         self.share = share
         self.running = 0
         self.backlog: deque[Command] = deque()
@@ -91,18 +108,18 @@ class LanePool:
         self._lanes: dict[Kind, list[Lane]] = {}
         self._free: dict[Kind, list[Lane]] = {}
 
-    def create(self, name: str, kind: Kind, queue: Any = None) -> Lane:
+    def create(self, name: str, kind: Kind, queue: Handle | None = None) -> Lane:
         """Make a lane that is not the pool's."""
         if self._profile_all and queue is None:
-            kind = (kind[0], kind[1], True)
-        return Lane(name, kind, self._driver.is_done, self._driver.flush, queue)
+            kind = kind._replace(profiling=True)
+        return Lane(name, kind, self._driver, queue)
 
     def take(self, kind: Kind) -> Lane:
-        kind = (kind[0], kind[1], kind[2] or self._profile_all)
-        lanes = self._lanes.setdefault(kind, [])
+        if self._profile_all:
+            kind = kind._replace(profiling=True)
         if free := self._free.get(kind):
             lane = free.pop()
-        elif len(lanes) < MAX_LANES:
+        elif len(lanes := self._lanes.setdefault(kind, [])) < MAX_LANES:
             lane = self.create(f"queue {sum(map(len, self._lanes.values()))}", kind)
             lanes.append(lane)
         else:

@@ -11,13 +11,15 @@ import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from types import FrameType
-from typing import Any, Protocol
+from types import FrameType, TracebackType
+from typing import Protocol, Self, TypeVarTuple, cast
 
 import sniffio
 import trio
 
 from .._core.errors import InvalidObjectStateError, UnsupportedConfigError
+
+Arguments = TypeVarTuple("Arguments")
 
 # Marks bookkeeping that Ctrl-C must not cut in half. Trio then delivers it at a checkpoint, as
 # asyncio's runner does with the first Ctrl-C anyway.
@@ -29,7 +31,45 @@ class Flag(Protocol):
 
     def set(self) -> None: ...
 
-    async def wait(self) -> Any: ...
+    async def wait(self) -> object: ...
+
+
+class CancelScope(Protocol):
+    """What trio's and anyio's cancel scopes have in common."""
+
+    deadline: float
+    shield: bool
+
+    @property
+    def cancel_called(self) -> bool: ...
+
+    @property
+    def cancelled_caught(self) -> bool: ...
+
+    def cancel(self) -> None: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> bool | None: ...
+
+
+class Nursery(Protocol):
+    """What trio's nurseries and anyio's task groups have in common."""
+
+    def start_soon(
+        self, fn: Callable[[*Arguments], Awaitable[object]], *args: *Arguments, name: object = None
+    ) -> object: ...
+
+    async def start(self, fn: object, *args: object, name: object = None) -> object: ...
+
+
+_OpenNursery = Callable[[], contextlib.AbstractAsyncContextManager[Nursery]]
 
 
 class Loop:
@@ -37,11 +77,11 @@ class Loop:
 
     token: object
     checkpoint: Callable[[], Awaitable[None]]
-    check_cancelled: Callable[[], Awaitable[None]]  # yields only if it raises
+    check_cancelled: Callable[[], Awaitable[None]]  # It yields only if it raises.
     flag: Callable[[], Flag]
     task: Callable[[], object]
-    nursery: Callable[[], Any]
-    cancel_scope: Callable[..., Any]
+    nursery: _OpenNursery
+    cancel_scope: Callable[[], CancelScope]
     # What a wait can raise in spite of a shield.
     unshieldable: tuple[type[BaseException], ...]
     _running: Callable[[], object]
@@ -64,7 +104,8 @@ class Loop:
         self.check_cancelled = trio.lowlevel.checkpoint_if_cancelled
         self.flag = trio.Event
         self.task = trio.lowlevel.current_task
-        self.nursery = functools.partial(trio.open_nursery, strict_exception_groups=True)
+        open_nursery = functools.partial(trio.open_nursery, strict_exception_groups=True)
+        self.nursery = cast("_OpenNursery", open_nursery)
         self.cancel_scope = trio.CancelScope
         self.unshieldable = (KeyboardInterrupt,)
         self._running = trio.lowlevel.current_trio_token
@@ -84,7 +125,7 @@ class Loop:
         self.check_cancelled = anyio.lowlevel.checkpoint_if_cancelled
         self.flag = asyncio.Event
         self.task = asyncio.current_task
-        self.nursery = anyio.create_task_group
+        self.nursery = cast("_OpenNursery", anyio.create_task_group)
         self.cancel_scope = anyio.CancelScope
         self.unshieldable = (KeyboardInterrupt, asyncio.CancelledError)
         self._running = asyncio.get_running_loop
@@ -94,7 +135,7 @@ class Loop:
         try:
             if self._running() is self.token:
                 return
-        except RuntimeError:  # the running loop is of the other kind
+        except RuntimeError:  # The running loop is of the other kind.
             pass
         raise InvalidObjectStateError(
             "this context belongs to another event loop: open it in the one that uses it"
@@ -115,7 +156,8 @@ class Loop:
         """
         while True:
             try:
-                with self.cancel_scope(shield=True):
+                with self.cancel_scope() as scope:
+                    scope.shield = True
                     await wait()
                 return caught
             except self.unshieldable as interruption:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import itertools
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._core.command import STATE_NAMES, SUBMITTED, Command
+from .._core.command import Command
 from .._core.errors import InvalidArgumentError
+from .._core.states import COMMAND_STATES, SUBMITTED
 
-MAX_RECORDS = 200_000  # past this, the oldest go
+MAX_RECORDS = 200_000  # Past this, the oldest go.
+_MAX_ROWS = 32  # Further overlapping spans are left to the viewer to lay out.
 
 
 class _Span(NamedTuple):
@@ -21,7 +24,7 @@ class _Span(NamedTuple):
     name: str
     start: float
     seconds: float
-    args: dict[str, Any]
+    args: dict[str, object]
     clock: int | None = None  # the device by whose clock it starts; else the host's
 
 
@@ -29,6 +32,22 @@ class _Sample(NamedTuple):
     time: float
     in_use: int
     pooled: int
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What is known of a pending command."""
+
+    placed: float
+    held_by: str | None
+    started: float | None = None
+    on_device: tuple[int, float] | None = None  # the device, and the start by its clock
+
+
+@dataclass(slots=True)
+class _Row:
+    number: int
+    busy_until: float = 0.0
 
 
 class Trace:
@@ -40,8 +59,7 @@ class Trace:
         self._records: deque[_Span | _Sample] = deque(maxlen=MAX_RECORDS)
         self._count = 0
         self._offsets: dict[int, float] = {}  # from each device's clock to the host's
-        # For each pending command: when it was placed, what held it, when it started.
-        self._open: dict[Command, list[Any]] = {}
+        self._open: dict[Command, _Progress] = {}
 
     def check_writable(self) -> None:
         """Find out before the run, rather than after it."""
@@ -51,34 +69,36 @@ class Trace:
             raise InvalidArgumentError(f"cannot write the trace to {self._path}: {error}") from None
 
     def placed(self, command: Command, deps: Sequence[Command]) -> None:
-        blockers = (
-            dep.label
-            for dep in reversed(deps)
-            if command.waits_for_completion or dep.state != SUBMITTED
-        )
-        self._open[command] = [perf_counter(), next(blockers, None), None, None]
+        waits = command.waits_for_completion
+        blockers = (dep.label for dep in reversed(deps) if waits or dep.state != SUBMITTED)
+        self._open[command] = _Progress(perf_counter(), next(blockers, None))
 
     def started(self, command: Command) -> None:
-        self._open[command][2] = perf_counter()
+        self._open[command].started = perf_counter()
 
     def timed(self, command: Command, device: int, queued: float, began: float) -> None:
         """Note when the command was enqueued and when it began, by the device's clock."""
-        record = self._open[command]
-        record[3] = (device, began)
-        offset = record[2] - queued  # too large by however long the enqueue took to return
+        progress = self._open[command]
+        progress.on_device = (device, began)
+        # This is too large by however long the enqueue took to return, so the least is the best.
+        offset = (progress.started or progress.placed) - queued
         self._offsets[device] = min(offset, self._offsets.get(device, offset))
 
     def ended(self, command: Command) -> None:
-        now = perf_counter()
-        placed, blocker, started, on_device = self._open.pop(command)
-        started = now if started is None else started
-        args = {"outcome": STATE_NAMES[command.state], "held_us": (started - placed) * 1e6}
-        if blocker is not None or started - placed > 1e-3:
-            args["held_by"] = blocker or "a full queue, a busy thread or a slow driver call"
+        if (progress := self._open.pop(command, None)) is None:  # The order made it for itself.
+            return
+        now, placed = perf_counter(), progress.placed
+        started = progress.started or now
+        args: dict[str, object] = {"outcome": COMMAND_STATES[command.state]}
+        args["held_us"] = (started - placed) * 1e6
+        if progress.held_by is not None or started - placed > 1e-3:
+            args["held_by"] = (
+                progress.held_by or "a full queue, a busy thread or a slow driver call"
+            )
             self._add(_Span("held", command.label, placed, started - placed, args))
         seconds = now - started if command.duration is None else command.duration
-        track = "host" if command.lane is None else command.lane.name
-        clock, began = on_device or (None, started)
+        track = "host" if command.place is None else command.place.name
+        clock, began = progress.on_device or (None, started)
         self._add(_Span(track, command.label, began, seconds, args, clock))
 
     def scope(self, label: str, opened: float) -> None:
@@ -101,9 +121,9 @@ class Trace:
                 file.write(",\n" + json.dumps(event))
             file.write("\n]}\n")
 
-    def _events(self) -> Any:
+    def _events(self) -> Iterator[dict[str, object]]:
         # Spans on one track must not overlap, so each track gets as many rows as it needs.
-        rows: dict[str, list[list[Any]]] = {}
+        rows: dict[str, list[_Row]] = {}
         numbers = itertools.count(1)
         records = [
             r._replace(start=r.start + self._offsets[r.clock])
@@ -121,7 +141,7 @@ class Trace:
                 continue
             start, length = self._micros(record.start), round(record.seconds * 1e6, 3)
             track = rows.setdefault(record.track, [])
-            row = next((row for row in track[:_MAX_ROWS] if row[1] <= start), None)
+            row = next((row for row in track[:_MAX_ROWS] if row.busy_until <= start), None)
             common = {"pid": 1, "name": record.name, "ts": start, "args": record.args}
             if row is None and len(track) >= _MAX_ROWS:
                 pair = {"cat": record.track, "id": next(numbers)}
@@ -129,18 +149,15 @@ class Trace:
                 yield {"ph": "e", **common, **pair, "ts": start + length}
                 continue
             if row is None:
-                track.append(row := [first_rows[record.track] + len(track), 0.0])
+                track.append(row := _Row(first_rows[record.track] + len(track)))
                 suffix = f" ({len(track)})" if len(track) > 1 else ""
-                yield _named("thread_name", row[0], record.track + suffix)
-            row[1] = start + length + 0.002
-            yield {"ph": "X", "tid": row[0], "cat": record.track, "dur": length, **common}
+                yield _named("thread_name", row.number, record.track + suffix)
+            row.busy_until = start + length + 0.002
+            yield {"ph": "X", "tid": row.number, "cat": record.track, "dur": length, **common}
 
     def _micros(self, time: float) -> float:
         return round(max(time - self._origin, 0.0) * 1e6, 3)
 
 
-_MAX_ROWS = 32  # further overlapping spans are left to the viewer to lay out
-
-
-def _named(what: str, row: int, name: str) -> dict[str, Any]:
+def _named(what: str, row: int, name: str) -> dict[str, object]:
     return {"ph": "M", "pid": 1, "tid": row, "name": what, "args": {"name": name}}

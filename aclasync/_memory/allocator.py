@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
 
+from .._backend.protocol import Backend
 from .._core.budget import Account
 from .._core.command import Command
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
@@ -16,10 +16,12 @@ from .._core.graph import behind_holds
 from .._core.scope_state import ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
+from .._engine.lanes import ThreadLimit
 from .._engine.loop import Signal
 from .pool import Block, Pool
+from .releases import Releaser
 
-_MAX_REFUSALS = 2  # by the driver, of one command, which it may go on refusing
+_MAX_REFUSALS = 2  # The driver may refuse a command for ever, so it is retried only this often.
 
 
 class Request:
@@ -53,11 +55,13 @@ class Request:
         self.account = account
         self.sizes = sizes
         self.what = what
-        self.answer = answer  # called once it has its blocks or its error
-        self.key = key  # of an image; its block may come without memory
-        self.check = check  # raises once a task's wish is void
+        self.answer = answer  # It is called once the request has its blocks or its error.
+        self.key = key  # An image has one, and its block may come without memory.
+        self.check = check  # It raises once a task's wish is void.
         self.is_for_command = check is None
-        self.was_refused = not sizes  # by the driver, so that it waits for the pool's releases
+        self.was_refused = (
+            not sizes
+        )  # After the driver's refusal, it waits for the pool's releases.
         self.deadline = math.inf
         self.is_answered = False
         self.blocks: list[Block] = []
@@ -72,13 +76,18 @@ class Request:
 class Allocator:
     """The memory policy of one context."""
 
-    def __init__(self, dispatcher: Dispatcher, pool: Pool, open_maps: Collection[Command]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, backend: Backend, root: ScopeState, threads: ThreadLimit
+    ) -> None:
+        self.releaser = Releaser(dispatcher, backend, threads, self._released)
+        self.pool = Pool(backend, root.account, self.releaser, dispatcher.trace)
+        # Devices with separate memories each move whole buffers, so parts cannot run apart.
+        self.moves_whole_buffers = len(backend.devices) > 1 and not backend.shared
+        # The ranges of users' memory that tensors have, by their buffer; 0 is the host's memory.
+        self.imports: dict[int, list[tuple[int, int, str]]] = {}
         self.applicants: dict[Signal, None] = {}  # of the scopes that wait for a reservation
-        # Lifetimes that are closing together, with the account whose reservation ends with them.
-        self.closing: dict[object, tuple[Collection[Any], Account | None]] = {}
         self._dispatcher = dispatcher
-        self._pool = pool
-        self._open_maps = open_maps
+        self._census = root.census
         self._lines: dict[Hashable, OrderedDict[Request, None]] = {}
         self._changed = Signal(dispatcher.loop)
         self._will_serve = False
@@ -89,7 +98,20 @@ class Allocator:
             self._closings_will_end,
             self._stream_items_will_end,
         )
-        pool.on_change = self.announce
+
+    def give(self, block: Block) -> None:
+        """Take a block back. No command may be using it."""
+        account = block.account
+        self.pool.give(block)
+        self.announce(account)
+
+    def _released(self) -> None:
+        self.pool.sample()
+        self.announce(self.pool.root)
+
+    def close(self) -> None:
+        self.releaser.close()
+        self.pool.close()
 
     # For tasks
 
@@ -100,7 +122,7 @@ class Allocator:
         signal = Signal(self._dispatcher.loop)
         request = Request(account, (nbytes,), what, signal.wake, key=key, check=check)
         if not self._take(request):
-            await self._dispatcher.loop.checkpoint()  # a task may be about to close something
+            await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             await self._wait(request, signal)
         elif request.error is not None:
             check()
@@ -109,9 +131,9 @@ class Allocator:
 
     async def give_way(self, check: Callable[[], None]) -> bool:
         """The driver has refused memory. Give it all that is unused; say whether there was any."""
-        if had_some := self._pool.give_way():
+        if had_some := self.pool.give_way():
             signal = Signal(self._dispatcher.loop)
-            await self._wait(Request(self._pool.root, (), "", signal.wake, check=check), signal)
+            await self._wait(Request(self.pool.root, (), "", signal.wake, check=check), signal)
         return had_some
 
     async def _wait(self, request: Request, signal: Signal) -> None:
@@ -179,6 +201,7 @@ class Allocator:
                 command.error = request.error
             self._dispatcher.retry(command)
 
+        assert command.owner is not None
         request = Request(command.owner.account, sizes, "a temporary copy", answer)
         self._submit(request)
         if request.error is not None:
@@ -187,11 +210,11 @@ class Allocator:
 
     def retry_later(self, command: Command) -> bool:
         """The driver had no memory for a command. Say whether it will be tried again."""
-        if not self._pool.releasing:
-            command.tries += 1
-            if command.tries > _MAX_REFUSALS or not self._pool.give_way():
+        if not self.releaser.releasing:
+            command.refusals += 1
+            if command.refusals > _MAX_REFUSALS or not self.pool.give_way():
                 return False
-        self._join_line(Request(self._pool.root, (), "", partial(self._dispatcher.retry, command)))
+        self._join_line(Request(self.pool.root, (), "", partial(self._dispatcher.retry, command)))
         return True
 
     def cancel(self, request: Request) -> None:
@@ -201,7 +224,7 @@ class Allocator:
             self.look_again()
         self._lent -= bool(request.is_for_command and request.blocks)
         while request.blocks:
-            self._pool.give(request.blocks.pop())
+            self.give(request.blocks.pop())
 
     # The lines
 
@@ -244,7 +267,7 @@ class Allocator:
 
     def _decide(self, request: Request) -> bool:
         """Give a request its blocks or its error, unless it should wait."""
-        if self._dispatcher.loss is not None:
+        if self._dispatcher.order.loss is not None:
             return True
         try:
             if request.check is not None:
@@ -254,9 +277,9 @@ class Allocator:
             return True
         if self._take(request):
             return True
-        if request.was_refused and self._pool.releasing:
+        if request.was_refused and self.releaser.releasing:
             return False
-        if sum(request.sizes) <= request.account.room():  # the pool is making room
+        if sum(request.sizes) <= request.account.room():  # The pool is making room.
             return False
         if not any(way(request) for way in self._ways):
             request.error = self._no_room(request)
@@ -264,8 +287,8 @@ class Allocator:
 
     def _take(self, request: Request) -> bool:
         """Give a request its blocks if they can be had now, or the driver's last word."""
-        pool = self._pool
-        if request.was_refused and pool.releasing:
+        pool = self.pool
+        if request.was_refused and self.releaser.releasing:
             return False
         try:
             blocks = pool.take(request.sizes, request.account, request.key)
@@ -285,7 +308,7 @@ class Allocator:
         return blocks is not None
 
     def _no_room(self, request: Request) -> OutOfMemoryError:
-        pool = self._pool
+        pool = self.pool
         return OutOfMemoryError(
             f"no room for {request.what} of {format_bytes(sum(request.sizes))}: of the memory "
             f"limit of {format_bytes(pool.root.reserved)}, {format_bytes(pool.in_use)} are in use "
@@ -300,10 +323,10 @@ class Allocator:
 
     def _closings_will_end(self, request: Request) -> bool:
         """Whether resources that close with no help from any user's task will free enough."""
-        if request.is_for_command:  # they may be waiting for that very command
+        if request.is_for_command:  # They may be waiting for that very command.
             return False
-        missing, maps = sum(request.sizes) - request.account.room(), self._open_maps
-        for lives, ending in self.closing.values():
+        missing, maps = sum(request.sizes) - request.account.room(), self._census.maps
+        for lives, ending in self._census.closing.values():
             if missing <= 0:
                 break
             commands = (command for life in lives for command in life.commands)

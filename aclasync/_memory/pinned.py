@@ -13,23 +13,23 @@ from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from .._backend.host import physical_memory
-from .._backend.protocol import Driver, host_bytes
+from .._backend.protocol import Driver, Handle, host_bytes
 from .._core.errors import OutOfMemoryError
 from .._core.layout import Layout
 from .._core.types import KIB, MIB, NDArray, format_bytes
 from .._engine.dispatch import Dispatcher
-from .pool import Pool
+from .releases import Releaser
 
 PIECE = 8 * MIB  # the most that a thread stages at a time; each piece costs about 0.1 ms
 INLINE = MIB  # the most that the loop copies itself, in about 0.1 ms
 THREADS = min(len(os.sched_getaffinity(0)), 12)
 _INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16))  # size, count
 _RECYCLED_FROM = 256 * KIB  # smaller arrays cost less to allocate than to track
+_UNPREPARED: NDArray = np.empty(0, np.uint8)
 
 
 def recycling_cap() -> int:
@@ -41,7 +41,9 @@ class Lease:
 
     __slots__ = ("__array_interface__", "__weakref__", "_memory", "_on_end", "block")
 
-    def __init__(self, memory: NDArray, block: Any, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, memory: NDArray, block: HostBlock | None, on_end: Callable[[], None]
+    ) -> None:
         self._memory = memory
         self._on_end = on_end
         self.block = block
@@ -52,7 +54,7 @@ class Lease:
 
 
 def lease_under(array: NDArray) -> Lease | None:
-    base: Any = array
+    base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
     return base if type(base) is Lease else None
@@ -66,7 +68,7 @@ class HostBlock:
     def __init__(self, pool: HostPool, nbytes: int) -> None:
         self.pool = pool
         self.memory = host_bytes(nbytes, whole_pages=True)
-        self.pin: Any = None
+        self.pin: Handle | None = None
         self.counted = False  # towards the cap, which it does from its first reuse on
         self.since = 0.0
 
@@ -78,18 +80,17 @@ class HostPool:
     when it is first reused, so users who keep their results never pay for pinning.
     """
 
-    def __init__(self, dispatcher: Dispatcher, pool: Pool, driver: Driver | None) -> None:
+    def __init__(self, dispatcher: Dispatcher, releaser: Releaser, driver: Driver | None) -> None:
         self.recycled = 0
         self._pins: dict[HostBlock, None] = {}
         self._dispatcher = dispatcher
-        self._pool = pool
+        self._releaser = releaser
         self._driver = driver  # None where pinning gains nothing
         self._cap = recycling_cap()
         self._counted = 0
         self._free: dict[int, dict[HostBlock, None]] = {}
         self._returned: deque[HostBlock] = deque()
         self._closed = False
-        pool.also_trim = self._trim
 
     @property
     def pinned(self) -> int:
@@ -112,10 +113,10 @@ class HostPool:
         return HostBlock(self, nbytes)
 
     def lease(self, block: HostBlock, layout: Layout) -> NDArray:
-        def on_end() -> None:  # in any thread, at any moment
+        def on_end() -> None:  # It is called in any thread, at any moment.
             if not self._closed:
                 self._returned.append(block)
-                if not self._pool.will_trim:  # which collects it too, as the next `take` does
+                if self not in self._releaser.caches:  # Or else the next trim will collect it.
                     self._dispatcher.post(self.collect)
 
         memory = np.asarray(Lease(block.memory, block, on_end))
@@ -123,7 +124,7 @@ class HostPool:
 
     def block_under(self, array: NDArray) -> HostBlock | None:
         block = None if (lease := lease_under(array)) is None else lease.block
-        return block if type(block) is HostBlock and block.pool is self else None
+        return block if block is not None and block.pool is self else None
 
     def check_pinnable(self, nbytes: int) -> None:
         if self.pinned + nbytes > (most := physical_memory() // 2):
@@ -148,22 +149,22 @@ class HostPool:
             if not block.counted and self._counted + nbytes <= self._cap:
                 block.counted = True
                 self._counted += nbytes
-            if self._dispatcher.loss is not None:
+            if self._dispatcher.order.loss is not None:
                 self._dispatcher.keep_alive.append(block)
             elif block.counted:
                 block.since = perf_counter()
                 self._free.setdefault(nbytes, {})[block] = None
                 self.recycled += nbytes
-                self._pool.trim_later()
+                self._releaser.trim_later(self)
             else:
                 self._drop(block)
 
     def _drop(self, block: HostBlock) -> None:
         if block.pin is not None:
             del self._pins[block]
-            self._pool.discard(block.pin)
+            self._releaser.discard(block.pin)
 
-    def _trim(self, cutoff: float) -> bool:
+    def trim(self, cutoff: float) -> bool:
         self.collect()
         stale = []
         for nbytes, alike in tuple(self._free.items()):
@@ -176,7 +177,7 @@ class HostPool:
             if not alike:
                 del self._free[nbytes]
         if stale:
-            self._dispatcher.workers.run(stale.clear)  # unmapping takes long
+            self._dispatcher.workers.run(stale.clear)  # Unmapping takes long.
         return self.recycled > 0
 
     def close(self) -> None:
@@ -196,8 +197,8 @@ class Slot:
     __slots__ = ("memory", "queues")
 
     def __init__(self) -> None:
-        self.memory: Any = None
-        self.queues: dict[int, Any] = {}
+        self.memory = _UNPREPARED
+        self.queues: dict[int, Handle] = {}
 
 
 class Staging:
@@ -217,7 +218,7 @@ class Staging:
     def prepare(self) -> None:
         """On a worker, allocate and pin the blocks unless that is done."""
         with self._lock:
-            if self._slots[0].memory is not None:
+            if self._slots[0].memory is not _UNPREPARED:
                 return
             sizes = [PIECE] * THREADS + [size for size, n in _INLINE_SLOTS for _ in range(n)]
             arena = host_bytes(sum(sizes), whole_pages=True)
@@ -252,6 +253,6 @@ class Staging:
     def close(self) -> None:
         self.pinned = 0
         for slot in self._slots:
-            slot.memory = None
+            slot.memory = _UNPREPARED
         for blocks in self._small.values():
             blocks.clear()

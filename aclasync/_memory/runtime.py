@@ -1,4 +1,4 @@
-"""The machinery of one open context, put together, and the waits for memory."""
+"""The machinery of one open context, put together."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from threading import get_ident
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from .._backend import opencl
-from .._backend.protocol import Backend, Driver
+from .. import _backend
+from .._backend.protocol import Backend, Driver, Handle
 from .._core import failures
 from .._core.budget import Account
-from .._core.command import Command, Failure
+from .._core.choice import matching
+from .._core.command import Command
 from .._core.errors import (
     ClosedError,
     InvalidArgumentError,
@@ -22,23 +23,25 @@ from .._core.errors import (
     InvalidTargetError,
     OutOfMemoryError,
 )
+from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
 from .._core.types import format_bytes
-from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Lane, LanePool, ThreadLimit
+from .._engine.dispatch import Dispatcher, Supervisor
+from .._engine.foreign import foreign_lane
+from .._engine.lanes import LanePool, ThreadLimit
 from .._engine.loop import Loop
 from .._engine.trace import Trace
 from .._engine.waiting import CPU_SPIN, GPU_SPIN, Waiter
 from .allocator import Allocator
 from .pinned import THREADS, HostPool
-from .pool import Block, Pool
+from .pool import Block
 from .transfer import Transfers
 
-T = TypeVar("T")
+HandleT = TypeVar("HandleT", bound=Handle)
 _log = logging.getLogger("aclasync")
 
 HOST_TASK_THREADS = 40
-MAX_UNSEEN = 100  # failures that a scope keeps for its end; further ones are only logged
+MAX_UNSEEN = 100  # A scope keeps this many failures for its end. Further ones are only logged.
 
 
 class Settings(NamedTuple):
@@ -52,59 +55,54 @@ class Settings(NamedTuple):
     trace: Trace | None
 
 
-class Runtime:
+class Runtime(Supervisor):
     """What the scopes, queues and resources of a context share."""
 
     def __init__(self, loop: Loop, settings: Settings) -> None:
         self.loop = loop
         self.settings = settings
         self.max_pending = settings.max_pending
-        self.thread: int | None = get_ident()  # None once calls are refused for any reason
+        self.thread: int | None = get_ident()  # It is None once calls are refused for any reason.
         self.closed = False
-        self.death: BaseException | None = None  # what ended a context that had no block
+        self.death: BaseException | None = None  # This ended a context that had no block.
+        self.is_forked = False
+        self.is_attached = False
         self.root = ScopeState("the context", None, Account(None), 0)
-        self.dispatcher = Dispatcher(loop, None, self.root)
-        self.dispatcher.trace = settings.trace
-        self.dispatcher.on_failure = self._report
-        self.dispatcher.on_loss = self._wake_after_loss
+        self.census = self.root.census
+        self.dispatcher = Dispatcher(loop, self, self.root, settings.trace)
+        self.order = self.dispatcher.order
         self.transfer_threads = ThreadLimit("transfer threads", THREADS, repeatable=True)
         self.waiter = Waiter(self.dispatcher, self.transfer_threads, settings.close_timeout)
         self.driver_threads = ThreadLimit("driver calls", 4)
         self.compilers = ThreadLimit("compiler", 4)
         self.host_tasks = ThreadLimit("host tasks", HOST_TASK_THREADS)
-        self.foreign: Lane | None = None  # where plain pyopencl events are watched
-        self.serial = 0
-        self.live = 0
-        self.scopes = 0
-        self.maps: dict[Command, Any] = {}  # the maps and borrows that users have, by ticket
-        self.imports: dict[int, list[tuple[int, int, str]]] = {}  # by root buffer; 0 is the host
+        self.foreign = foreign_lane()
         self._home = self.thread
-        self._forked = False
         _runtimes.add(self)
 
     def attach(self, backend: Backend) -> None:
         """Use ``backend`` from now on. No command may be pending on another."""
         self.backend = backend
-        self.driver = self.dispatcher.driver = driver = backend.driver
+        self.driver = driver = backend.driver
         self.devices = backend.devices
         self.alignment = max(device.alignment for device in self.devices)
         self.max_allocation = min(device.max_allocation for device in self.devices)
-        # Devices with separate memories each move whole buffers, so parts cannot run apart.
-        self.coarse = len(self.devices) > 1 and not backend.shared
         limit = self.settings.memory_limit
         if limit is None:
             limit = min(device.memory for device in self.devices)
         self.root.account.reserved = limit
         self.waiter.spin = CPU_SPIN if backend.shared else GPU_SPIN
-        tracing = self.settings.trace is not None
+        tracing, dispatcher = self.settings.trace is not None, self.dispatcher
         self.lanes = None if driver is None else LanePool(driver, profile_all=tracing)
-        self.pool = Pool(self.dispatcher, backend, self.root.account, self.driver_threads)
-        self.host = HostPool(self.dispatcher, self.pool, None if backend.shared else driver)
+        self.allocator = Allocator(dispatcher, backend, self.root, self.driver_threads)
+        self.releaser = self.allocator.releaser
+        self.host = HostPool(dispatcher, self.releaser, None if backend.shared else driver)
         self.transfers = Transfers(
-            self.dispatcher, backend, self.lanes, self.host, self.transfer_threads
+            dispatcher, backend, self.lanes, self.host, self.transfer_threads
         )
-        self.allocator = Allocator(self.dispatcher, self.pool, self.maps)
-        self.dispatcher.retry_later = self.allocator.retry_later
+        self.is_attached = True
+
+    # Checks
 
     def check(self) -> None:
         """Refuse a call unless the context is open and sound, and this is its thread."""
@@ -114,108 +112,28 @@ class Runtime:
                 raise ClosedError(f"the context is closed, by {self.death!r}") from self.death
             if self.closed:
                 raise ClosedError("the context is closed: use it inside its `async with` block")
-            assert self.dispatcher.loss is not None
-            self.dispatcher.loss.see(None)
-            raise failures.loss_error(self.dispatcher.loss)
+            assert self.order.loss is not None
+            self.order.loss.see(None)
+            raise failures.loss_error(self.order.loss)
 
     def check_thread(self) -> None:
         """The part of `check` that also applies to closing things."""
-        if self._forked:
-            raise InvalidObjectStateError(opencl.FORK_ADVICE)
+        if self.is_forked:
+            raise InvalidObjectStateError(_backend.FORK_ADVICE)
         if self._home != get_ident() and not self.closed:
             raise InvalidObjectStateError(
                 "this context belongs to the event loop of another thread, and is not thread-safe: "
                 "call it through trio.from_thread or asyncio.run_coroutine_threadsafe"
             )
 
-    def need_driver(self, what: str) -> Driver:
-        if self.driver is None:
-            raise InvalidTargetError(f"{what} needs Target.OPENCL, but the context has Target.CPU")
-        return self.driver
-
-    def device_index(self, device: Any, default: int) -> int:
-        """Find one of this context's devices by position, by part of its name, or as itself."""
-        if device is None:
-            return default
-        self.need_driver("device=")
-        for index, info in enumerate(self.devices):
-            if isinstance(device, str):
-                if device.lower() in info.name.lower():
-                    return index
-            elif (type(device) is int and device == index) or opencl.is_same(device, info.handle):
-                return index
-        names = ", ".join(f"{index}: {info.name}" for index, info in enumerate(self.devices))
-        raise InvalidArgumentError(f"{device!r} is not a device of this context, which has {names}")
-
-    def place(self, command: Command) -> None:
-        """Place a user's command, unless it needs bytes that are known to be invalid."""
-        if self.dispatcher.has_invalid_bytes:
-            self.refuse_if_doomed(command)
-        self.dispatcher.place(command)
-
-    def refuse_if_doomed(self, command: Command) -> None:
-        failures.refuse_if_doomed(command, self.dispatcher.is_being_written)
-
-    async def create(self, owner: ScopeState, label: str, fn: Callable[[], T]) -> T:
-        """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""
-        pool = self.pool
-
-        def call() -> T:
-            with self.dispatcher.exclusive():
-                return fn()
-
-        self.check()
-        try:
-            handle: T = await self.waiter.offload(self.driver_threads, label, call, pool.discard)
-        except OutOfMemoryError:
-            if not await self.allocator.give_way(self.check):
-                raise
-            handle = await self.waiter.offload(self.driver_threads, label, call, pool.discard)
-        try:
-            self.check()
-            owner.check()
-            if pool is not self.pool:
-                raise InvalidObjectStateError(f"cannot {label} while set_cl_context() is called")
-        except BaseException:
-            pool.discard(handle)
-            raise
-        return handle
-
-    def call_back(self, owner: ScopeState, callback: Callable[..., object], *args: object) -> None:
-        """Call a user's callback. What it raises is reported when ``owner`` ends."""
-        try:
-            callback(*args)
-        except BaseException as error:
-            owner.record(Failure(error, repr(callback), owner), error, None)
-
-    def _report(self, command: Command) -> None:
-        failure, error, owner = command.failure, command.error, command.owner
-        assert failure is not None
-        assert error is not None
-        if owner is None:
-            return
-        _log.debug("%s failed: %r", command.label, error)
-        if (on_error := self.settings.on_error) is not None:
-            failure.see(owner)
-            self.dispatcher.later(partial(self.call_back, owner, on_error, error))
-        elif failure.error is error or failure.origin is not owner:
-            if not command.waiters and self.dispatcher.loss is None:
-                failures.drop_locals(error)
-                _log.warning("%s failed, and nobody is awaiting it", command.label, exc_info=error)
-                if len(owner.ledger().unseen) >= MAX_UNSEEN:
-                    return
-            owner.record(failure, error, next(iter(command.holds)))
-
-    def _wake_after_loss(self) -> None:
-        assert self.dispatcher.loss is not None
-        was_open, self.thread = self.thread is not None, None
-        if hasattr(self, "allocator"):
-            self.allocator.wake_all()
-        if was_open:
-            error = self.dispatcher.loss.error
-            _log.error("the context is lost: %s", error, exc_info=error.__cause__)
-
-    # Memory
+    def check_open(self, life: Lifetime) -> None:
+        """Refuse a new use of a resource that is closing, or that is not this context's."""
+        if life.census is not self.census:
+            raise InvalidArgumentError(f"{life.label} belongs to another context")
+        if life.state or self.thread != get_ident():
+            if not self.closed or self.death is not None:
+                self.check()
+            raise ClosedError(f"{life.label} is {life.status}")
 
     def check_size(self, nbytes: int, what: str) -> None:
         if nbytes > self.max_allocation:
@@ -228,22 +146,99 @@ class Runtime:
                 f"{what} needs {format_bytes(nbytes)}, but memory_limit is {format_bytes(limit)}"
             )
 
+    def need_driver(self, what: str) -> Driver:
+        if self.driver is None:
+            raise InvalidTargetError(f"{what} needs Target.OPENCL, but the context has Target.CPU")
+        return self.driver
+
+    def device_index(self, device: object, default: int) -> int:
+        """Find one of this context's devices by position, by part of its name, or as itself."""
+        if device is None:
+            return default
+        self.need_driver("device=")
+        if isinstance(device, (str, int)) and not isinstance(device, bool):
+            found = matching(device, [(info.name, "") for info in self.devices])
+        else:
+            handles = enumerate(info.handle for info in self.devices)
+            found = [n for n, ours in handles if type(device) is type(ours) and device == ours]
+        if not found:
+            names = ", ".join(f"{index}: {info.name}" for index, info in enumerate(self.devices))
+            raise InvalidArgumentError(
+                f"{device!r} is not a device of this context, which has {names}"
+            )
+        return found[0]
+
+    # Users' commands and resources
+
+    def place(self, command: Command) -> None:
+        """Place a user's command, unless it needs bytes that are known to be invalid."""
+        if self.order.has_invalid_bytes:
+            failures.refuse_if_doomed(command)
+        self.dispatcher.place(command)
+
     async def allocate(
         self, owner: ScopeState, nbytes: int, what: str, key: Hashable = None
     ) -> Block:
-        """Return a buffer, or with ``key`` a block that may still need its memory."""
-        allocator = self.allocator
+        """See `Allocator.allocate`."""
+        check = partial(self._check_may_make, owner, self.backend)
+        return await self.allocator.allocate(owner.account, nbytes, what, key, check)
 
-        def check() -> None:
-            self.check()
-            owner.check()
-            if allocator is not self.allocator:
-                raise InvalidObjectStateError(
-                    f"cannot make {what} while set_cl_context() is called"
-                )
+    async def create(self, owner: ScopeState, label: str, fn: Callable[[], HandleT]) -> HandleT:
+        """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""
+        backend, discard = self.backend, self.releaser.discard
 
-        check()
-        return await allocator.allocate(owner.account, nbytes, what, key, check)
+        def call() -> HandleT:
+            with self.dispatcher.exclusive():
+                return fn()
+
+        self.check()
+        try:
+            handle = await self.waiter.offload(self.driver_threads, label, call, discard)
+        except OutOfMemoryError:
+            if not await self.allocator.give_way(self.check):
+                raise
+            handle = await self.waiter.offload(self.driver_threads, label, call, discard)
+        try:
+            self._check_may_make(owner, backend)
+        except BaseException:
+            discard(handle)
+            raise
+        return handle
+
+    def _check_may_make(self, owner: ScopeState, backend: Backend) -> None:
+        self.check()
+        owner.check()
+        if backend is not self.backend:
+            raise InvalidObjectStateError("cannot make a resource while set_cl_context() is called")
+
+    # As the dispatcher's supervisor
+
+    def report(self, command: Command) -> None:
+        failure, error, owner = command.failure, command.error, command.owner
+        if owner is None or failure is None or error is None:
+            return
+        _log.debug("%s failed: %r", command.label, error)
+        if (on_error := self.settings.on_error) is not None:
+            failure.see(owner)
+            self.dispatcher.later(partial(owner.call_back, partial(on_error, error)))
+        elif failure.error is error or failure.origin is not owner:
+            if not command.waiters and self.order.loss is None:
+                failures.drop_locals(error)
+                _log.warning("%s failed, and nobody is awaiting it", command.label, exc_info=error)
+                if len(owner.ledger().unseen) >= MAX_UNSEEN:
+                    return
+            owner.record(failure, error, command.queue)
+
+    def report_loss(self) -> None:
+        was_open, self.thread = self.thread is not None, None
+        if self.is_attached:
+            self.allocator.wake_all()
+        if was_open and self.order.loss is not None:
+            error = self.order.loss.error
+            _log.error("the context is lost: %s", error, exc_info=error.__cause__)
+
+    def retry_later(self, command: Command) -> bool:
+        return self.allocator.retry_later(command)
 
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
@@ -251,7 +246,7 @@ _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 def _disown_after_fork() -> None:
     for runtime in _runtimes:
-        runtime.thread, runtime._forked = None, True
+        runtime.thread, runtime.is_forked = None, True
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,101 +1,102 @@
-"""Commands that take several driver calls, and perhaps temporary buffers between them."""
+"""Device steps that take several driver calls, and perhaps temporary buffers between them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from .._backend import protocol
-from .._backend.protocol import Driver, Enqueue, Memory
-from .._core.command import Command
-from .._core.errors import AclError
+from .._backend.calls import Call, CopyCall, FillCall
+from .._backend.protocol import Events, Memory
+from .._core.command import Command, Completion
 from .._core.layout import Box, Layout
-from .._engine.dispatch import PutOff
+from .._engine.lanes import Lane
+from .._engine.steps import PUT_OFF, QUICK, SLOW, DeviceStep
 from .allocator import Allocator, Request
 
-_MAX_STEPS_ON_LOOP = 32
+_MAX_CALLS_ON_LOOP = 32
 _WIDEST_PATTERN = 16
-_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # all that OpenCL fills with
+_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # OpenCL fills with no other.
 
-Side = tuple[Memory, Layout]
+Side: TypeAlias = tuple[Memory, Layout]
 
 
-def chain(command: Command, steps: Iterable[Enqueue], queue: Any, after: Any) -> Any:
-    """Enqueue ``steps`` one behind the other, and return the last event.
+class Calls(DeviceStep):
+    """Makes ``calls`` one behind the other. If they are many, a thread lists and makes them."""
 
-    If a later step is refused, the command fails, but only once the earlier ones have finished.
+    __slots__ = ("_calls", "lane", "weight")
+
+    def __init__(self, calls: Iterable[Call], lane: Lane | None = None) -> None:
+        self._calls = calls
+        self.lane = lane
+        self.weight = 1
+
+    def prepare(self, command: Command, lane: Lane) -> int:
+        if not isinstance(self._calls, Sequence):
+            rest = iter(self._calls)
+            first = list(itertools.islice(rest, _MAX_CALLS_ON_LOOP + 1))
+            if len(first) > _MAX_CALLS_ON_LOOP:
+                self._calls, self.weight = itertools.chain(first, rest), len(first)
+                return SLOW
+            self._calls = first
+        self.weight = len(self._calls)
+        return SLOW if self.weight > _MAX_CALLS_ON_LOOP else QUICK
+
+    def submit(self, lane: Lane, after: Events) -> Completion:
+        self._calls = list(self._calls)  # The driver may refuse them now, and take them later.
+        return lane.submit(self._calls, after)
+
+
+class CallsWithScratch(Calls):
+    """Calls that need temporary buffers of these ``sizes``.
+
+    Those are taken only when the lane has room, so a held command costs no device memory.
     """
-    event, command.earlier = None, []
-    try:
-        for step in steps:
-            if event is None:
-                event = step(queue, after)
-            else:
-                event, earlier = step(queue, [event]), event
-                command.earlier += [earlier]
-    except AclError as error:
-        if event is None:
-            raise
-        error.__traceback__ = error.__context__ = None  # they would keep driver objects alive
-        command.error = error
-    return event
+
+    __slots__ = ("_allocator", "_request", "_sizes")
+
+    def __init__(self, allocator: Allocator, sizes: Sequence[int]) -> None:
+        super().__init__(())
+        self._allocator = allocator
+        self._sizes = sizes
+        self._request: Request | None = None
+
+    def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
+        raise NotImplementedError
+
+    def prepare(self, command: Command, lane: Lane) -> int:
+        self._request = self._request or self._allocator.lend(command, self._sizes)
+        if not self._request.blocks:
+            return PUT_OFF
+        self._calls = self.calls_through([block.memory for block in self._request.blocks])
+        return super().prepare(command, lane)
+
+    def release(self) -> None:
+        if self._request is not None:
+            self._allocator.cancel(self._request)
 
 
-def plan(
-    allocator: Allocator,
-    command: Command,
-    make_steps: Callable[[list[Memory]], Iterable[Enqueue]],
-    scratch: Sequence[int] = (),
-    is_slow: Callable[[], bool] = bool,
-) -> None:
-    """Have ``command`` run ``make_steps(buffers)``, with temporary buffers of these sizes.
-
-    They are taken only when the driver gets the command, so a held one costs no device memory.
-    """
-    request: Request | None = None
-
-    def prepare() -> bool:
-        nonlocal request
-        if scratch and request is None:
-            request = allocator.lend(command, scratch)
-        blocks = () if request is None else request.blocks
-        if scratch and not blocks:
-            raise PutOff
-        steps = iter(make_steps([block.memory for block in blocks]))
-        first = list(itertools.islice(steps, _MAX_STEPS_ON_LOOP + 1))
-        command.run = partial(chain, command, itertools.chain(first, steps))
-        command.weight = len(first) - 1
-        return len(first) > _MAX_STEPS_ON_LOOP or is_slow()
-
-    def give_back(command: Command) -> None:
-        if request is not None:
-            allocator.cancel(request)
-
-    command.run = partial(chain, command, ())
-    command.prepare = prepare
-    command.on_end = give_back
-
-
-def fill_steps(driver: Driver, memory: Memory, run: Box, pattern: bytes) -> list[Enqueue]:
-    """Return the calls that fill a run of bytes, or none if no driver takes such a pattern."""
+def fitting_pattern(pattern: bytes, offset: int) -> bytes | None:
+    """Return a pattern with the same effect that drivers take at ``offset``, if there is one."""
     if pattern.count(pattern[0]) == len(pattern):
-        pattern = pattern[:1]
-    if len(pattern) not in _PATTERN_SIZES or run.offset % len(pattern):
-        return []
-    steps: list[Enqueue] = []
-    end, largest = run.offset + run.width, protocol.LARGEST_FILL
-    for start in range(run.offset, end, largest):
-        piece, wide = Box(start, min(largest, end - start)), pattern
-        while len(wide) < _WIDEST_PATTERN and not (start | piece.width) % (2 * len(wide)):
-            wide *= 2  # drivers fill faster with wide patterns
-        steps.append(partial(driver.fill, memory, piece, wide))
-    return steps
+        return pattern[:1]
+    return pattern if len(pattern) in _PATTERN_SIZES and not offset % len(pattern) else None
+
+
+def fill_calls(memory: Memory, offset: int, end: int, pattern: bytes) -> list[FillCall]:
+    """Return the calls that fill a run of bytes with a `fitting_pattern`."""
+    calls, largest = [], protocol.LARGEST_FILL
+    for start in range(offset, end, largest):
+        width = min(largest, end - start)
+        # Drivers fill faster with wide patterns, as long as those divide the offset and the size.
+        widest = min((start | width) & -(start | width), _WIDEST_PATTERN)
+        calls.append(FillCall(memory, Box(start, width), pattern * (widest // len(pattern) or 1)))
+    return calls
 
 
 def can_copy_directly(dst: Side, src: Side) -> bool:
-    """Whether `copy_steps` can do it with no temporary buffer in between."""
+    """Whether `copy_calls` can do it with no temporary buffer in between."""
     (to_memory, to), (from_memory, at) = dst, src
     if to_memory is from_memory and to.offset < at.end and at.offset < to.end:
         return False
@@ -105,26 +106,26 @@ def can_copy_directly(dst: Side, src: Side) -> bool:
     if to_memory.format != from_memory.format:
         return False
     if to_memory.row is not None and [s for _, s in ours.repeats] != [s for _, s in theirs.repeats]:
-        return False  # one image's rows may be the other's slices
+        return False  # One image's rows may be the other's slices.
     is_whole = ours.nbytes == to.nbytes and ours.extent == theirs.extent
     return is_whole and to_memory is not from_memory
 
 
-def copy_steps(driver: Driver, dst: Side, src: Side) -> Iterator[Enqueue]:
+def copy_calls(dst: Side, src: Side) -> Iterator[CopyCall]:
     (to_memory, to), (from_memory, at) = dst, src
     if _is_run(src):
         offset = at.offset
         for box in to.boxes(to_memory.row):
-            yield partial(driver.copy, to_memory, box, from_memory, box.packed(offset))
+            yield CopyCall(to_memory, box, from_memory, box.packed(offset))
             offset += box.nbytes
     elif _is_run(dst):
         offset = to.offset
         for box in at.boxes(from_memory.row):
-            yield partial(driver.copy, to_memory, box.packed(offset), from_memory, box)
+            yield CopyCall(to_memory, box.packed(offset), from_memory, box)
             offset += box.nbytes
     else:
         ours, theirs = next(to.boxes(to_memory.row)), next(at.boxes(from_memory.row))
-        yield partial(driver.copy, to_memory, ours, from_memory, theirs)
+        yield CopyCall(to_memory, ours, from_memory, theirs)
 
 
 def _is_run(side: Side) -> bool:

@@ -13,37 +13,115 @@ anything else                          threads copy or stage it, in pieces, side
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from functools import partial
-from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.protocol import Backend, Memory
-from .._core.command import Command
+from .._backend.calls import TransferCall
+from .._backend.protocol import Backend, Events, Memory
+from .._core.action import Action, Step, Use
+from .._core.command import Command, Completion
 from .._core.errors import InvalidArgumentError, OutOfMemoryError
 from .._core.failures import Refusal
 from .._core.layout import Box, Layout
+from .._core.lifetime import Lifetime
 from .._core.types import MIB, NDArray
 from .._core.values import check_fit
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Lane, LanePool, ThreadLimit
+from .._engine.lanes import Kind, Lane, LanePool, ThreadLimit
+from .._engine.steps import DeviceStep, ThreadStep
+from .parallel import ParallelCopy
 from .pinned import INLINE, PIECE, HostPool, Slot, Staging
-from .steps import chain, fill_steps
+from .steps import Calls, fill_calls
+from .storage import Storage
 
 _SMALLEST_PIECE = 2 * MIB
 
 
-class Transfer(NamedTuple):
+class Move(NamedTuple):
     """``array`` and the elements at ``layout`` have one shape; ``up`` is to the device."""
 
-    memory: Memory
+    storage: Storage
     layout: Layout
-    device: int
     array: NDArray
     up: bool
-    checked: bool = False  # whether values must be checked against the narrower dtype first
+    checked: bool = False  # The values must first be checked against the narrower dtype.
+
+
+class Transfer(Action):
+    """A read, a write or an upload, or a fill that no driver can do."""
+
+    __slots__ = ("_move", "_transfers")
+
+    def __init__(
+        self,
+        label: str,
+        uses: tuple[Use, ...],
+        holds: tuple[Lifetime, ...],
+        transfers: Transfers,
+        move: Move,
+    ) -> None:
+        Action.__init__(self, label, uses, holds)
+        self._transfers = transfers
+        self._move = move
+
+    def begin(self, command: Command) -> Step | None:
+        return self._transfers.plan(self._move)
+
+
+class _Direct(DeviceStep):
+    """The driver moves the elements to or from pinned bytes."""
+
+    __slots__ = ("_call", "lane")
+
+    def __init__(self, lane: Lane, call: TransferCall) -> None:
+        self.lane = lane
+        self._call = call
+
+    def submit(self, lane: Lane, after: Events) -> Completion:
+        return lane.submit((self._call,), after)
+
+
+class _Staged(_Direct):
+    """Those bytes are a small staging block, which the loop fills or empties."""
+
+    __slots__ = ("_block", "_move", "_staged", "_staging")
+
+    def __init__(self, lane: Lane, move: Move, box: Box, staging: Staging, block: NDArray) -> None:
+        layout = move.layout
+        super().__init__(
+            lane, TransferCall(move.storage.memory, box, block[: layout.nbytes], move.up)
+        )
+        self._move = move
+        self._staging = staging
+        self._block = block
+        self._staged = np.ndarray(layout.shape, layout.dtype, block)
+        if move.up:
+            try:
+                np.copyto(self._staged, move.array, "unsafe")
+            except BaseException:
+                self.release()
+                raise
+
+    def complete(self) -> None:
+        if not self._move.up:
+            np.copyto(self._move.array, self._staged, "unsafe")
+
+    def release(self) -> None:
+        self._staging.give_small(self._block)
+
+
+class _Threaded(ThreadStep):
+    __slots__ = ("_move", "_transfers")
+
+    def __init__(self, limit: ThreadLimit, transfers: Transfers, move: Move) -> None:
+        super().__init__(limit)
+        self._transfers = transfers
+        self._move = move
+
+    def run(self) -> None:
+        self._transfers.run(self._move)
 
 
 class Transfers:
@@ -60,7 +138,7 @@ class Transfers:
         self.staged = 0
         self.staging = Staging(dispatcher, None if backend.shared else backend.driver)
         self._dispatcher = dispatcher
-        self._driver: Any = backend.driver
+        self._driver = backend.driver
         self._host = host
         self._limit = limit
         self._pins = not backend.shared
@@ -69,70 +147,56 @@ class Transfers:
             for device in range(len(backend.devices)):
                 for up, name in ((True, "uploads"), (False, "downloads")):
                     name = f"{name} {device}" if device else name
-                    self._lanes[device, up] = lanes.create(name, (device, False, False))
+                    self._lanes[device, up] = lanes.create(name, Kind(device))
 
-    def start(self, transfer: Transfer, command: Command) -> None:
-        """The ``run`` of a transfer's command."""
-        memory, layout, device, array, up, checked = transfer
-        dispatcher = self._dispatcher
-        if not layout.nbytes:
-            dispatcher.finish(command)
-            return
-        is_slow = checked or isinstance(array.base, np.memmap)  # which may have to read its file
-        is_small = layout.nbytes <= INLINE and not is_slow and dispatcher.may_copy(layout.nbytes)
+    def plan(self, move: Move) -> Step | None:
+        """On the loop, return the cheapest step for ``move``, or ``None`` if that was to do it."""
+        storage, layout, array, up, checked = move
+        memory, nbytes = storage.memory, layout.nbytes
+        if not nbytes:
+            return None
+        is_slow = checked or isinstance(array.base, np.memmap)  # That may have to read its file.
+        is_small = nbytes <= INLINE and not is_slow and self._dispatcher.may_copy(nbytes)
         if memory.host is not None:
             if is_small:
                 _copy_shared(memory.host, layout, array, up)
-                dispatcher.finish(command)
-                return
-        elif (box := next(layout.boxes(memory.row))).nbytes == layout.nbytes:
-            block = self._host.block_under(array) if _is_plain(transfer) else None
-            is_reused = block is not None and block.counted and self._pins
-            host = None
+                return None
+        elif (box := next(layout.boxes(memory.row))).nbytes == nbytes:
+            lane = self._lanes[storage.device, up]
+            block = self._host.block_under(array) if _is_plain(move) else None
             if block is not None and block.pin is not None:
-                host = _bytes_of(array)
-            elif is_small and not is_reused:
-                small = self.staging.take_small(layout.nbytes)
-                host = None if small is None else self._stage(transfer, small, command)
-            if host is not None:
-                run = partial(self._driver.start_transfer, memory, box, host, up)
-                dispatcher.route(command, self._lanes[device, up], run)
-                return
-        dispatcher.route(command, self._limit, partial(self.run, transfer))
+                return _Direct(lane, TransferCall(memory, box, _bytes_of(array), up))
+            # Memory that is being reused goes to a thread, which pins it for the next time.
+            is_reused = block is not None and block.counted and self._pins
+            if (
+                is_small
+                and not is_reused
+                and (small := self.staging.take_small(nbytes)) is not None
+            ):
+                step = _Staged(lane, move, box, self.staging, small)
+                self.staged += nbytes
+                return step
+        return _Threaded(self._limit, self, move)
 
-    def clear(self, memory: Memory, nbytes: int, device: int, command: Command) -> None:
-        """The ``run`` of a command that zeroes a new buffer, behind no queue's kernels."""
-        if memory.host is not None:
-            zeros = np.broadcast_to(np.uint8(0), nbytes)
-            self.start(
-                Transfer(memory, Layout((nbytes,), zeros.dtype), device, zeros, True), command
-            )
-        else:
-            steps = fill_steps(self._driver, memory, Box(0, nbytes), b"\0")
-            command.weight = len(steps) - 1
-            run = partial(chain, command, steps)
-            self._dispatcher.route(command, self._lanes[device, True], run)
+    def plan_zeroing(self, storage: Storage) -> Step | None:
+        """The same for zeroing a new buffer, which waits behind no queue's kernels."""
+        nbytes = storage.layout.nbytes
+        if storage.memory.host is None:
+            calls = fill_calls(storage.memory, 0, nbytes, b"\0")
+            return Calls(calls, self._lanes[storage.device, True])
+        zeros = np.broadcast_to(np.uint8(0), nbytes)
+        return self.plan(Move(storage, Layout((nbytes,), zeros.dtype), zeros, True))
 
-    def _stage(self, transfer: Transfer, block: NDArray, command: Command) -> NDArray:
-        _, layout, _, array, up, _ = transfer
-        staged = np.ndarray(layout.shape, layout.dtype, block)
-        command.on_end = lambda command: self.staging.give_small(block)
-        self.staged += layout.nbytes
-        if up:
-            np.copyto(staged, array, "unsafe")
-        else:
-            command.copy_out = partial(np.copyto, array, staged, "unsafe")
-        return block[: layout.nbytes]
-
-    def run(self, transfer: Transfer) -> None:
-        """On a worker, do a whole transfer."""
-        memory, layout, _, array, up, checked = transfer
+    def run(self, move: Move) -> None:
+        """On a worker, do a whole move."""
+        storage, layout, array, up, checked = move
+        memory = storage.memory
         if not layout.nbytes:
             return
         if checked:
             source = array if up else np.empty(layout.shape, layout.dtype)
             if not up:
-                self.run(transfer._replace(array=source, checked=False))
+                self.run(move._replace(array=source, checked=False))
             try:
                 check_fit(source, layout.dtype if up else array.dtype)
             except InvalidArgumentError as error:
@@ -141,36 +205,42 @@ class Transfers:
                 np.copyto(array, source, "unsafe")
                 return
         if memory.host is not None and np.may_share_memory(layout.over(memory.host), array):
-            _copy_shared(memory.host, layout, array, up)  # pieces would overwrite each other
+            _copy_shared(memory.host, layout, array, up)  # Pieces would overwrite each other.
             return
         direct = False
         if memory.host is None:
             self.staging.prepare()
-            if _is_plain(transfer) and (block := self._host.block_under(array)):
+            if _is_plain(move) and (block := self._host.block_under(array)):
                 if block.counted:
-                    with contextlib.suppress(OutOfMemoryError):  # staging serves as well
+                    with contextlib.suppress(OutOfMemoryError):  # Staging serves as well.
                         self._host.pin(array)
                 direct = block.pin is not None
         if layout.dense and array.flags.c_contiguous and memory.row is None:
             layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
         size = min(max(layout.nbytes // 4, _SMALLEST_PIECE), PIECE)
         pieces = layout.pieces(array, layout.nbytes if direct else size)
-        _ParallelCopy(
-            self.staging, self._dispatcher, pieces, partial(self._move, transfer, direct)
-        ).run()
+        move_piece = partial(self._move_piece, memory, storage.device, up, direct)
+        ParallelCopy(self.staging, self._dispatcher, pieces, move_piece).run()
         if memory.host is None and not direct:
             self._dispatcher.post(partial(self._count, layout.nbytes))
 
     def _count(self, nbytes: int) -> None:
         self.staged += nbytes
 
-    def _move(
-        self, transfer: Transfer, direct: bool, slot: Slot, layout: Layout, array: NDArray
+    def _move_piece(
+        self,
+        memory: Memory,
+        device: int,
+        up: bool,
+        direct: bool,
+        slot: Slot,
+        layout: Layout,
+        array: NDArray,
     ) -> None:
-        memory, _, device, _, up, _ = transfer
         if memory.host is not None:
             _copy_shared(memory.host, layout, array, up)
             return
+        assert self._driver is not None
         if device not in slot.queues:
             slot.queues[device] = self._driver.create_queue(device, False, False)
         staged = array if direct else np.ndarray(layout.shape, layout.dtype, slot.memory)
@@ -184,71 +254,9 @@ class Transfers:
             np.copyto(array, staged, "unsafe")
 
 
-class _ParallelCopy:
-    """The threads that share one transfer's pieces. Each recruits another while slots are free."""
-
-    def __init__(
-        self,
-        staging: Staging,
-        dispatcher: Dispatcher,
-        pieces: Iterator[tuple[Layout, NDArray]],
-        move: Any,
-    ) -> None:
-        self._staging = staging
-        self._workers = dispatcher.workers
-        self._pieces = list(pieces)[::-1]
-        self._move = move
-        self._recruits: list[None] = []  # lists as counters, since they change atomically
-        self._starting: list[None] = []
-        self._finished: SimpleQueue[None] = SimpleQueue()
-        self._errors: list[BaseException] = []
-
-    def run(self) -> None:
-        slot = self._staging.take(wait=True)
-        assert slot is not None
-        self._work(slot)
-        while self._recruits:  # each is listed before its recruiter finishes
-            self._recruits.pop()
-            self._finished.get()
-        if self._errors:
-            raise self._errors[0]
-
-    def _work(self, slot: Slot) -> None:
-        """Move pieces until none is left. No locks: each one costs a turn at the GIL."""
-        while not self._errors:
-            try:
-                piece = self._pieces.pop()
-            except IndexError:
-                break
-            try:
-                self._recruit()
-                self._move(slot, *piece)
-            except BaseException as error:
-                self._errors.append(error)
-        self._staging.give(slot)
-
-    def _recruit(self) -> None:
-        for _ in range(min(3, len(self._pieces) - len(self._starting))):
-            if (slot := self._staging.take(wait=False)) is None:
-                return
-            self._starting.append(None)
-            self._recruits.append(None)  # before it can finish, or its token would stand for ours
-            try:
-                self._workers.run(partial(self._help, slot))
-            except RuntimeError:  # the system has no more threads, so go on with fewer
-                self._staging.give(slot)
-                self._finished.put(None)
-                return
-
-    def _help(self, slot: Slot) -> None:
-        self._starting.pop()
-        self._work(slot)
-        self._finished.put(None)
-
-
-def _is_plain(transfer: Transfer) -> bool:
+def _is_plain(move: Move) -> bool:
     """Whether the array's bytes are just those that the device has."""
-    return transfer.array.dtype == transfer.layout.dtype and transfer.array.flags.c_contiguous
+    return move.array.dtype == move.layout.dtype and move.array.flags.c_contiguous
 
 
 def _bytes_of(array: NDArray) -> NDArray:

@@ -1,102 +1,105 @@
-"""Maps and borrows: commands that stay running for as long as the user has their array."""
+"""Maps, and what they share with borrows: a command that runs while a user has an array."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Generator
-from functools import partial
+from collections.abc import Generator
 from types import TracebackType
-from typing import Any
+from typing import Generic, TypeVar
 
-from .._backend.protocol import Window
-from .._core.command import DONE, READ, RUNNING, UPDATE, Command
+from .._core.action import READ, UPDATE, Action, Step
+from .._core.command import Command
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
-from .._core.layout import Box, Layout
-from .._core.types import NDArray
+from .._core.lifetime import OpenAccess
+from .._core.states import DONE, RUNNING
 from .._engine.loop import atomic
 from .._engine.reporting import combine
+from .._engine.steps import Grant
 from .._engine.waiting import raise_outcome
-from .._memory.pool import Block
-from .._memory.steps import chain
-from .loan import Loan
-from .resource import Lifetime, caller
-from .storage import Storage
+from .._memory.transfer import Transfer
+from .public import HostArray
+from .resource import caller
+from .view import View
+
+A = TypeVar("A")
 
 
-def is_writing(mode: Any) -> bool:
-    if not isinstance(mode, str) or mode not in ("r", "w", "rw"):
-        raise InvalidArgumentError(f'mode must be "r", "w" or "rw", not {mode!r}')
-    return mode != "r"
+class _Turn(Action):
+    """Waits for its turn on some bytes, and then runs until it is resumed."""
+
+    __slots__ = ()
+
+    def begin(self, command: Command) -> Step:
+        return Grant()
 
 
-class Access:
-    """Waits for its turn on some bytes, lends them out, and takes them back."""
+class Access(Generic[A]):
+    """Waits for its turn on some bytes, lends them out as an array, and takes them back."""
 
     noun: str
 
-    def __init__(self, lives: Collection[Lifetime], storage: Storage, layout: Layout, mode: str):
-        self._lives = lives
-        self._life = life = next(iter(lives))
-        self._runtime = life.runtime
-        self._storage = storage
-        self._layout = layout
-        self._writes = is_writing(mode)
-        self._array: Any = None
+    def __init__(self, view: View, mode: object) -> None:
+        if not isinstance(mode, str) or mode not in ("r", "w", "rw"):
+            raise InvalidArgumentError(f'mode must be "r", "w" or "rw", not {mode!r}')
+        self._view = view
+        self._runtime = view.runtime
+        self._writes = mode != "r"
+        self._array: A | None = None
         self._used = False
-        use = (storage, layout.offset, layout.end, UPDATE if self._writes else READ)
-        label = f'the "{mode}" {self.noun} of {life.label} at {caller()}'
-        self.ticket = Command(label, self._runtime.dispatcher.grant, None, (use,), lives)
+        use = view.use(view.runtime, UPDATE if self._writes else READ)
+        label = f'the "{mode}" {self.noun} of {view.life.label} at {caller()}'
+        self.ticket = Command(_Turn(label, (use,), view.lives))
 
-    async def _present(self) -> Any:
+    async def _present(self) -> A:
         """Return the user's array."""
         raise NotImplementedError
 
-    def _hand_back(self, array: Any) -> None:
-        """Resume the ticket with whatever ends the access."""
+    def _last_step(self, array: A) -> Step | None:
+        """Return what ends the access."""
         raise NotImplementedError
 
-    def _disarm(self, array: Any) -> None:
+    def _disarm(self, array: A) -> None:
         """Make the array harmless."""
 
-    def _meet(self, other: Access) -> None:
+    def _meet(self, other: OpenAccess) -> None:
         """Learn that this block has opened inside another."""
 
     @atomic
-    async def _open(self, *, scoped: bool) -> Any:
-        runtime, ticket = self._runtime, self.ticket
-        self._life.check()
+    async def _open(self, *, scoped: bool) -> A:
+        runtime, ticket, life = self._runtime, self.ticket, self._view.life
+        runtime.check_open(life)
         if self._used:
             raise InvalidObjectStateError(f"{ticket.label} was used before: call {self.noun}()")
         await runtime.loop.check_cancelled()
         self._used = True
-        ticket.owner, ticket.hold = self._life.owner, ticket
+        ticket.owner, ticket.hold = life.owner, ticket
         runtime.place(ticket)
         try:
             await runtime.waiter.wait_for_outcome(ticket, RUNNING)
             if ticket.state != RUNNING:
                 raise_outcome(ticket)
-            self._life.check()
+            runtime.check_open(life)
             array = await self._present()
-            self._life.check()
+            runtime.check_open(life)
         except BaseException:
             if ticket.state < DONE:
                 runtime.dispatcher.withdraw(ticket)
             raise
         self._array = array
-        runtime.maps[ticket] = self
-        for life in self._lives:
-            life.maps[id(array)] = self
+        runtime.census.maps[ticket] = self
+        for part in self._view.lives:
+            part.maps[id(array)] = self
         if scoped:
-            blocks, task = runtime.waiter.blocks, runtime.loop.task()
-            for outer in blocks.of_task.get(task, ()):
-                self._meet(runtime.maps[outer])
-            blocks.open(ticket, task)
+            for outer in runtime.waiter.open_blocks():
+                self._meet(runtime.census.maps[outer])
+            runtime.waiter.blocks.open(ticket, runtime.loop.task())
         return array
 
-    def revoke(self) -> Any:
+    def revoke(self) -> A:
         """Take the array from the user, and return it."""
         array, self._array = self._array, None
-        del self._runtime.maps[self.ticket]
-        for life in self._lives:
+        assert array is not None
+        del self._runtime.census.maps[self.ticket]
+        for life in self._view.lives:
             del life.maps[id(array)]
         self._runtime.waiter.blocks.close(self.ticket)
         self._disarm(array)
@@ -106,15 +109,18 @@ class Access:
     async def close(self) -> None:
         array = self.revoke()
         if self.ticket.state == RUNNING:
-            self._hand_back(array)
+            self._runtime.dispatcher.resume(self.ticket, self._last_step(array))
         await self._runtime.waiter.wait_or_withdraw(self.ticket, must_report=True)
 
-    async def __aenter__(self) -> Any:
+    async def __aenter__(self) -> A:
         return await self._open(scoped=True)
 
     @atomic
     async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
         try:
             if self._array is not None:
@@ -126,94 +132,31 @@ class Access:
                 raise outcome from outcome.__cause__
 
 
-class HostMap(Access):
+class HostMap(Access[HostArray]):
     """What `Array.map` returns: use it with ``async with``, or await it and unmap later."""
 
     noun = "map"
 
-    def __await__(self) -> Generator[Any, None, NDArray]:
+    def __await__(self) -> Generator[object, None, HostArray]:
         return self._open(scoped=False).__await__()
 
-    async def _present(self) -> NDArray:
-        runtime, storage, layout = self._runtime, self._storage, self._layout
-        if storage.memory.host is not None:
-            array = storage.view(layout)
-        else:
-            array = runtime.host.empty(layout)
-            download = Command(f"download for {self.ticket.label}", self._mover(array, up=False))
+    async def _present(self) -> HostArray:
+        runtime, view = self._runtime, self._view
+        if (array := view.storage.show(view.layout)) is None:
+            array = runtime.host.empty(view.layout)
+            label, move = f"download for {self.ticket.label}", view.move(array, up=False)
+            download = Command(Transfer(label, (), (), runtime.transfers, move))
             runtime.dispatcher.place(download)
             await runtime.waiter.wait_or_withdraw(download)
         if not self._writes:
             array.flags.writeable = False
         return array
 
-    def _mover(self, array: NDArray, *, up: bool) -> Any:
-        return self._storage.mover(self._layout, array, up=up)
-
-    def _disarm(self, array: NDArray) -> None:
+    def _disarm(self, array: HostArray) -> None:
         array.flags.writeable = False
 
-    def _hand_back(self, array: NDArray) -> None:
-        is_copy = self._writes and self._storage.memory.host is None
-        run = self._mover(array.reshape(self._layout.shape), up=True) if is_copy else None
-        self._runtime.dispatcher.resume(self.ticket, run)
-
-
-class Borrowing(Access):
-    """What `Tensor.borrow` returns: use it with ``async with``."""
-
-    noun = "borrow"
-    _scratch: Block | None = None  # stands in for a view that is off the device's alignment
-
-    def _meet(self, other: Access) -> None:
-        # A library that has several arrays works on all of them through the queue of any one.
-        if isinstance(other, Borrowing):
-            other._loan.lanes[self._lane] = self._loan.lanes[other._lane] = None
-
-    async def _present(self) -> Any:
-        runtime, storage, layout = self._runtime, self._storage, self._layout
-        driver = runtime.need_driver("borrow")
-        self._lane = lane = await storage.owner.channel.open_lane()
-        window = Window(storage.memory, layout.offset, layout.nbytes)
-        if layout.offset % runtime.alignment and layout.nbytes:
-            self._scratch = scratch = await runtime.allocate(
-                storage.owner, layout.nbytes, "a temporary copy"
-            )
-            self.ticket.on_end = lambda ticket: runtime.pool.give(scratch)
-            window = Window(scratch.memory, 0, layout.nbytes)
-            copy = Command(f"copy for {self.ticket.label}", self._copy(back=False), lane)
-            runtime.dispatcher.place(copy)
-            await runtime.waiter.wait_or_withdraw(copy)
-        self._loan = loan = Loan(runtime, lane, self._scratch or storage.block)
-        arrays = []
-
-        def lend() -> None:
-            with runtime.dispatcher.exclusive():
-                array = driver.lend(window, layout.shape, layout.dtype, lane.queue, loan.lease())
-                arrays.append(array)
-
-        errand = Command(f"array for {self.ticket.label}", lend, runtime.driver_threads)
-        runtime.dispatcher.place(errand)
-        try:
-            await runtime.waiter.wait_or_withdraw(errand)
-            return arrays[0]
-        finally:
-            arrays.clear()
-
-    def _copy(self, *, back: bool) -> Any:
-        assert self._scratch is not None
-        nbytes = self._layout.nbytes
-        ours = (self._storage.memory, Box(self._layout.offset, nbytes))
-        theirs = (self._scratch.memory, Box(0, nbytes))
-        sides = (*ours, *theirs) if back else (*theirs, *ours)
-        return partial(self._runtime.need_driver("borrow").copy, *sides)
-
-    def _disarm(self, array: Any) -> None:
-        self._loan.events, self._loan.buffer = self._runtime.need_driver("borrow").disarm(array)
-
-    def _hand_back(self, array: Any) -> None:
-        steps: list[Any] = [self._loan.end]
-        self.ticket.prepare = lambda: True  # so a thread makes these calls
-        if self._scratch is not None and self._writes:
-            steps.append(self._copy(back=True))
-        self._runtime.dispatcher.resume(self.ticket, partial(chain, self.ticket, steps), self._lane)
+    def _last_step(self, array: HostArray) -> Step | None:
+        view = self._view
+        if not self._writes or view.storage.memory.host is not None:
+            return None
+        return self._runtime.transfers.plan(view.move(array.reshape(view.layout.shape), up=True))

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
-from .._backend.protocol import Driver, ImageSpec, Window
-from .._core.command import READ
+from numpy.typing import DTypeLike
+
+from .._backend.opencl.public import ClImage, ClSampler
+from .._backend.protocol import Driver, Handle, ImageSpec, Window
+from .._core.action import READ
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.layout import Layout
 from .._core.scope_state import ScopeState
 from .._core.types import as_int, as_ints
 from .._core.values import as_dtype
+from .._memory.pool import NO_MEMORY
 from .._memory.runtime import Runtime
-from .array import Array
-from .resource import Lifetime, Resource
-from .storage import Storage
+from .._memory.storage import Storage
+from .array import Array, view_of
+from .resource import HandleLifetime, Resource, caller
 from .tensor import Tensor
+from .view import View
 
 ADDRESSING = ("none", "clamp", "clamp_to_edge", "repeat", "mirrored_repeat")
 FILTERS = ("nearest", "linear")
@@ -34,8 +38,11 @@ class Image(Array):
     """An OpenCL image. As an array it has a last axis for its channels, if it has several."""
 
     __slots__ = ("_handle", "_spec")
-    _handle: Any
-    _spec: ImageSpec
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        assert view.image is not None
+        self._handle, self._spec = view.image
 
     @property
     def kind(self) -> str:
@@ -59,11 +66,11 @@ class Image(Array):
         return spec.row_pitch or spec.shape[-1] * spec.channels * spec.dtype.itemsize
 
     @property
-    def cl_mem(self) -> Any:
+    def cl_mem(self) -> ClImage:
         """The ``pyopencl.Image``. aclasync does not order what you do with it."""
-        self._use(None, READ)
-        self._storage.never_reuse()
-        return self._life.runtime.need_driver("cl_mem").export(self._handle)
+        self._view.use(self._runtime, READ)
+        self._view.storage.never_reuse()
+        return self._runtime.need_driver("cl_mem").cl_image(self._handle)
 
     def _details(self) -> tuple[str, ...]:
         return (self.kind, *super()._details())
@@ -74,11 +81,12 @@ class Sampler(Resource):
 
     __slots__ = ("_handle", "_modes")
 
-    def __init__(self, life: Lifetime, handle: Any, modes: tuple[bool, str, str]) -> None:
-        self._life = life
-        self._handle = handle
+    def __init__(
+        self, runtime: Runtime, life: HandleLifetime, modes: tuple[bool, str, str]
+    ) -> None:
+        super().__init__(runtime, life)
+        self._handle = life.handle
         self._modes = modes
-        life.dispose = partial(life.runtime.pool.discard, handle)
 
     @property
     def normalized(self) -> bool:
@@ -96,17 +104,21 @@ class Sampler(Resource):
         return self._modes[2]
 
     @property
-    def cl_sampler(self) -> Any:
+    def cl_sampler(self) -> ClSampler:
         """The ``pyopencl.Sampler``."""
-        self._life.check()
-        return self._life.runtime.need_driver("cl_sampler").export(self._handle)
+        self._runtime.check_open(self._life)
+        return self._runtime.need_driver("cl_sampler").cl_sampler(self._handle)
 
     def _details(self) -> tuple[str, ...]:
         return (f"normalized={self.normalized}", self.addressing, self.filter)
 
 
+def handle_of(sampler: Sampler) -> Handle:
+    return sampler._handle
+
+
 async def make_sampler(
-    runtime: Runtime, owner: ScopeState, normalized: bool, addressing: Any, filter: Any
+    runtime: Runtime, owner: ScopeState, normalized: bool, addressing: str, filter: str
 ) -> Sampler:
     driver = _image_driver(runtime, "sampler")
     for what, value, choices in (
@@ -119,11 +131,16 @@ async def make_sampler(
         raise InvalidArgumentError(f"addressing={addressing!r} needs normalized coordinates")
     modes = (bool(normalized), addressing, filter)
     handle = await runtime.create(owner, "create a sampler", partial(driver.create_sampler, *modes))
-    return Sampler(Lifetime(runtime, owner, "sampler"), handle, modes)
+    return Sampler(runtime, HandleLifetime(runtime, owner, "sampler", None, handle), modes)
 
 
 def describe_image(
-    runtime: Runtime, shape: Any, dtype: Any, channels: Any, layered: bool, normalized: bool
+    runtime: Runtime,
+    shape: object,
+    dtype: DTypeLike,
+    channels: object,
+    layered: bool,
+    normalized: bool,
 ) -> ImageSpec:
     _image_driver(runtime, "image")
     lengths = as_ints(shape, "shape", minimum=1)
@@ -137,33 +154,37 @@ def describe_image(
     )
 
 
-async def make_image(runtime: Runtime, owner: ScopeState, spec: ImageSpec, name: Any) -> Image:
+async def make_image(runtime: Runtime, owner: ScopeState, spec: ImageSpec, name: object) -> Image:
     driver = _check_supported(runtime, spec)
     layout = _layout_of(spec)
     runtime.check_size(layout.nbytes, "an image")
-    pool = runtime.pool
+    allocator = runtime.allocator
     block = await runtime.allocate(owner, layout.nbytes, "an image", key=spec)
-    if block.memory is None:
+    if block.memory is NO_MEMORY:
         try:
             create = partial(driver.create_image, spec, None)
             block.memory = await runtime.create(owner, "create an image", create)
         except BaseException:
-            pool.give(block)
+            allocator.give(block)
             raise
-    storage = Storage(runtime, owner, "image", name, layout)
+    storage = Storage(allocator, owner, "image", name, caller(), layout)
     storage.fill_with(block)
-    image = Image((storage,), storage, layout)
-    image._handle, image._spec = block.memory, spec
-    return image
+    return Image(View(runtime, (storage,), storage, layout, image=(block.memory, spec)))
 
 
 async def make_image_over(
-    runtime: Runtime, owner: ScopeState, spec: ImageSpec, tensor: Any, row_pitch: Any, name: Any
+    runtime: Runtime,
+    owner: ScopeState,
+    spec: ImageSpec,
+    tensor: object,
+    row_pitch: object,
+    name: object,
 ) -> Image:
     """Make an image of a tensor's memory. All but kernels reach it through the tensor's buffer."""
     if not isinstance(tensor, Tensor):
         raise InvalidArgumentError(f"tensor must be a Tensor, not {type(tensor).__name__}")
-    storage, start, end, _ = tensor._use(runtime, READ)
+    view = view_of(tensor)
+    storage, (_, start, end, _) = view.storage, view.use(runtime, READ)
     if storage.owner not in owner.lineage():
         raise InvalidArgumentError(
             f"the image would outlive the scope of {storage.label}: make it in that scope"
@@ -185,16 +206,13 @@ async def make_image_over(
         storage.dependents -= 1
         storage.settle()
         raise
-    life = Lifetime(runtime, owner, "image", name)
+    life = HandleLifetime(runtime, owner, "image", name, handle)
     life.backing = storage
-    life.dispose = partial(runtime.pool.discard, handle)
-    image = Image((life, storage), storage, layout, tensor._readonly)
-    image._handle, image._spec = handle, spec
-    return image
+    return Image(View(runtime, (life, storage), storage, layout, view.readonly, (handle, spec)))
 
 
 def _check_backing(
-    runtime: Runtime, spec: ImageSpec, start: int, skew: int, row_pitch: Any
+    runtime: Runtime, spec: ImageSpec, start: int, skew: int, row_pitch: object
 ) -> ImageSpec:
     pixel = spec.channels * spec.dtype.itemsize
     alignment = runtime.alignment

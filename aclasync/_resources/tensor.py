@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from .._backend.opencl.public import ClBuffer
 from .._backend.protocol import Window
-from .._core.command import READ, UPDATE
-from .._core.errors import InvalidArgumentError, UnsupportedConfigError
+from .._core.action import READ
+from .._core.errors import InvalidArgumentError, InvalidObjectStateError, UnsupportedConfigError
 from .._core.layout import Layout
 from .._core.scope_state import ScopeState
 from .._core.types import as_ints
 from .._core.values import as_dtype
 from .._engine.loop import atomic
+from .._memory.pool import NO_MEMORY
 from .._memory.runtime import Runtime
-from .access import Borrowing, is_writing
+from .._memory.storage import Storage
 from .array import MAX_NDIM, Array
-from .storage import Storage
+from .borrow import Borrowing
+from .importing import import_into
+from .public import HostArray, Mode, ShapeLike
+from .resource import caller
+from .view import View
 
 
 class Tensor(Array):
@@ -31,15 +37,15 @@ class Tensor(Array):
     __slots__ = ()
 
     @property
-    def cl_mem(self) -> Any:
+    def cl_mem(self) -> ClBuffer | None:
         """The ``pyopencl.Buffer``, or ``None`` for a tensor of no bytes.
 
         aclasync does not order what you do with it, as it does for `borrow`. Its memory is not
         reused for another tensor.
         """
-        runtime, layout = self._life.runtime, self._layout
+        runtime, layout = self._runtime, self._view.layout
         driver = runtime.need_driver("cl_mem")
-        self._use(None, READ)
+        self._view.use(runtime, READ)
         if not layout.nbytes:
             return None
         if layout.offset % runtime.alignment:
@@ -47,8 +53,8 @@ class Tensor(Array):
                 f"this view starts at byte {layout.offset}, and the device makes buffers only at "
                 f"multiples of {runtime.alignment}: use its base's cl_mem, or borrow()"
             )
-        self._storage.never_reuse()
-        return driver.export(Window(self._storage.memory, layout.offset, layout.nbytes))
+        self._view.storage.never_reuse()
+        return driver.cl_buffer(Window(self._view.storage.memory, layout.offset, layout.nbytes))
 
     @atomic
     async def allocate(self) -> None:
@@ -56,22 +62,27 @@ class Tensor(Array):
 
         Cancellation: the tensor stays without memory.
         """
-        storage = self._storage
-        runtime = storage.runtime
-        storage.check_vacant()
+        runtime, storage = self._runtime, self._view.storage
+        self._check_vacant()
         await runtime.loop.checkpoint()
         while True:
             owner, nbytes = storage.owner, storage.layout.nbytes
             block = await runtime.allocate(owner, nbytes, storage.label) if nbytes else None
-            if block is None or (owner is storage.owner and not (storage.state or storage.memory)):
-                storage.check_vacant()
+            is_vacant = not storage.state and storage.memory is NO_MEMORY
+            if block is None or (is_vacant and owner is storage.owner):
+                self._check_vacant()
                 storage.fill_with(block)
                 return
-            runtime.pool.give(block)  # another task changed the tensor while this one waited
-            storage.check_vacant()
+            runtime.allocator.give(block)  # Another task changed the tensor while this one waited.
+            self._check_vacant()
+
+    def _check_vacant(self) -> None:
+        self._runtime.check_open(self._life)
+        if self._view.storage.memory is not NO_MEMORY:
+            raise InvalidObjectStateError(f"{self._life.label} has memory already")
 
     @atomic
-    async def import_memory(self, memory: Any) -> None:
+    async def import_memory(self, memory: HostArray | ClBuffer) -> None:
         """Back a tensor that was made with ``allocate=False`` by your own memory, with no copy.
 
         ``memory`` is a C-contiguous NumPy array of the tensor's dtype and size, where host and
@@ -80,13 +91,12 @@ class Tensor(Array):
 
         Cancellation: the tensor stays without memory.
         """
-        storage = self._storage
-        storage.check_vacant()
-        await storage.runtime.loop.checkpoint()
-        storage.check_vacant()
-        storage.share(memory)
+        self._check_vacant()
+        await self._runtime.loop.checkpoint()
+        self._check_vacant()
+        import_into(self._runtime, self._view.storage, memory)
 
-    def borrow(self, mode: str = "rw") -> Borrowing:
+    def borrow(self, mode: Mode = "rw") -> Borrowing:
         """Lend the tensor to another library: ``async with t.borrow() as array``.
 
         ``array`` is a ``pyopencl.array.Array`` on the queue of the scope that owns the tensor.
@@ -96,16 +106,14 @@ class Tensor(Array):
 
         Cancellation: as for `map`.
         """
-        self._life.runtime.need_driver("borrow")
-        self._use(None, UPDATE if is_writing(mode) else READ)
-        return Borrowing(self._lives, self._storage, self._layout, mode)
+        self._runtime.need_driver("borrow")
+        return Borrowing(self._view, mode)
 
     def readonly(self) -> Tensor:
         """Return a view that kernels are trusted only to read, though they don't say ``const``."""
-        self._life.check()
-        return Tensor(self._lives, self._storage, self._layout, True)
+        return Tensor(self._view.derive(self._view.layout, readonly=True))
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: ShapeLike) -> Tensor:
         """Return a view of another shape. One length may be -1."""
         lengths = as_ints(shape[0] if len(shape) == 1 else shape, "shape", minimum=-1)
         known = math.prod([n for n in lengths if n != -1])
@@ -113,9 +121,9 @@ class Tensor(Array):
             lengths = tuple([self.size // known if n == -1 else n for n in lengths])
         if -1 in lengths or math.prod(lengths) != self.size:
             raise InvalidArgumentError(f"cannot reshape {self.shape} to {shape}")
-        return self._derive(make_layout(lengths, self.dtype, self._layout.offset))
+        return self._derive(make_layout(lengths, self.dtype, self._view.layout.offset))
 
-    def view(self, dtype: Any) -> Tensor:
+    def view(self, dtype: DTypeLike) -> Tensor:
         """Return a view of the same bytes as ``dtype``. The last axis changes length to suit."""
         target = as_dtype(dtype)
         if target != np.dtype(dtype):
@@ -129,10 +137,10 @@ class Tensor(Array):
                     f"{row} bytes are not a multiple of {target.itemsize}"
                 )
             shape = (*shape[:-1], row // target.itemsize)
-        return self._derive(Layout(shape, target, self._layout.offset))
+        return self._derive(Layout(shape, target, self._view.layout.offset))
 
-    def __getitem__(self, key: Any) -> Tensor:
-        layout = self._layout.select(key)
+    def __getitem__(self, key: object) -> Tensor:
+        layout = self._view.layout.select(key)
         if not layout.dense:
             raise InvalidArgumentError(
                 f"the index {key!r} of shape {self.shape} is not contiguous, as a view must be: "
@@ -146,11 +154,10 @@ class Tensor(Array):
         return self.shape[0]
 
     def _derive(self, layout: Layout) -> Tensor:
-        self._life.check()
-        return Tensor(self._lives, self._storage, layout, self._readonly)
+        return Tensor(self._view.derive(layout))
 
 
-def make_layout(shape: Any, dtype: Any, offset: int = 0) -> Layout:
+def make_layout(shape: object, dtype: DTypeLike, offset: int = 0) -> Layout:
     lengths, element = as_ints(shape, "shape"), as_dtype(dtype)
     if len(lengths) > MAX_NDIM:
         raise InvalidArgumentError(f"a shape may have {MAX_NDIM} axes, not {len(lengths)}")
@@ -169,8 +176,8 @@ def check_doubles(runtime: Runtime, layout: Layout) -> None:
 
 
 async def make_tensor(
-    runtime: Runtime, owner: ScopeState, layout: Layout, name: Any, *, allocate: bool = True
-) -> Tensor:
+    runtime: Runtime, owner: ScopeState, layout: Layout, name: object, *, allocate: bool = True
+) -> View:
     """Make a tensor whose contents are unspecified. Yields only to wait for memory."""
     runtime.check()
     owner.check()
@@ -181,7 +188,7 @@ async def make_tensor(
         runtime.check_size(layout.nbytes, what)
     if allocate and layout.nbytes:
         block = await runtime.allocate(owner, layout.nbytes, what)
-    storage = Storage(runtime, owner, "tensor", name, layout)
+    storage = Storage(runtime.allocator, owner, "tensor", name, caller(), layout)
     if allocate:
         storage.fill_with(block)
-    return Tensor((storage,), storage, layout)
+    return View(runtime, (storage,), storage, layout)

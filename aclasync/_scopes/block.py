@@ -6,59 +6,90 @@ import sys
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, TypeVarTuple
 
-from .._commands.queue import Commands, QueueState
+from .._commands.queue import Commands
 from .._core.budget import Account
 from .._core.errors import ClosedError, DeviceError, InvalidObjectStateError
+from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
-from .._engine.loop import Signal, atomic, gravest, interrupts, is_cancellation, will_repeat
+from .._engine.deadline import CloseDeadline, CtrlCLoss
+from .._engine.lanes import Kind
+from .._engine.loop import (
+    CancelScope,
+    Nursery,
+    Signal,
+    atomic,
+    gravest,
+    interrupts,
+    is_cancellation,
+    will_repeat,
+)
 from .._engine.reporting import combine
-from .._engine.waiting import CloseDeadline
 from .._memory.runtime import Runtime
+from .._resources.queue_state import QueueState
 from .._resources.resource import check_callback
 from .teardown import tear_down
 
-_TEARDOWN_FRAMES = 100  # of Python's stack, which a scope must leave for its own end
+Arguments = TypeVarTuple("Arguments")
+
+_TEARDOWN_FRAMES = 100  # A scope must leave this much of Python's stack for its own end.
+
+
+class ItemBooks(NamedTuple):
+    """What a stream keeps of the scope of one item."""
+
+    account: Account  # It measures the item's memory.
+    adopted: list[Lifetime]  # It gets what the item hands up.
 
 
 class ScopeBlock(Commands):
     """The part of `Scope` that is entered and left."""
 
     _runtime: Runtime
-    _owner: ScopeState
-    _cancel_scope: Any
+    _state: ScopeState
+    _cancel_scope: CancelScope
 
     def __init__(
-        self, parent: ScopeBlock | None, reserve: int = 0, device: int = 0, name: str | None = None
+        self,
+        parent: ScopeBlock | None,
+        reserve: int = 0,
+        device: int = 0,
+        name: str | None = None,
+        item: ItemBooks | None = None,
     ) -> None:
         self._parent = parent
         self._reserve = reserve
         self._device = device
         self._name = name
-        self._account: Account | None = None  # a stream sets one, to measure its item
+        self._item = item
+        self._children: dict[ScopeBlock, None] = {}
         self._entered = False
         self._takes_tasks = False
         self._has_tasks = False
-        self._evicted = False  # its parent ended early, while it was open in a foreign task
+        self._evicted = False  # Its parent ended early, while it was open in another task.
         self._childless: Signal | None = None
         self._callbacks: list[Callable[[], object]] = []
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_runtime", "_owner", "_channel", "_cancel_scope"):
-            what = "open_scope()" if self._parent else "Context()"
-            raise InvalidObjectStateError(f"it is not open: write `async with {what} as scope:`")
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name in ("_runtime", "_state", "_queue", "_cancel_scope"):
+                what = "open_scope()" if self._parent else "Context()"
+                raise InvalidObjectStateError(
+                    f"it is not open: write `async with {what} as scope:`"
+                )
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @property
-    def cancel_scope(self) -> Any:
+    def cancel_scope(self) -> CancelScope:
         """The cancel scope around the block, its tasks and its teardown's wait."""
         return self._cancel_scope
 
     @property
     def closed(self) -> bool:
         """Whether the block has ended, and everything in it is closed."""
-        return "_owner" in vars(self) and self._owner.closed
+        return "_state" in vars(self) and self._state.closed
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Call ``callback()`` once, after the last resource has closed; at once if it has."""
@@ -69,18 +100,26 @@ class ScopeBlock(Commands):
             self._callbacks.append(callback)
 
     @atomic
-    def start_soon(self, fn: Callable[..., Awaitable[Any]], *args: Any, name: Any = None) -> None:
+    def start_soon(
+        self, fn: Callable[[*Arguments], Awaitable[object]], *args: *Arguments, name: object = None
+    ) -> None:
         """Start a task, as on a trio nursery."""
-        self._check_tasks().start_soon(self._as_task(fn), *args, name=name)
+        self._check_tasks().start_soon(
+            self._runtime.waiter.inside(self._blocks, fn), *args, name=name
+        )
 
-    async def start(self, fn: Callable[..., Awaitable[Any]], *args: Any, name: Any = None) -> Any:
+    async def start(
+        self, fn: Callable[..., Awaitable[object]], *args: object, name: object = None
+    ) -> object:
         """Start a task and wait for its ``task_status.started()``, as on a trio nursery."""
-        return await self._check_tasks().start(self._as_task(fn), *args, name=name)
+        return await self._check_tasks().start(
+            self._runtime.waiter.inside(self._blocks, fn), *args, name=name
+        )
 
-    def _check_tasks(self) -> Any:
+    def _check_tasks(self) -> Nursery:
         self._runtime.check()
         if not self._takes_tasks:
-            raise ClosedError(f"{self._owner.label} has ended")
+            raise ClosedError(f"{self._state.label} has ended")
         self._has_tasks = True
         return self._nursery
 
@@ -98,42 +137,48 @@ class ScopeBlock(Commands):
         self._entered = True
         runtime, owner = await self._prepare()
         self._ctrl_cs = interrupts.count
-        self._as_task = runtime.waiter.within_blocks()
-        self._runtime, self._owner = runtime, owner
+        self._blocks = runtime.waiter.open_blocks()
+        self._runtime, self._state = runtime, owner
         self._opened = perf_counter()
-        owner.channel = QueueState(runtime, owner, (owner.device, False, False), counted=False)
-        self._channel = owner.channel
+        self._queue = owner.queue = QueueState(runtime, owner, Kind(owner.device), "")
         self._cancel_scope = runtime.loop.cancel_scope()
         self._cancel_scope.__enter__()
         self._manager = runtime.loop.nursery()
-        self._nursery = await self._manager.__aenter__()  # which does not yield
+        self._nursery = await self._manager.__aenter__()  # This does not yield.
         self._takes_tasks = True
         return self
 
     async def _prepare(self) -> tuple[Runtime, ScopeState]:
         assert self._parent is not None
-        runtime, above = self._parent._runtime, self._parent._owner
+        runtime, above = self._parent._runtime, self._parent._state
         runtime.check()
-        account = self._account or (Account(above.account) if self._reserve else above.account)
+        if self._item is not None:
+            account = self._item.account
+        else:
+            account = Account(above.account) if self._reserve else above.account
         above.check_admits()
         if self._reserve:
             await runtime.allocator.reserve(above, account, self._reserve, runtime.check)
-        runtime.serial += 1
-        label = f"scope #{runtime.serial}" if self._name is None else f"scope {self._name!r}"
+        runtime.census.serial += 1
+        label = f"scope #{runtime.census.serial}" if self._name is None else f"scope {self._name!r}"
         owner = ScopeState(label, above, account, self._device)
-        above.children[owner] = self
-        runtime.scopes += 1
+        owner.adopted = None if self._item is None else self._item.adopted
+        above.children[owner] = self._parent._children[self] = None
+        runtime.census.scopes += 1
         return runtime, owner
 
     @atomic
     async def __aexit__(
-        self, kind: Any, error: BaseException | None, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> bool:
         __tracebackhide__ = True
-        runtime, owner = self._runtime, self._owner
+        runtime, owner = self._runtime, self._state
         outcome = await self._join_tasks(kind, error, traceback)
         was_sound = not runtime.dispatcher.abandoned
-        with CloseDeadline(runtime.waiter) as deadline:
+        with runtime.waiter.deadline() as deadline:
             try:
                 outcome, errors = await self._empty(outcome, deadline)
             except BaseException as fault:
@@ -143,16 +188,16 @@ class ScopeBlock(Commands):
                 outcome = await self._finish(outcome, errors, deadline)
             except BaseException as fault:
                 errors.append(fault)
-        loss = runtime.dispatcher.loss
+        loss = runtime.order.loss
         timed_out = was_sound and runtime.dispatcher.abandoned
         if timed_out and loss is not None and not errors:
             loss.see(None)
             errors.append(loss.error)
-        if runtime.waiter.was_interrupted:
+        if loss is not None and isinstance(loss.error, CtrlCLoss):
             timed_out = False
-            if outcome is not None and is_cancellation(outcome):  # which is how Ctrl-C travels
+            if outcome is not None and is_cancellation(outcome):  # That is how Ctrl-C travels.
                 errors = [error for error in errors if not isinstance(error, DeviceError)]
-        owner.closed, owner.channel = True, None
+        owner.closed, owner.queue = True, None
         while self._callbacks:
             try:
                 self._callbacks.pop()()
@@ -160,7 +205,7 @@ class ScopeBlock(Commands):
                 errors.append(raised)
         outcome = self._leave_cancel_scope(outcome)
         if timed_out and outcome is not None and will_repeat(outcome):
-            outcome = None  # close_timeout raises; the next checkpoint cancels again
+            outcome = None  # close_timeout raises, and the next checkpoint cancels again.
         if errors:
             outcome = combine(outcome, errors, group=self._has_tasks)
         if outcome is None and self._evicted:
@@ -174,13 +219,13 @@ class ScopeBlock(Commands):
                     outcome.__context__ = context
             return outcome is None
         finally:
-            del outcome, error, errors  # a traceback keeps this frame
+            del outcome, error, errors  # A traceback keeps this frame.
 
     async def _empty(
         self, outcome: BaseException | None, deadline: CloseDeadline
     ) -> tuple[BaseException | None, list[BaseException]]:
         """See the children out, and then close the resources."""
-        runtime, owner = self._runtime, self._owner
+        runtime, owner = self._runtime, self._state
         for signal in owner.applicants:
             signal.wake()
         owner.admits = False
@@ -198,7 +243,12 @@ class ScopeBlock(Commands):
         )
         return await tear_down(runtime, owner, deadline, outcome, early=early, by_ctrl_c=by_ctrl_c)
 
-    async def _join_tasks(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+    async def _join_tasks(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> BaseException | None:
         """Wait for the tasks, and return the exception that is in flight then."""
         if self._has_tasks:
             try:
@@ -209,14 +259,16 @@ class ScopeBlock(Commands):
                 self._takes_tasks = False
         self._takes_tasks = False
         try:
-            await self._manager.__aexit__(None, None, None)  # so that `error` stays bare
+            await self._manager.__aexit__(None, None, None)  # This way `error` stays bare.
         except BaseException as raised:
             return gravest(error, _only_member(raised))
         return error
 
-    async def _join_children(self, outcome: BaseException | None, deadline: CloseDeadline) -> Any:
+    async def _join_children(
+        self, outcome: BaseException | None, deadline: CloseDeadline
+    ) -> BaseException | None:
         """Wait for child scopes that other tasks have open. Cancel them if this one ends early."""
-        children = self._owner.children
+        children = self._children
         self._childless = childless = Signal(self._runtime.loop)
 
         async def wait() -> None:
@@ -229,7 +281,7 @@ class ScopeBlock(Commands):
                 return None
             except BaseException as interruption:
                 outcome = interruption
-        for child in children.values():
+        for child in children:
             child._evicted = True
             child._cancel_scope.cancel()
         return await deadline.wait_shielded(wait, outcome)
@@ -239,9 +291,9 @@ class ScopeBlock(Commands):
     ) -> BaseException | None:
         """Do what is left once the resources have closed."""
         assert self._parent is not None
-        runtime, owner, above = self._runtime, self._owner, self._parent._owner
-        del above.children[owner]
-        runtime.scopes -= 1
+        runtime, owner, above = self._runtime, self._state, self._parent._state
+        del above.children[owner], self._parent._children[self]
+        runtime.census.scopes -= 1
         for storage in owner.written or ():
             if not storage.state:
                 above.note_write(storage)

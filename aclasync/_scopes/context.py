@@ -5,20 +5,19 @@ from __future__ import annotations
 import enum
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from threading import get_ident
 from types import MappingProxyType
-from typing import Any, Self, TextIO, TypeVar
+from typing import Self, TextIO, TypeVar
 
-from .._backend import opencl
+from .. import _backend
 from .._backend.host import HostBackend
+from .._backend.opencl.public import ClContext, ClDevice, DeviceChoice
 from .._backend.protocol import Backend
-from .._core.command import Command
 from .._core.errors import (
     AclError,
-    ClosedError,
     InvalidArgumentError,
     InvalidObjectStateError,
     InvalidTargetError,
@@ -27,12 +26,12 @@ from .._core.errors import (
 )
 from .._core.scope_state import ScopeState
 from .._core.types import ExecutionMode, Statistics, Target, as_int
+from .._engine.deadline import CloseDeadline
 from .._engine.loop import Loop, atomic, interrupts
 from .._engine.trace import Trace
-from .._engine.waiting import CloseDeadline
-from .._memory.pinned import THREADS
 from .._memory.runtime import Runtime, Settings
 from .._resources.resource import check_callback
+from .backends import discard_backend, open_backend, replace_backend, shut_down, warm_up
 from .describe import describe
 from .keeper import Keeper
 from .scope import Scope
@@ -64,9 +63,12 @@ class Context(Scope):
         self,
         target: Target | str = Target.OPENCL,
         *,
-        device: Any = None,
+        device: DeviceChoice | None = None,
         mode: ExecutionMode | str = ExecutionMode.FAST_RERUN,
-        properties: Any = None,
+        properties: Mapping[str, object]
+        | Mapping[int, object]
+        | Iterable[tuple[str | int, object]]
+        | None = None,
         fast_math: bool = False,
         max_compute_units: int | None = None,
         memory_limit: int | None = None,
@@ -80,7 +82,7 @@ class Context(Scope):
         self._target = _member(Target, target, UnsupportedTargetError)
         self._mode = _member(ExecutionMode, mode, InvalidArgumentError)
         self._choice = device
-        self._properties = opencl.read_properties(properties)
+        self._properties = _backend.read_properties(properties)
         self._units = None
         if max_compute_units is not None:
             self._units = as_int(max_compute_units, "max_compute_units", minimum=1)
@@ -121,24 +123,24 @@ class Context(Scope):
         return self._mode
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[ClDevice]:
         """The ``pyopencl.Device`` objects; none on `Target.CPU`."""
         return [device.handle for device in self._runtime.devices if device.handle is not None]
 
     @property
-    def properties(self) -> Mapping[int, Any]:
+    def properties(self) -> Mapping[int, object]:
         """The context properties that were given, by their numbers."""
         return MappingProxyType(self._properties)
 
     @property
     def refcount(self) -> int:
         """How many live resources users have made in it, in any scope."""
-        return self._runtime.live
+        return self._runtime.census.live
 
     def statistics(self) -> Statistics:
         """Return a snapshot. It works after the block has ended too."""
         runtime = self._runtime
-        pool = runtime.pool
+        pool = runtime.allocator.pool
         if runtime.thread == get_ident():
             runtime.host.collect()
         return Statistics(
@@ -150,17 +152,17 @@ class Context(Scope):
             bytes_pinned=runtime.host.pinned + runtime.transfers.staging.pinned,
             bytes_recycled=runtime.host.recycled,
             bytes_staged=runtime.transfers.staged,
-            live_resources=runtime.live,
-            open_scopes=runtime.scopes,
+            live_resources=runtime.census.live,
+            open_scopes=runtime.census.scopes,
             waiting_scopes=len(pool.root.waiting),
-            pending_commands=len(runtime.dispatcher.pending),
+            pending_commands=len(runtime.order.pending),
             threads=len(runtime.dispatcher.workers.threads),
         )
 
     def describe(self) -> str:
         """Return the tree of scopes, resources, holders and held commands."""
         self._runtime.check_thread()
-        return "\n".join(describe(self._owner))
+        return "\n".join(describe(self._state))
 
     def dump(self, file: TextIO | None = None) -> None:
         """Print `describe`, to see what is stuck."""
@@ -197,8 +199,7 @@ class Context(Scope):
         unless child scopes were open. A later call waits too, and raises any error that is left.
         """
         if self._keeper is not None:
-            has_children = "_owner" in vars(self) and bool(self._owner.children)
-            await self._keeper.close(has_children=has_children)
+            await self._keeper.close(has_children=bool(self._children))
         elif self.closed:
             await Loop().checkpoint()
         else:
@@ -208,7 +209,7 @@ class Context(Scope):
             )
 
     @atomic
-    async def set_cl_context(self, context: Any) -> None:
+    async def set_cl_context(self, context: ClContext) -> None:
         """Use a ``pyopencl.Context`` of yours from now on. It stays usable after this one closes.
 
         `refcount` must be 0, and no command pending. Queues and pools then belong to ``context``.
@@ -221,27 +222,25 @@ class Context(Scope):
             raise InvalidTargetError("set_cl_context needs Target.OPENCL, not Target.CPU")
         self._check_unused()
         await runtime.loop.check_cancelled()
-        backend = await _open_backend(runtime, partial(opencl.share_context, context))
+        backend = await open_backend(runtime, partial(_backend.share_context, context))
         try:
             runtime.check()
-            self._owner.check()
+            self._state.check()
             self._check_unused()
         except BaseException:
-            _discard_backend(runtime, backend)
+            discard_backend(runtime, backend)
             raise
-        closing = _detach(runtime)
-        runtime.attach(backend)
+        closing = replace_backend(runtime, backend)
         self._properties = {}
-        _reset_queues(self._owner, len(backend.devices))
         await runtime.waiter.wait_or_withdraw(closing, must_report=True)
 
     def _check_unused(self) -> None:
         runtime = self._runtime
         runtime.dispatcher.poll()
-        if runtime.live or runtime.dispatcher.pending or runtime.pool.root.used:
+        if runtime.census.live or runtime.order.pending or runtime.root.account.used:
             raise UnsupportedConfigError(
                 f"set_cl_context needs refcount 0 and nothing pending or reserved, but the "
-                f"refcount is {runtime.live}: call it first, or close every resource"
+                f"refcount is {runtime.census.live}: call it first, or close every resource"
             )
 
     async def _prepare(self) -> tuple[Runtime, ScopeState]:
@@ -249,20 +248,20 @@ class Context(Scope):
         workers = runtime.dispatcher.workers
         try:
             await runtime.loop.check_cancelled()
-            runtime.attach(await _open_backend(runtime, self._make_backend))
+            runtime.attach(await open_backend(runtime, self._make_backend))
             if self._mode is ExecutionMode.FAST_RERUN:
                 await runtime.waiter.offload(
-                    runtime.driver_threads, "prepare", partial(_warm_up, runtime)
+                    runtime.driver_threads, "prepare", partial(warm_up, runtime)
                 )
         except BaseException as error:
-            with CloseDeadline(runtime.waiter) as deadline:
+            with runtime.waiter.deadline() as deadline:
                 deadline.notice(error)
-                outcome = await _shut_down(runtime, deadline, error, [])
+                outcome = await shut_down(runtime, deadline, error, [])
             workers.stop()
             if outcome is not error and outcome is not None:
                 raise outcome from None
             raise
-        interrupts.add(runtime.dispatcher.post)  # so that Ctrl-Cs are counted from now on
+        interrupts.add(runtime.dispatcher.post)  # Ctrl-Cs are counted from now on.
         _log.info("opened a context on %s", ", ".join(device.name for device in runtime.devices))
         return runtime, runtime.root
 
@@ -271,14 +270,14 @@ class Context(Scope):
             self._settings.trace.check_writable()
         if self._target is Target.CPU:
             return HostBackend()
-        return opencl.open_context(self._choice, self._properties, self._units)
+        return _backend.open_context(self._choice, self._properties, self._units)
 
     async def _finish(
         self, outcome: BaseException | None, errors: list[BaseException], deadline: CloseDeadline
     ) -> BaseException | None:
         runtime = self._runtime
         try:
-            outcome = await _shut_down(runtime, deadline, outcome, errors)
+            outcome = await shut_down(runtime, deadline, outcome, errors)
             return await self._write_trace(outcome, errors)
         finally:
             interrupts.discard(runtime.dispatcher.post)
@@ -290,7 +289,7 @@ class Context(Scope):
     ) -> BaseException | None:
         runtime = self._runtime
         if (trace := runtime.dispatcher.trace) is not None:
-            trace.scope(self._owner.label, self._opened)
+            trace.scope(self._state.label, self._opened)
             runtime.dispatcher.trace = None
             written = runtime.loop.flag()
 
@@ -306,98 +305,9 @@ class Context(Scope):
         return outcome
 
 
-def _member(kind: type[E], value: Any, error: type[AclError]) -> E:
+def _member(kind: type[E], value: object, error: type[AclError]) -> E:
     try:
         return kind(value)
     except ValueError:
         choices = ", ".join(map(str, kind))
         raise error(f"{value!r} is no {kind.__name__}; there are {choices}") from None
-
-
-async def _open_backend(runtime: Runtime, make: Callable[[], Backend]) -> Backend:
-    undo = partial(_discard_backend, runtime)
-    return await runtime.waiter.offload(runtime.driver_threads, "open the back end", make, undo)
-
-
-def _discard_backend(runtime: Runtime, backend: Backend) -> None:
-    close = partial(backend.close, [])
-    runtime.dispatcher.place(Command("close the back end", close, runtime.driver_threads))
-
-
-def _warm_up(runtime: Runtime) -> None:
-    runtime.dispatcher.workers.prestart(THREADS)
-    if not runtime.backend.shared:
-        runtime.transfers.staging.prepare()
-
-
-def _reset_queues(owner: ScopeState, device_count: int) -> None:
-    owner.device = owner.device if owner.device < device_count else 0
-    owner.channel.lane = owner.channel.dispose = None
-    owner.channel.kind = (owner.device, False, False)
-    for child in owner.children:
-        _reset_queues(child, device_count)
-
-
-def _internal_commands(runtime: Runtime) -> list[Command]:
-    """Return the errands that use the back end. A compiler has a context of its own."""
-    runtime.dispatcher.poll()  # which places those that were only posted
-    return [e for e in runtime.dispatcher.internal if e.lane is not runtime.compilers]
-
-
-def _detach(runtime: Runtime) -> Command:
-    """Stop using the back end. Returns the command that closes it, after all other errands."""
-    dispatcher, backend = runtime.dispatcher, runtime.backend
-    host, staging = runtime.host, runtime.transfers.staging
-    internal = _internal_commands(runtime)
-    runtime.pool.close()
-    host.close()
-    events = dispatcher.take_events()
-
-    def close() -> None:
-        with dispatcher.exclusive():
-            try:
-                backend.close(events)
-            finally:
-                host.drop_memory()
-                staging.close()
-
-    command = Command("close the back end", close, runtime.driver_threads)
-    command.after = internal
-    command.must_run = True
-    dispatcher.place(command)
-    return command
-
-
-async def _shut_down(
-    runtime: Runtime,
-    deadline: CloseDeadline,
-    outcome: BaseException | None,
-    errors: list[BaseException],
-) -> BaseException | None:
-    """Wait for every errand but the compiler, and close the back end if there is one."""
-    dispatcher, waiter = runtime.dispatcher, runtime.waiter
-    runtime.thread, runtime.closed = None, True
-    deadline.extend()
-
-    async def settle() -> None:
-        while internal := _internal_commands(runtime):
-            await waiter.wait_all(internal, deadline)
-
-    outcome = await deadline.wait_shielded(settle, outcome)
-    if hasattr(runtime, "backend"):
-        if not dispatcher.abandoned:
-            was_sound = dispatcher.loss is None
-            closing = _detach(runtime)
-            outcome = await deadline.wait_shielded(settle, outcome)
-            if closing.error is not None and was_sound:
-                errors.append(closing.error)
-        if dispatcher.abandoned:
-            runtime.pool.close()
-            runtime.host.close()
-            opencl.keep_for_ever(runtime)
-            if runtime.driver is not None:
-                runtime.driver.abandon(dispatcher.left_running)
-    for errand in tuple(dispatcher.internal):
-        dispatcher.finish(errand, ClosedError("the context closed during the build"))
-    dispatcher.watcher.stop()
-    return outcome

@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from .._core.command import HELD, Command
+from .._core.command import Command
+from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
+from .._core.states import HELD
 from .._core.types import format_bytes
 from .._engine.lanes import ThreadLimit
-from .._resources.resource import STATE_NAMES, Lifetime
 
-_MAX_COMMANDS = 10  # shown for each resource
+_MAX_COMMANDS = 10  # This many are shown for each resource.
 
 
 def describe(owner: ScopeState, indent: str = "") -> Iterator[str]:
-    notes = [owner.state]
+    notes = [owner.status]
     if owner.has_account:
         account = owner.account
         notes.append(
@@ -28,17 +29,17 @@ def describe(owner: ScopeState, indent: str = "") -> Iterator[str]:
     for error, _ in owner.unseen.values():
         yield f"{indent}failure that nobody has seen: {error!r}"
     for life in owner.lives:
-        if life.counted or life.commands:
+        if life.origin or life.commands:
             yield from _describe_life(life, indent)
     for child in owner.children:
         yield from describe(child, indent)
 
 
 def _describe_life(life: Lifetime, indent: str) -> Iterator[str]:
-    notes = [STATE_NAMES[life.state], f"refcount {life.refcount}"]
+    notes = [life.status, f"refcount {life.refcount}"]
     if life.charged:
         notes.append(format_bytes(life.charged))
-    notes.append(f"made at {life.origin}" if life.counted else "the scope's own")
+    notes.append(f"made at {life.origin}" if life.origin else "the scope's own")
     yield f"{indent}{life.label}: {', '.join(notes)}"
     if life.retains:
         yield f"{indent}  {life.holders()[-1]}"
@@ -53,6 +54,6 @@ def _why(command: Command) -> str:
         return ""
     if command.deps:
         return f", waits for {', '.join(sorted(dep.label for dep in command.deps)[:3])}"
-    if isinstance(command.lane, ThreadLimit):
+    if isinstance(command.place, ThreadLimit):
         return ", waits for a thread"
     return ", waits for room in its queue, for memory or for a slow driver call"

@@ -15,13 +15,12 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from .._core.types import NDArray
 from .._memory.pinned import Lease
-from .._resources.array import Array
+from .._resources.array import Array, view_of
 
 # Iterating over these runs none of the user's code.
 _INERT = (list, tuple, range, np.ndarray, itertools.repeat)
@@ -30,7 +29,7 @@ _NESTING = 3  # how deep in an item buffers are looked for
 _SAMPLE = 1024  # elements that tell a buffer that was refilled from one that only came again
 
 
-def members(value: Any) -> list[Any]:
+def members(value: object) -> list[object]:
     """Return what a container, or an object with attributes, holds."""
     if isinstance(value, (tuple, list, set, frozenset, deque)):
         return list(value)
@@ -43,18 +42,20 @@ def members(value: Any) -> list[Any]:
     return [member for part in parts if isinstance(part, dict) for member in part.values()]
 
 
-def _references(box: list[Any]) -> int:
+def _references(box: list[object]) -> int:
     return sys.getrefcount(box[-1])
 
 
 _ONLY_THE_BOX = _references([object()])
 
 
-def _shared_buffers(box: list[Any], is_shared: bool, nesting: int = _NESTING) -> Iterator[Any]:
+def _shared_buffers(
+    box: list[object], is_shared: bool, nesting: int = _NESTING
+) -> Iterator[object]:
     """Yield the buffers in the last member of ``box`` that something else may reach too."""
     is_shared = is_shared or _references(box) > _ONLY_THE_BOX + (nesting < _NESTING)
     if isinstance(box[-1], Array):
-        yield from box[-1:] if not box[-1]._readonly else ()
+        yield from box[-1:] if not view_of(box[-1]).readonly else ()
     elif isinstance(box[-1], _BUFFERS):
         if is_shared or _has_shared_base(box[-1]):
             yield box[-1]
@@ -67,11 +68,11 @@ def _shared_buffers(box: list[Any], is_shared: bool, nesting: int = _NESTING) ->
             inner.pop()
 
 
-def _under(value: Any) -> Any:
+def _under(value: object) -> object:
     return value.obj if isinstance(value, memoryview) else getattr(value, "base", None)
 
 
-def _has_shared_base(value: Any) -> bool:
+def _has_shared_base(value: object) -> bool:
     box = [value]
     while _under(box[-1]) is not None:
         box = [_under(box[-1])]
@@ -85,7 +86,7 @@ class Buffer:
 
     __slots__ = ("_array", "_owner", "_sample", "place")
 
-    def __init__(self, place: object, owner: Any, array: NDArray | None) -> None:
+    def __init__(self, place: object, owner: object, array: NDArray | None) -> None:
         self.place = place
         # Once its owner has gone, the same address is new memory. For a wrapper of another
         # library's memory, that cannot be known.
@@ -94,9 +95,9 @@ class Buffer:
         self._sample = self._take_sample()
 
     @classmethod
-    def of(cls, value: Any) -> Buffer | None:
+    def of(cls, value: object) -> Buffer | None:
         if isinstance(value, Array):
-            return cls((value._storage.serial, value._layout.offset), None, None)
+            return cls((view_of(value).storage.serial, view_of(value).layout.offset), None, None)
         root = value
         while _under(root) is not None:
             root = _under(root)
@@ -121,9 +122,9 @@ class Buffer:
     def has_changed(self) -> bool:
         return self._array is not None and self._take_sample() != self._sample
 
-    def is_part_of(self, value: Any) -> bool:
+    def is_part_of(self, value: object) -> bool:
         if isinstance(value, Array):
-            return isinstance(self.place, tuple) and self.place[0] == value._storage.serial
+            return isinstance(self.place, tuple) and self.place[0] == view_of(value).storage.serial
         return self._array is not None and np.may_share_memory(self._array, np.asarray(value))
 
     def let_go(self) -> None:
@@ -140,7 +141,7 @@ class Use:
         self.has_ended = False
         self.was_overwritten = False
 
-    def shows_in(self, result: Any) -> bool:
+    def shows_in(self, result: object) -> bool:
         """Whether the item's result is, or holds, a view of one of them."""
         views = _shared_buffers([result], True)
         return any(buffer.is_part_of(view) for view in views for buffer in self.buffers)
@@ -165,7 +166,7 @@ class Refills:
             return False
         return len(self._recent) < self._period or self._recent[-self._period].has_ended
 
-    def note(self, box: list[Any]) -> Use | None:
+    def note(self, box: list[object]) -> Use | None:
         """Look at the item that the input has just given, of which ``box`` is the only holder."""
         if self._is_inert:
             return None

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from numpy.typing import ArrayLike, DTypeLike
+
+from .._backend.opencl.public import ClContext, DeviceLike
+from .._commands.copy import Zeroing
 from .._commands.queue import Queue, make_queue
-from .._core.command import REPLACE, Command
+from .._core.action import REPLACE, Action
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
 from .._core.types import NDArray, as_int
 from .._core.values import as_array, check_castable
+from .._engine.lanes import Kind
 from .._engine.loop import atomic
-from .._resources.array import is_lazy
+from .._resources.array import is_lazy, place_on
 from .._resources.image import (
     Image,
     Sampler,
@@ -24,16 +28,17 @@ from .._resources.image import (
     make_image_over,
     make_sampler,
 )
-from .._resources.program import Program, build
-from .._resources.resource import Resource
+from .._resources.program import Program, SourcePiece, build
+from .._resources.public import HostArray, ShapeLike
+from .._resources.resource import Resource, life_of
 from .._resources.tensor import Tensor, make_layout, make_tensor
+from .._resources.view import View
 from .block import ScopeBlock
-from .stream import Stream
+from .stream import Item, Stream
 
 T = TypeVar("T")
 R = TypeVar("R")
 ResourceT = TypeVar("ResourceT", bound=Resource)
-SourcePiece = str | os.PathLike[str]
 
 
 class Scope(ScopeBlock):
@@ -45,7 +50,9 @@ class Scope(ScopeBlock):
     A call that makes a resource leaves nothing behind if it fails or is cancelled.
     """
 
-    def open_scope(self, *, reserve: int = 0, device: Any = None, name: str | None = None) -> Scope:
+    def open_scope(
+        self, *, reserve: int = 0, device: DeviceLike | None = None, name: str | None = None
+    ) -> Scope:
         """Return a child scope to use with ``async with``, from any task.
 
         With ``reserve``, entry waits its turn until that many bytes of ``memory_limit`` are free,
@@ -55,19 +62,19 @@ class Scope(ScopeBlock):
         Cancellation: a scope that waits for its reservation gives up its place.
         """
         self._runtime.check()
-        index = self._runtime.device_index(device, self._owner.device)
+        index = self._runtime.device_index(device, self._state.device)
         scope = Scope(self, as_int(reserve, "reserve"), index, name)
         scope._spreads = self._spreads and device is None
         return scope
 
-    _spreads = True  # whether streams may use every device, since none was chosen
+    _spreads = True  # No device was chosen, so streams may use them all.
 
     @property
-    def cl_context(self) -> Any:
+    def cl_context(self) -> ClContext:
         """The ``pyopencl.Context``."""
         driver = self._runtime.need_driver("cl_context")
         self._runtime.check()
-        return driver.export(driver)
+        return driver.cl_context()
 
     async def _begin(self) -> None:
         """Start a call that makes a resource. It yields first, so that it need not afterwards."""
@@ -76,11 +83,11 @@ class Scope(ScopeBlock):
         runtime.loop.check_running()
         await runtime.loop.checkpoint()
         runtime.check()
-        self._owner.check()
+        self._state.check()
 
     @atomic
     async def empty(
-        self, shape: Any, dtype: Any, *, name: str | None = None, allocate: bool = True
+        self, shape: ShapeLike, dtype: DTypeLike, *, name: str | None = None, allocate: bool = True
     ) -> Tensor:
         """Make a tensor whose contents are unspecified.
 
@@ -88,21 +95,19 @@ class Scope(ScopeBlock):
         """
         layout = make_layout(shape, dtype)
         await self._begin()
-        return await make_tensor(self._runtime, self._owner, layout, name, allocate=allocate)
+        return Tensor(
+            await make_tensor(self._runtime, self._state, layout, name, allocate=allocate)
+        )
 
     @atomic
-    async def zeros(self, shape: Any, dtype: Any, *, name: str | None = None) -> Tensor:
+    async def zeros(self, shape: ShapeLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
         """Make a tensor of zeros."""
-
-        def clear(tensor: Tensor) -> Command:
-            storage, nbytes = tensor._storage, tensor.nbytes
-            run = partial(self._runtime.transfers.clear, storage.memory, nbytes, storage.device)
-            return tensor._place("zeroing", (storage, 0, nbytes, REPLACE), run)
-
-        return await self._make_filled(make_layout(shape, dtype), name, clear)
+        return await self._make_filled(make_layout(shape, dtype), name, Zeroing)
 
     @atomic
-    async def upload(self, array: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
+    async def upload(
+        self, array: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None
+    ) -> Tensor:
         """Make a tensor that is a copy of ``array``. A ``dtype`` casts as ``astype`` does.
 
         ``array`` may have any layout or byte order, and is not touched after the call has
@@ -112,42 +117,36 @@ class Scope(ScopeBlock):
         layout = make_layout(source.shape, source.dtype if dtype is None else dtype)
         check_castable(source.dtype, layout.dtype)
 
-        def send(tensor: Tensor) -> Command:
-            use = (tensor._storage, 0, layout.nbytes, REPLACE)
-            return tensor._place("upload", use, tensor._mover(source, up=True))
+        def send(view: View) -> Action:
+            use = (view.storage, 0, layout.nbytes, REPLACE)
+            return view.transfer("upload", use, view.move(source, up=True))
 
         return await self._make_filled(layout, name, send)
 
-    async def _load(self, lazy: Any) -> NDArray:
+    async def _load(self, lazy: object) -> NDArray:
         """Read a lazy array. Unlike a build, that must be over when the call has raised."""
         await self._begin()
-        runtime, loaded = self._runtime, []
-        command = Command(
-            "read an array", lambda: loaded.append(as_array(lazy)), runtime.host_tasks
-        )
-        runtime.dispatcher.place(command)
-        await runtime.waiter.wait_or_withdraw(command)
-        return loaded.pop()
+        runtime, read = self._runtime, partial(as_array, lazy)
+        return await runtime.waiter.offload_to_the_end(runtime.host_tasks, "read an array", read)
 
     async def _make_filled(
-        self, layout: Layout, name: str | None, fill: Callable[[Tensor], Command]
+        self, layout: Layout, name: str | None, fill: Callable[[View], Action]
     ) -> Tensor:
         runtime = self._runtime
         runtime.check()
         runtime.loop.check_running()
         await runtime.loop.check_cancelled()
-        tensor = await make_tensor(runtime, self._owner, layout, name)
-        storage = tensor._storage
+        view = await make_tensor(runtime, self._state, layout, name)
         try:
-            await runtime.waiter.wait_or_withdraw(fill(tensor))
-            storage.check()
+            await runtime.waiter.wait_or_withdraw(place_on(view, fill(view)))
+            runtime.check_open(view.life)
         except BaseException:
-            storage.doom()
+            view.life.doom()
             raise
-        return tensor
+        return Tensor(view)
 
     @atomic
-    async def empty_pinned(self, shape: Any, dtype: Any) -> NDArray:
+    async def empty_pinned(self, shape: ShapeLike, dtype: DTypeLike) -> HostArray:
         """Make a NumPy array in pinned memory, which transfers use with no staging.
 
         It is an ordinary array in every other way, and stays valid after the context has closed.
@@ -171,7 +170,7 @@ class Scope(ScopeBlock):
         source: SourcePiece | Sequence[SourcePiece],
         *,
         options: str | Iterable[str] = (),
-        defines: Mapping[str, Any] | None = None,
+        defines: Mapping[str, object] | None = None,
         include_dirs: Iterable[SourcePiece] = (),
     ) -> Program:
         """Compile a ``str`` of OpenCL C, a ``Path``, or a list of those, off the event loop.
@@ -182,12 +181,16 @@ class Scope(ScopeBlock):
         Cancellation: returns at once. The compiler finishes on its thread, for the cache alone.
         """
         self._runtime.check()
-        self._owner.check()
-        return await build(self._runtime, self._owner, source, options, defines, include_dirs)
+        self._state.check()
+        return await build(self._runtime, self._state, source, options, defines, include_dirs)
 
     @atomic
     async def queue(
-        self, *, device: Any = None, out_of_order: bool = False, profiling: bool = False
+        self,
+        *,
+        device: DeviceLike | None = None,
+        out_of_order: bool = False,
+        profiling: bool = False,
     ) -> Queue:
         """Make a further queue. ``profiling`` gives its events a `Event.duration`.
 
@@ -195,15 +198,15 @@ class Scope(ScopeBlock):
         those of call order. ``device`` is as for `open_scope`.
         """
         await self._begin()
-        index = self._runtime.device_index(device, self._owner.device)
-        kind = (index, bool(out_of_order), bool(profiling))
-        return await make_queue(self._runtime, self._owner, kind)
+        index = self._runtime.device_index(device, self._state.device)
+        kind = Kind(index, bool(out_of_order), bool(profiling))
+        return await make_queue(self._runtime, self._state, kind)
 
     @atomic
     async def image(
         self,
-        shape: Any,
-        dtype: Any,
+        shape: ShapeLike,
+        dtype: DTypeLike,
         *,
         channels: int = 1,
         layered: bool = False,
@@ -221,7 +224,7 @@ class Scope(ScopeBlock):
         2D with rows ``row_pitch`` bytes apart where the device can do that.
         """
         await self._begin()
-        runtime, owner = self._runtime, self._owner
+        runtime, owner = self._runtime, self._state
         spec = describe_image(runtime, shape, dtype, channels, layered, normalized)
         if tensor is not None:
             return await make_image_over(runtime, owner, spec, tensor, row_pitch, name)
@@ -241,18 +244,18 @@ class Scope(ScopeBlock):
         ``"mirrored_repeat"``; ``filter`` is ``"nearest"`` or ``"linear"``.
         """
         await self._begin()
-        return await make_sampler(self._runtime, self._owner, normalized, addressing, filter)
+        return await make_sampler(self._runtime, self._state, normalized, addressing, filter)
 
     @atomic
     def adopt(self, resource: ResourceT) -> ResourceT:
         """Take over a descendant scope's resource, and return it: how a child hands a result up."""
-        runtime, owner = self._runtime, self._owner
+        runtime, owner = self._runtime, self._state
         runtime.check()
         owner.check()
         if not isinstance(resource, Resource):
             raise InvalidArgumentError(f"adopt takes a resource, not {type(resource).__name__}")
-        life = resource._life
-        life.check(runtime)
+        life = life_of(resource)
+        runtime.check_open(life)
         if owner not in life.owner.lineage():
             raise InvalidArgumentError(
                 f"{life.label} belongs to {life.owner.label}, which is not inside {owner.label}"
@@ -286,22 +289,25 @@ class Scope(ScopeBlock):
         It closes an input that is a generator, and what undelivered items adopted and returned.
         """
         self._runtime.check()
-        devices = range(len(self._runtime.devices)) if self._spreads else [self._owner.device]
+        devices = range(len(self._runtime.devices)) if self._spreads else [self._state.device]
         reserve = as_int(reserve, "reserve")
 
-        def open_item(device: int, name: str) -> Scope:
-            scope = Scope(self, reserve, device, name)
-            scope._spreads = False
-            return scope
+        if not callable(fn):
+            raise InvalidArgumentError(f"stream takes an async function, not {fn!r}")
 
-        return Stream(
-            self, open_item, fn, items, as_int(depth, "depth", minimum=1), reserve, devices
-        )
+        async def run(item: Item[R], value: T) -> None:
+            scope = Scope(self, reserve, item.device, f"item {item.index}", item.books)
+            scope._spreads = False
+            async with scope:
+                item.result = await fn(scope, value)
+
+        depth = as_int(depth, "depth", minimum=1)
+        return Stream(self._runtime, self._state, run, items, depth, reserve, devices)
 
     def __repr__(self) -> str:
-        if "_owner" not in vars(self):
+        if "_state" not in vars(self):
             return f"<{type(self).__name__}: not open>"
-        owner = self._owner
-        state = owner.state
-        count = sum(life.counted for life in owner.lives)
+        owner = self._state
+        state = owner.status
+        count = sum(bool(life.origin) for life in owner.lives)
         return f"<{owner.label}: {state}, {count} resources, {len(owner.children)} child scopes>"

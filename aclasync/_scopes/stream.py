@@ -7,56 +7,60 @@ import itertools
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from functools import partial
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeAlias, TypeVar, cast
 
 from .._core.budget import Account
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
-from .._engine.loop import Signal, atomic, gravest, is_cancellation, will_repeat
+from .._core.scope_state import ScopeState
+from .._engine.loop import CancelScope, Signal, atomic, gravest, is_cancellation, will_repeat
 from .._engine.reporting import combine
-from .._resources.resource import Lifetime, Resource
-from .block import ScopeBlock
+from .._memory.runtime import Runtime
+from .._resources.resource import Resource, life_of
+from .block import ItemBooks
 from .refills import Refills, Use, members
 
+T = TypeVar("T")
+_Source: TypeAlias = Iterator[object] | AsyncIterator[object]
 R = TypeVar("R")
 _log = logging.getLogger("aclasync")
 _WAIT_FOR_LATER_ITEMS = 3.0
 
 
-class _Item:
-    __slots__ = (
-        "account",
-        "adopted",
-        "cancel_scope",
-        "device",
-        "error",
-        "index",
-        "ready",
-        "result",
-        "use",
-    )
+class Item(Generic[R]):
+    """One value of the input, from when it is taken until its result is."""
 
-    def __init__(self, index: int) -> None:
+    __slots__ = ("books", "cancel_scope", "device", "error", "index", "ready", "result", "use")
+
+    def __init__(self, index: int, account: Account, cancel_scope: CancelScope) -> None:
         self.index = index
-        self.ready = False
-        self.result: Any = None
-        self.error: Exception | None = None
-        self.account: Any = None
-        self.cancel_scope: Any = None
+        self.books = ItemBooks(account, [])
+        self.cancel_scope = cancel_scope
         self.device = 0
-        self.adopted: list[Lifetime] = []  # what it has handed up
         self.use: Use | None = None  # of buffers that the input may refill
+        self.ready = False
+        self.result: R | None = None
+        self.error: Exception | None = None
 
     def discard_result(self) -> None:
         """Close what it adopted and returned, since nobody else can any more."""
-        stack, self.result = [self.result] if self.adopted else [], None
-        adopted, seen = set(self.adopted), {}
+        stack: list[object] = [self.result] if self.books.adopted else []
+        self.result = None
+        adopted, seen = set(self.books.adopted), {}
         while stack:
             value = stack.pop()
             if isinstance(value, Resource):
-                for life in adopted.intersection([value._life, value._life.backing]):
+                for life in adopted.intersection([life_of(value), life_of(value).backing]):
                     life.doom()
             elif id(value) not in seen:
                 seen[id(value)] = value
@@ -68,29 +72,26 @@ class Stream(Generic[R]):
 
     def __init__(
         self,
-        parent: ScopeBlock,
-        open_item: Callable[[int, str], ScopeBlock],
-        fn: Any,
-        items: Any,
+        runtime: Runtime,
+        scope: ScopeState,
+        run: Callable[[Item[R], T], Awaitable[None]],
+        items: Iterable[T] | AsyncIterable[T],
         depth: int,
         reserve: int,
         devices: Sequence[int],
     ) -> None:
-        if not callable(fn):
-            raise InvalidArgumentError(f"stream takes an async function, not {fn!r}")
         if not isinstance(items, (Iterable, AsyncIterable)):
             raise InvalidArgumentError(f"stream takes a sync or async iterable, not {items!r}")
-        self._parent = parent
-        self._runtime = runtime = parent._runtime
-        self._open_item = open_item
-        self._fn = fn
-        self._items: Any = items
+        self._runtime = runtime
+        self._scope = scope
+        self._run_in_scope = cast("Callable[[Item[R], object], Awaitable[None]]", run)
+        self._items: Iterable[object] | AsyncIterable[object] = items
         self._depth = depth
         self._devices = devices
         self._measures = runtime.settings.memory_limit is not None and not reserve
         self._largest: int | None = None  # the most memory that a finished item used
-        self._window: deque[_Item] = deque()  # taken from the input, and not yet consumed
-        self._running: dict[_Item, None] = {}
+        self._window: deque[Item[R]] = deque()  # These are taken, and not yet consumed.
+        self._running: dict[Item[R], None] = {}
         self._refills = Refills(items, depth)
         self._on_show: Use | None = None  # buffers that the consumer's latest result is a view of
         self._closing_error: Exception | None = None  # of the input
@@ -101,31 +102,36 @@ class Stream(Generic[R]):
         self._is_awaited = False  # whether the consumer waits for a result
         self._room = Signal(runtime.loop)
         self._news = Signal(runtime.loop)
-        self._nursery: Any = None
+        self._entered = False
         self._closed = False
 
     @atomic
     async def __aenter__(self) -> Self:
         self._runtime.check()
-        self._parent._owner.check()
-        if self._nursery is not None:
+        self._scope.check()
+        if self._entered:
             raise InvalidObjectStateError("this stream was entered before: call stream() again")
+        self._entered = True
         self._manager = self._runtime.loop.nursery()
         self._nursery = await self._manager.__aenter__()
-        self._as_task = self._runtime.waiter.within_blocks()
-        self._nursery.start_soon(self._as_task(self._feed), name="aclasync stream")
+        self._blocks = self._runtime.waiter.open_blocks()
+        feed = self._runtime.waiter.inside(self._blocks, self._feed)
+        self._nursery.start_soon(feed, name="aclasync stream")
         return self
 
     @atomic
     async def __aexit__(
-        self, kind: Any, error: BaseException | None, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> bool | None:
         self._closed = True
         self._news.wake()
         self._room.wake()
         for item in self._running:
             item.cancel_scope.cancel()
-        if self._is_reading:  # otherwise the input is closed, and its own cleanup may still await
+        if self._is_reading:  # Otherwise it is closed, and its own cleanup may still await.
             self._reading.cancel()
         outcome = error
         try:
@@ -160,7 +166,7 @@ class Stream(Generic[R]):
     @atomic
     async def __anext__(self) -> R:
         """Cancellation: no result is lost."""
-        if self._nursery is None:
+        if not self._entered:
             raise InvalidObjectStateError("write `async with scope.stream(...) as results:` first")
         self._runtime.check_thread()
         window = self._window
@@ -170,7 +176,7 @@ class Stream(Generic[R]):
         while not self._closed and not (window[0].ready if window else self._exhausted):
             self._is_awaited = True
             if self._measures:
-                self._room.wake()  # the consumer may have closed an earlier result
+                self._room.wake()  # The consumer may have closed an earlier result.
             try:
                 await self._news.wait()
             finally:
@@ -190,9 +196,8 @@ class Stream(Generic[R]):
             try:
                 raise item.error
             finally:
-                item.error = None  # its traceback holds the item
-        result: R = item.result
-        return result
+                item.error = None  # Its traceback holds the item.
+        return cast("R", item.result)  # It is None only if the item cancelled its own scope.
 
     def _end_show(self) -> None:
         if self._on_show is not None:
@@ -204,10 +209,10 @@ class Stream(Generic[R]):
         # This scope is entered first, since a generator may leave its own open as it yields.
         with self._reading:
             try:
-                is_async = isinstance(self._items, AsyncIterable)
-                source: Any = aiter(self._items) if is_async else iter(self._items)
+                items = self._items
+                source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
                 try:
-                    await self._take_all(source, is_async)
+                    await self._take_all(source)
                 finally:
                     self._is_reading = False
                     await self._close(source)
@@ -215,13 +220,13 @@ class Stream(Generic[R]):
                 if self._closed and isinstance(error, Exception):
                     self._closing_error = error
                     return
-                item = _Item(self._taken)
+                item = self._new_item(self._taken)
                 item.error, item.ready = await self._as_input_failure(error), True
                 self._window.append(item)
         self._exhausted = True
         self._news.wake()
 
-    async def _take_all(self, source: Any, is_async: bool) -> None:
+    async def _take_all(self, source: _Source) -> None:
         checkpoint, end = self._runtime.loop.checkpoint, object()
         for index in itertools.count():
             self._taken = index
@@ -230,23 +235,29 @@ class Stream(Generic[R]):
             if self._closed:
                 return
             self._is_reading = True
-            box = [await anext(source, end) if is_async else next(source, end)]
+            if isinstance(source, AsyncIterator):
+                box = [await anext(source, end)]
+            else:
+                box = [next(source, end)]
             self._is_reading = False
             if box[0] is end or self._closed:
                 return
-            item = _Item(index)
+            item = self._new_item(index)
             item.use = self._refills.note(box)
             self._start(item, box.pop())
-            await checkpoint()  # so that items start in order
+            await checkpoint()  # This makes items start in order.
 
-    async def _close(self, source: Any) -> None:
+    def _new_item(self, index: int) -> Item[R]:
+        return Item(index, Account(self._scope.account), self._runtime.loop.cancel_scope())
+
+    async def _close(self, source: _Source) -> None:
         """End a generator in the task that read it, where the blocks inside it were entered."""
         try:
             if inspect.isasyncgen(source):
                 await source.aclose()
             elif inspect.isgenerator(source):
                 source.close()
-        except BaseExceptionGroup as group:  # a nursery in it has wrapped the GeneratorExit
+        except BaseExceptionGroup as group:  # A nursery in it has wrapped the GeneratorExit.
             if (errors := group.split(GeneratorExit)[1]) is not None:
                 raise errors from None
 
@@ -279,58 +290,54 @@ class Stream(Generic[R]):
             return True
         if self._largest is None:
             return not self._running
-        accounts = [item.account for item in self._running]
+        accounts = [item.books.account for item in self._running]
         largest = max([self._largest, *[account.peak for account in accounts]])
         to_come = sum([largest - account.used for account in accounts])
-        return bool(self._parent._owner.account.room() >= to_come + largest)
+        return self._scope.account.room() >= to_come + largest
 
-    def _patience(self, item: _Item) -> float:
+    def _patience(self, item: Item[R]) -> float:
         """How long an allocation that does not fit waits for the other items to end."""
         if next(iter(self._running)) is not item:
             return math.inf
         # Later items may themselves be waiting for the first, so its wait has a bound.
         return _WAIT_FOR_LATER_ITEMS if len(self._running) > 1 else 0.0
 
-    def _start(self, item: _Item, value: Any) -> None:
+    def _start(self, item: Item[R], value: object) -> None:
         devices = self._devices
         item.device = devices[item.index % len(devices)]
         if len(devices) > 1:
             busy = [other.device for other in self._running]
             item.device = min((item.device, *devices), key=busy.count)
-        item.account = Account(self._parent._owner.account)
-        item.account.patience = partial(self._patience, item)
-        item.cancel_scope = self._runtime.loop.cancel_scope()
+        item.books.account.patience = partial(self._patience, item)
         self._window.append(item)
         self._running[item] = None
         name = f"aclasync stream item {item.index}"
-        self._nursery.start_soon(self._as_task(self._run), item, value, name=name)
+        self._nursery.start_soon(
+            self._runtime.waiter.inside(self._blocks, self._run), item, value, name=name
+        )
 
-    async def _run(self, item: _Item, value: Any) -> None:
-        scope = self._open_item(item.device, f"item {item.index}")
-        scope._account = item.account
+    async def _run(self, item: Item[R], value: object) -> None:
         try:
             with item.cancel_scope:
-                async with scope:
-                    scope._owner.adopted = item.adopted
-                    item.result = await self._fn(scope, value)
+                await self._run_in_scope(item, value)
         except BaseException as error:
             item.error = self._as_failure(error)
         finally:
             del self._running[item]
-            item.account.patience = None
+            item.books.account.patience = None
         if item.use is not None:
             self._end_use(item, item.use)
         if item.error is not None:
             item.discard_result()
         item.ready = True
-        self._largest = max(self._largest or 0, item.account.peak)
+        self._largest = max(self._largest or 0, item.books.account.peak)
         self._runtime.allocator.look_again()
         if self._measures:
             self._room.wake()
         if self._window and self._window[0] is item:
             self._news.wake()
 
-    def _end_use(self, item: _Item, use: Use) -> None:
+    def _end_use(self, item: Item[R], use: Use) -> None:
         """Free the item's buffers for the input, unless the consumer has yet to see them."""
         if use.was_overwritten and item.error is None:
             item.error = InvalidObjectStateError(

@@ -6,15 +6,17 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
-from .._commands.queue import QueueState
-from .._core.command import DONE, HELD, Command
+from .._core.command import Command
 from .._core.graph import behind_holds
+from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
+from .._core.states import CLOSED, DONE, DRAINING, HELD, OPEN
 from .._core.withdrawal import casualties, lasting_writes, needless
+from .._engine.deadline import CloseDeadline
 from .._engine.loop import gravest, is_ctrl_c
-from .._engine.waiting import CloseDeadline
 from .._memory.runtime import Runtime
-from .._resources.resource import CLOSED, DRAINING, OPEN, Lifetime, drain, find_stuck
+from .._resources.queue_state import QueueState
+from .._resources.resource import drain, find_stuck
 
 _log = logging.getLogger("aclasync")
 
@@ -36,17 +38,17 @@ async def tear_down(
     busy = False
     for life in lives:
         if life.state == OPEN:
-            life.state = DRAINING
+            life.become(DRAINING)
         if life.commands:
             busy = True
     errors: list[BaseException] = []
     if busy:
-        runtime.allocator.closing[owner] = (lives, owner.account if owner.has_account else None)
+        runtime.census.closing[owner] = (lives, owner.account if owner.has_account else None)
         outcome = await _drain(runtime, owner, lives, deadline, outcome, early, by_ctrl_c)
         if any(life.commands for life in lives):
             errors += _unstick(runtime, owner, lives)
     errors += _close(runtime, owner, lives)
-    runtime.allocator.closing.pop(owner, None)
+    runtime.census.closing.pop(owner, None)
     for failure, (error, _) in tuple(owner.unseen.items()):
         failure.see(owner)
         errors.append(error)
@@ -116,7 +118,7 @@ def _withdraw(
     # Memory that the scope itself imported is the user's again, and cannot be marked.
     for label in {use[0].label for uses in spoiled.values() for use in uses if use[0].state}:
         _log.warning("%s ended early, and left %s partly written", owner.label, label)
-    with runtime.dispatcher.paused():  # or withdrawing one could start the next
+    with runtime.dispatcher.paused():  # Otherwise, withdrawing one could start the next.
         for command in chosen:
             uses = [use for use in spoiled.get(command, ()) if use[0].owner is not owner]
             runtime.dispatcher.withdraw(command, uses)
@@ -149,7 +151,7 @@ def _close(runtime: Runtime, owner: ScopeState, lives: list[Lifetime]) -> list[B
         life.doom()
         if life.state == CLOSED:
             continue
-        is_at_fault = life.retains or life.maps or (life.commands and life.counted)
+        is_at_fault = life.retains or life.maps or (life.commands and life.origin)
         if is_at_fault and not life.reported:
             leaks.append(life.leak())
         life.move_to(runtime.root)
@@ -164,8 +166,9 @@ def _close_by_force(runtime: Runtime) -> None:
         for life in lives:
             for access in tuple(life.maps.values()):
                 access.revoke()
-        for command in reversed(tuple(runtime.dispatcher.pending)):
+        for command in reversed(tuple(runtime.order.pending)):
             if command.state < DONE:
                 runtime.dispatcher.withdraw(command)
-        for life in lives:
+    for life in lives:
+        if life.state != CLOSED:
             life.close()

@@ -5,9 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aclasync._core import hazards as _hazards
-from aclasync._core.command import DONE, HELD, READ, REPLACE, UPDATE, WRITES, Command, Join
+from aclasync._core.action import READ, REPLACE, UPDATE, WRITES, Action
+from aclasync._core.command import Command, Join
 from aclasync._core.hazards import Hazards
 from aclasync._core.order import Order
+from aclasync._core.states import DONE, HELD
 
 SIZE = 24
 ranges = st.tuples(st.integers(0, SIZE), st.integers(0, SIZE)).map(sorted) | st.just([0, SIZE])
@@ -31,15 +33,15 @@ class Books(Order):
         super().__init__(None)
 
     def call(self, *uses):
-        command = Command("a command", None, uses=uses)
-        self._link(command, self._enter(command))
+        command = Command(Action("a command", uses))
+        self.link(command, self.enter(command))
         return command
 
     def end(self, command, *, withdrawn=False):
-        self._withdraw(command, ()) if withdrawn else self._retire(command)
-        while self._ready:
-            if isinstance(ready := self._ready.popleft(), Join):
-                self._advance(ready)
+        self.withdraw(command) if withdrawn else self.retire(command)
+        while self.ready:
+            if isinstance(ready := self.ready.popleft(), Join):
+                self.advance(ready)
 
     def edges(self):
         return sum(len(command.deps or ()) for command in self.internal)
@@ -61,8 +63,8 @@ def conflict(first, second):
         and lo < hi
         and a < b
         and (ours.hazards.coarse or (lo < b and a < hi))
-        for ours, lo, hi, mode in first.uses
-        for theirs, a, b, how in second.uses
+        for ours, lo, hi, mode in first.action.uses
+        for theirs, a, b, how in second.action.uses
     )
 
 

@@ -24,8 +24,9 @@ import contextlib
 
 import pytest
 
-from aclasync._backend import opencl as _opencl
+from aclasync import _backend
 from aclasync._memory.pool import Pool
+from aclasync._memory.releases import Releaser
 from aclasync._memory.runtime import Runtime
 
 from .control import FAULTS, Fake, Violation
@@ -39,7 +40,7 @@ __all__ = ["FAULTS", "KERNELS", "SOURCE", "Fake", "Violation", "fake_driver", "k
 def fake_driver(**options):
     """Install the fake for the length of a block. ``options`` are those of `Fake`."""
     fake = Fake(**options)
-    attach, discard, close = Runtime.attach, Pool.discard, Pool.close
+    attach, discard, close = Runtime.attach, Releaser.discard, Pool.close
 
     def open_context(*args):
         return FakeDriver(fake)
@@ -52,19 +53,19 @@ def fake_driver(**options):
         attach(runtime, backend)
 
     # What the pool holds at the end is the back end's to release. Anything else was lost.
-    def note_discard(pool, handle, nbytes=0):
+    def note_discard(releaser, handle, nbytes=0):
         fake.accounted.add(handle)
-        discard(pool, handle, nbytes)
+        discard(releaser, handle, nbytes)
 
     def note_pooled(pool):
         fake.accounted.update(block.memory for block in pool._by_age)
         close(pool)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_opencl, "open_context", open_context)
-        patch.setattr(_opencl, "share_context", open_context)
+        patch.setattr(_backend, "open_context", open_context)
+        patch.setattr(_backend, "share_context", open_context)
         patch.setattr(Runtime, "attach", watch_gate)
-        patch.setattr(Pool, "discard", note_discard)
+        patch.setattr(Releaser, "discard", note_discard)
         patch.setattr(Pool, "close", note_pooled)
         try:
             yield fake

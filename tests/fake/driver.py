@@ -58,6 +58,7 @@ class FakeDriver:
     """One context on the fake's devices."""
 
     shared = False
+    include_dirs = ()
 
     def __init__(self, fake):
         self.fake = fake
@@ -66,7 +67,7 @@ class FakeDriver:
         self.dispatcher = None  # until a runtime attaches it
         self.closed = False
         self.stalled = None  # the exclusive call that is under way
-        self.events = 0  # how many are alive
+        self.events = set()  # those that the package has yet to release
         self.devices = [
             DeviceInfo(
                 f"Fake GPU {index}",
@@ -137,13 +138,16 @@ class FakeDriver:
             finally:
                 self.stalled = None
 
-    def drop_event(self, op):
+    def release_event(self, event):
         with self.fake.changed:
-            self.events -= 1
+            if event not in self.events:
+                self.fake.violate("double release of an event")
+            self.events.discard(event)
             if on_loop() and self.stalled:
-                self.fake.violate(f"dropping an event stalls the loop, during {self.stalled}")
-            if on_loop() and not op.ended and op.name in ("upload", "download"):
-                self.fake.violate("dropping an unfinished transfer's event stalls the loop")
+                self.fake.violate(f"releasing an event stalls the loop, during {self.stalled}")
+            if on_loop() and not event.op.ended and event.op.name in ("upload", "download"):
+                self.fake.violate("releasing an unfinished transfer's event stalls the loop")
+            self._check_gate("releasing an event", "loop", threading.current_thread())
 
     # Objects
 
@@ -208,10 +212,13 @@ class FakeDriver:
         with self._exclusive("load"):
             program = Thing("program")
             program.kernels = [
-                Thing("kernel", name=info.name, program=program, warm_on=set())
+                Thing("kernel", name=info.name, program=program, cold=self._cold_devices(info))
                 for info in compiled.kernels
             ]
             return self._create("load", program)
+
+    def _cold_devices(self, info):
+        return set(range(len(self.devices)) if info.private_bytes > STACK else ())
 
     def release(self, handle):
         with self.fake.changed:
@@ -227,7 +234,10 @@ class FakeDriver:
         with self._exclusive("close"):
             if self.closed:
                 self.fake.violate("double release of a context")
-            events.clear()
+            for event in events:
+                event.release()
+            if self.events:
+                self.fake.violate(f"{len(self.events)} events are unreleased at close")
             for thing in self.objects:
                 if thing.kind not in ("queue", "pin") and thing not in self.fake.accounted:
                     self.fake.violate(f"a {thing.kind} is unreleased at close, and not in the pool")
@@ -255,9 +265,10 @@ class FakeDriver:
         return op
 
     def _event(self, *args):
-        op = self._enqueue(*args)
-        self.events += 1
-        return FakeEvent(self, op)
+        if not self.events.issuperset(args[3] or ()):
+            self.fake.violate(f"use after release: {args[0]} behind an event")
+        self.events.add(event := FakeEvent(self, self._enqueue(*args)))
+        return event
 
     def _touch(self, memory, box, writes):
         try:
@@ -268,7 +279,7 @@ class FakeDriver:
 
     def launch(self, kernel, values, grid, queue, after):
         definition = KERNELS[kernel.name]
-        is_cold = definition.private_bytes > STACK and queue.device not in kernel.warm_on
+        is_cold = queue.device in kernel.cold
         with self._exclusive("launch", "loop") if is_cold else self._gated("launch"):
             args, touches, uses = [], [], [kernel.program]
             for value, declared, writes in zip(
@@ -292,7 +303,7 @@ class FakeDriver:
                 return definition.function(*args)
 
             event = self._event("launch", kernel.name, queue, after, work, touches, uses)
-            kernel.warm_on.add(queue.device)
+            kernel.cold.discard(queue.device)
             return event
 
     def _items(self, value, grid, itemsize, writes):
@@ -358,9 +369,11 @@ class FakeDriver:
             self.device.run_until(lambda: op.ended)
             self._outcome(op)
 
-    def mark(self, events, queue, after):
+    def mark(self, theirs, queue, after):
         with self._gated("mark"):
-            return self._event("mark", "marker", queue, [*events, *(after or ())], bool, [])
+            op = self._enqueue("mark", "marker", queue, [*theirs, *after], bool, [])
+            self.events.add(event := FakeEvent(self, op))
+            return event
 
     def flush(self, queue):
         with self._gated("flush", queue):
@@ -399,11 +412,22 @@ class FakeDriver:
 
     # Users' objects. The fake has no pyopencl objects to give, and so takes none.
 
-    def export(self, handle):
+    def cl_context(self):
+        return self
+
+    def cl_queue(self, handle):
         return handle
 
-    def finished_event(self):
-        return Thing("event")
+    cl_buffer = cl_image = cl_sampler = cl_queue
+
+    def cl_event(self, event):
+        return event or Thing("event")
+
+    def owns_event(self, event):
+        return False
+
+    def local_size(self, thing):
+        return None
 
     def share_buffer(self, thing):
         raise InvalidArgumentError(f"{thing!r} belongs to another OpenCL context")
@@ -421,7 +445,7 @@ class FakeDriver:
         with self.fake.changed:
             box = Box(window.offset, window.nbytes)
             filling = self._filling(window.memory, box, pattern)
-            return self._event("user", "fill", queue, None, *filling)
+            return FakeEvent(self, self._enqueue("user", "fill", queue, None, *filling))
 
     def disarm(self, array):
         buffer, array.queue, array.base_data = array.base_data, None, None

@@ -57,14 +57,20 @@ class FakeMemory(Memory):
 
 
 class FakeEvent:
-    """The only reference that the package has to a command, so that dropping it is noticed."""
+    """The package's handle of a command, which it must release once."""
 
     def __init__(self, driver, op):
         self.driver = driver
         self.op = op
 
-    def __del__(self):
-        self.driver.drop_event(self.op)
+    def is_done(self):
+        return self.driver.is_done(self)
+
+    def times(self):
+        return self.driver.times(self)
+
+    def release(self):
+        self.driver.release_event(self)
 
 
 class Lent:

@@ -5,6 +5,7 @@ import dataclasses
 from aclasync._backend.opencl import discovery
 from aclasync._backend.opencl.api import failure
 from aclasync._backend.opencl.driver import ClDriver
+from aclasync._backend.opencl.events import RawEvent
 
 
 def force_staging(monkeypatch):
@@ -26,13 +27,13 @@ class DriverStatus:
     def __init__(self, monkeypatch):
         self.code = 0
         self.stalled = False
-        is_done = ClDriver.is_done
+        is_done = RawEvent.is_done
 
-        def read(driver, event):
-            if not is_done(driver, event) or self.stalled:
+        def read(event):
+            if not is_done(event) or self.stalled:
                 return False
             if self.code:
                 raise failure("the command", self.code)
             return True
 
-        monkeypatch.setattr(ClDriver, "is_done", read)
+        monkeypatch.setattr(RawEvent, "is_done", read)

@@ -10,9 +10,8 @@ from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from aclasync._backend.opencl.driver import ClDriver
-
 from ..helpers.device import DEVICE_FLAVOURS, IS_POCL
+from ..helpers.patches import force_staging
 from .lifetimes import Budget, Resources, Scopes
 from .ordering import Transfers
 
@@ -37,7 +36,7 @@ class Everything(Transfers, Budget):
 @pytest.mark.parametrize("flavour", ["fake", "cpu", *DEVICE_FLAVOURS])
 def test_a_context_follows_the_model(flavour, machine, loop, monkeypatch, request):
     if flavour == "staged":
-        monkeypatch.setattr(ClDriver, "_shares_memory", lambda self, offset: False)
+        force_staging(monkeypatch)
     soaks = request.config.getoption("--soak")
     options = settings(
         max_examples=SOAK if soaks else QUICK[flavour],

@@ -312,9 +312,9 @@ def test_ctrl_c_withdraws_writes_to_a_parents_tensor_too(loop, place, when):
 @pytest.mark.parametrize("handler", ["signal.signal", "the loop's"])
 def test_a_sigint_that_the_program_handles_changes_nothing(loop, handler, ending):
     code = """
-        from aclasync._engine import waiting as _waiting
+        from aclasync._engine import deadline
 
-        _waiting._GRACE = 0
+        deadline._GRACE = 0
         gate, caught = threading.Event(), []
 
         async def listen(task_status):

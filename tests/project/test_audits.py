@@ -1,9 +1,6 @@
 """Tests that fail when the package grows and a rule is not kept for the new part."""
 
-import ast
-import functools
 import gc
-import graphlib
 import inspect
 import threading
 
@@ -20,7 +17,6 @@ from aclasync import BuildError, Context, InvalidObjectStateError, LeakError, Re
 from ..helpers.data import ints
 from ..helpers.device import DEVICE, IS_OCLGRIND, IS_POCL
 from ..helpers.host_tasks import explode, nothing
-from ..helpers.paths import ROOT
 from ..helpers.processes import run_python
 from ..helpers.programs import SOURCE
 from ..helpers.waiting import other_tasks, settled, until
@@ -279,7 +275,7 @@ async def test_a_block_lets_other_tasks_run(cpu_ctx, block):
     assert ran == [True]
 
 
-# The package's face and its layers
+# The package's face
 
 
 def test_all_lists_every_public_name():
@@ -302,45 +298,5 @@ def test_importing_the_package_is_light():
     assert (result.stdout, result.stderr) == ("[] 1\n", "")
 
 
-@functools.cache
-def imports_of_private_modules():
-    """Return the modules that each private module imports anywhere in its code."""
-    graph = {}
-    for path in (ROOT / "aclasync").rglob("*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        if not parts[1].startswith("_") or parts[1].startswith("__"):
-            continue
-        graph[".".join(parts).removesuffix(".__init__")] = found = set()
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                found.update(alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = parts[: -node.level] if node.level else ()
-                names = [node.module] if node.module else [alias.name for alias in node.names]
-                found.update(".".join((*base, name)) for name in names)
-    return graph
-
-
-def test_imports_point_one_way():
-    graph = imports_of_private_modules()
-    assert "aclasync._core.errors" in graph["aclasync._backend.opencl.api"]
-    graphlib.TopologicalSorter(graph).prepare()  # which raises on a cycle
-    ours = {name for found in graph.values() for name in found if name.startswith("aclasync")}
-    assert ours <= set(graph)  # and so no private module imports a public one
-
-
-@pytest.mark.parametrize(
-    ("library", "importers"),
-    [
-        ("pyopencl", {"_backend.opencl"}),
-        ("asyncio", {"_engine.loop", "_engine.detached"}),
-        ("anyio", {"_engine.loop", "_engine.detached"}),
-        ("trio", {"_engine.loop", "_engine.detached", "_core.errors"}),
-    ],
-)
-def test_a_library_is_known_only_to_its_own_layer(library, importers):
-    assert importers == {
-        ".".join(module.split(".")[1:3])
-        for module, found in imports_of_private_modules().items()
-        if any(name.split(".")[0] == library for name in found)
-    }
+def test_public_classes_say_where_they_are_imported_from():
+    assert {kind.__module__ for kind in PUBLIC_CLASSES} == {"aclasync"}

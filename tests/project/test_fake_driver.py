@@ -222,17 +222,34 @@ def gated_call_during_an_exclusive_one(rig):
         rig.fill(rig.a, rig.one)
 
 
-@breach("dropping an event stalls the loop, during release")
-def event_dropped_during_an_exclusive_call(rig):
+@breach("releasing an event stalls the loop, during release")
+def event_released_during_an_exclusive_call(rig):
     rig.fill(rig.a, rig.one)
     with rig.stalled():
-        rig.events.clear()
+        rig.events.pop().release()
 
 
-@breach("dropping an unfinished transfer's event")
-def unfinished_transfer_dropped(rig):
+@breach("releasing an unfinished transfer's event")
+def unfinished_transfer_released(rig):
     rig.move(rig.a, rig.one, up=True)
-    rig.events.clear()
+    rig.events.pop().release()
+
+
+@breach("1 events are unreleased at close")
+def forgotten_event(rig):
+    rig.driver.fill(rig.a, ALL, b"\1", rig.one, ())
+
+
+@breach("double release of an event")
+def event_released_twice(rig):
+    rig.fill(rig.a, rig.one).release()
+
+
+@breach("use after release: fill behind an event")
+def released_event_in_a_wait_list(rig):
+    event = rig.driver.fill(rig.a, ALL, b"\1", rig.one, ())
+    event.release()
+    rig.fill(rig.a, rig.two, [event])
 
 
 @breach("release without the gate")
@@ -360,7 +377,7 @@ async def _use_a_context():
 @pytest.mark.parametrize(
     ("where", "name", "planted", "message"),
     [
-        (_dispatch, "_events_before", lambda command, lane: None, "race"),
+        (_dispatch, "_events_before", lambda command, lane: (), "race"),
         (_pool.Pool, "give", lambda pool, block: None, "buffer is unreleased"),
         (_dispatch.Dispatcher, "exclusive", lambda _: contextlib.nullcontext(), "without the gate"),
     ],

@@ -17,8 +17,9 @@ from ..helpers.device import IS_CPU_DEVICE, IS_POCL
 
 # These report on work that the driver already has, so they wait for it even when they fail.
 _WAITS = ("Finish", "WaitForEvents")
-# Failing the first two would leak for real. The package rightly does without the others' answers.
-_NEVER_FAIL = ("Release", "EnqueueUnmap", "GetPlatformIDs", "GetCommandQueueInfo")
+# Failing the first two would leak for real. The package rightly does without the others' answers,
+# but for an event's status, which is asked for any number of times and which the fake fails.
+_NEVER_FAIL = ("Release", "EnqueueUnmap", "GetPlatformIDs", "GetCommandQueueInfo", "GetEvent")
 
 on_cpu_devices = pytest.mark.skipif(not IS_CPU_DEVICE, reason="needs contexts that open quickly")
 

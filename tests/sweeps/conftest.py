@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from aclasync._engine import waiting as _waiting
+from aclasync._engine import deadline
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
 from aclasync._resources import array as _array
@@ -20,7 +20,7 @@ def _small_scale(monkeypatch):
     ):
         monkeypatch.setattr(module, name, 1024)
     monkeypatch.setattr(_pinned, "_INLINE_SLOTS", ((1024, 4),))
-    monkeypatch.setattr(_waiting, "_GRACE", 600)  # a busy machine is not an endless kernel
+    monkeypatch.setattr(deadline, "_GRACE", 600)  # a busy machine is not an endless kernel
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)

@@ -6,9 +6,9 @@ import threading
 
 import numpy as np
 
-from aclasync import AclError, Context, Event
+from aclasync import AclError, Context, DeviceError, Event, OutOfMemoryError
 
-from ..fake import KERNELS
+from ..fake import FAULTS, KERNELS
 
 SIZE = 512
 START = np.arange(SIZE, dtype=np.uint32)
@@ -146,6 +146,34 @@ class Lab:
                 assert _books(context) == (0, 0, 0, 0, 0, 0)
                 left = context.statistics()
                 assert (left.bytes_pooled, left.bytes_pinned, left.bytes_recycled) == (0, 0, 0)
+
+
+class Failing:
+    """Has ``arm()`` inject a fault for the length of its block, and keeps the block's error."""
+
+    def __init__(self, fault, arm):
+        self.fault = fault
+        self.errors = []
+        self._arm = arm
+
+    @property
+    def lost(self):
+        return self.fault == "lost" and self.injection.hit is not None
+
+    async def __aenter__(self):
+        self.injection = self._arm()
+
+    async def __aexit__(self, kind, error, traceback):
+        self.injection.times = 0
+        self.errors += leaves(error)
+        return all(isinstance(leaf, AclError) for leaf in self.errors)
+
+    def is_behind(self, error):
+        if self.fault == "memory":
+            is_it = isinstance(error, OutOfMemoryError)
+        else:
+            is_it = isinstance(error, DeviceError) and error.code == FAULTS[self.fault]
+        return is_it or (error.__cause__ is not None and self.is_behind(error.__cause__))
 
 
 def assign(values, part=slice(None)):

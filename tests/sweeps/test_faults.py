@@ -6,12 +6,12 @@ import math
 import anyio
 import pytest
 
-from aclasync import AclError, DeviceError, OutOfMemoryError
+from aclasync import AclError, DeviceError
 from aclasync._backend import cache as _cache
 
 from ..fake import FAULTS, fake_driver
 from .calls import Calls, on_cpu_devices, wait_for_release
-from .lab import Lab, leaves, sweep
+from .lab import Failing, Lab, leaves, sweep
 from .programs import PROGRAMS, describe
 
 
@@ -23,34 +23,6 @@ def logged(monkeypatch):
         logging.getLogger("aclasync"), "handle", lambda record: messages.append(record.getMessage())
     )
     return messages
-
-
-class Failing:
-    """Has ``arm()`` inject a fault for the length of its block, and keeps the block's error."""
-
-    def __init__(self, fault, arm):
-        self.fault = fault
-        self.errors = []
-        self._arm = arm
-
-    @property
-    def lost(self):
-        return self.fault == "lost" and self.injection.hit is not None
-
-    async def __aenter__(self):
-        self.injection = self._arm()
-
-    async def __aexit__(self, kind, error, traceback):
-        self.injection.times = 0
-        self.errors += leaves(error)
-        return all(isinstance(leaf, AclError) for leaf in self.errors)
-
-    def is_behind(self, error):
-        if self.fault == "memory":
-            is_it = isinstance(error, OutOfMemoryError)
-        else:
-            is_it = isinstance(error, DeviceError) and error.code == FAULTS[self.fault]
-        return is_it or (error.__cause__ is not None and self.is_behind(error.__cause__))
 
 
 def fail(lab, failing, backend, logged):

@@ -8,9 +8,8 @@ import anyio
 import aclasync
 
 from .calls import Calls, on_cpu_devices
-from .lab import Lab
+from .lab import Failing, Lab
 from .programs import PROGRAMS
-from .test_faults import Failing
 
 
 def public_async_calls():

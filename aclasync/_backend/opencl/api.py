@@ -2,8 +2,8 @@
 
 pyopencl keeps the GIL during calls that wait for the device, such as every release; frees
 objects whenever their last reference goes; and opens an sqlite file for each kernel. So the
-objects of a context are plain handles here. pyopencl supplies devices, events and the objects
-that users see.
+objects of a context are plain handles here. pyopencl supplies devices, and the objects that users
+see.
 """
 
 from __future__ import annotations
@@ -33,57 +33,69 @@ FORK_ADVICE = (
     'start processes with multiprocessing.get_context("spawn")'
 )
 
-# Each function's result and parameters: p for a pointer, u for a cl_uint, z for a size_t, and
-# f for a bit field. A result of e is an error code; with p, the code is a last parameter.
-_LIST = "upp"  # a wait list, and the place for the new event
-_PROTOTYPES = {
-    "BuildProgram": "e pupppp",
-    "CreateBuffer": "p pfzp",
-    "CreateCommandQueue": "p ppf",
-    "CreateContext": "p puppp",
-    "CreateImage": "p pfppp",
-    "CreateKernel": "p pp",
-    "CreateProgramWithBinary": "p pupppp",
-    "CreateProgramWithSource": "p pupp",
-    "CreateSampler": "p puuu",
-    "CreateSubBuffer": "p pfup",
-    "EnqueueBarrierWithWaitList": f"e p{_LIST}",
-    "EnqueueCopyBuffer": f"e pppzzz{_LIST}",
-    "EnqueueCopyBufferRect": f"e ppppppzzzz{_LIST}",
-    "EnqueueCopyBufferToImage": f"e pppzpp{_LIST}",
-    "EnqueueCopyImage": f"e pppppp{_LIST}",
-    "EnqueueCopyImageToBuffer": f"e pppppz{_LIST}",
-    "EnqueueFillBuffer": f"e pppzzz{_LIST}",
-    "EnqueueMapBuffer": f"p ppufzz{_LIST}",
-    "EnqueueMarkerWithWaitList": f"e p{_LIST}",
-    "EnqueueNDRangeKernel": f"e ppuppp{_LIST}",
-    "EnqueueReadBuffer": f"e ppuzzp{_LIST}",
-    "EnqueueReadBufferRect": f"e ppupppzzzzp{_LIST}",
-    "EnqueueReadImage": f"e ppuppzzp{_LIST}",
-    "EnqueueUnmapMemObject": f"e ppp{_LIST}",
-    "EnqueueWriteBuffer": f"e ppuzzp{_LIST}",
-    "EnqueueWriteBufferRect": f"e ppupppzzzzp{_LIST}",
-    "EnqueueWriteImage": f"e ppuppzzp{_LIST}",
-    "Finish": "e p",
-    "Flush": "e p",
-    "GetCommandQueueInfo": "e puzpp",
-    "GetDeviceInfo": "e puzpp",
-    "GetKernelArgInfo": "e puuzpp",
-    "GetKernelInfo": "e puzpp",
-    "GetKernelWorkGroupInfo": "e ppuzpp",
-    "GetPlatformIDs": "e upp",
-    "GetProgramBuildInfo": "e ppuzpp",
-    "GetProgramInfo": "e puzpp",
-    "SetKernelArg": "e puzp",
-    "WaitForEvents": "e up",
-} | {
-    f"{verb}{kind}": "e p"
-    for verb in ("Retain", "Release")
-    for kind in ("CommandQueue", "Context", "Event", "Kernel", "MemObject", "Program", "Sampler")
+# The C types of the API. A function that returns an object gives its error code in one more
+# parameter, which `_bind` adds.
+_Error, _UInt, _Bool, _Flags, _Size = c_int32, c_uint32, c_uint32, c_uint64, c_size_t
+_Object = _Address = c_void_p
+_WAIT_LIST = (_UInt, _Address, _Address)  # its length, its events, and the place for a new event
+_ANSWER = (_UInt, _Size, _Address, _Address)  # the question, the room, the answer, and its size
+_RANGE = (_Size, _Size)  # an offset and a size
+_REGION = (_Address, _Address)  # an origin and an extent, of three numbers each
+_PITCHES = (_Size, _Size)  # of rows and of slices
+_MOVE = (_Object, _Object, _Bool)  # a queue, a buffer or an image, and whether the call blocks
+_COPY = (_Object, _Object, _Object)  # a queue, the source and the target
+_MOVES = {
+    "Buffer": (*_MOVE, *_RANGE, _Address),
+    "BufferRect": (*_MOVE, _Address, *_REGION, *_PITCHES, *_PITCHES, _Address),
+    "Image": (*_MOVE, *_REGION, *_PITCHES, _Address),
 }
-_TYPES: dict[str, Any] = {"p": c_void_p, "u": c_uint32, "z": c_size_t, "f": c_uint64, "e": c_int32}
+_ENQUEUES = {
+    "BarrierWithWaitList": (_Object,),
+    "CopyBuffer": (*_COPY, _Size, *_RANGE),
+    "CopyBufferRect": (*_COPY, _Address, *_REGION, *_PITCHES, *_PITCHES),
+    "CopyBufferToImage": (*_COPY, _Size, *_REGION),
+    "CopyImage": (*_COPY, _Address, *_REGION),
+    "CopyImageToBuffer": (*_COPY, *_REGION, _Size),
+    "FillBuffer": (_Object, _Object, _Address, _Size, *_RANGE),
+    "MarkerWithWaitList": (_Object,),
+    "NDRangeKernel": (_Object, _Object, _UInt, _Address, _Address, _Address),
+    "UnmapMemObject": (_Object, _Object, _Address),
+    **{verb + kind: types for verb in ("Read", "Write") for kind, types in _MOVES.items()},
+}
+_KINDS = ("CommandQueue", "Context", "Event", "Kernel", "MemObject", "Program", "Sampler")
+_RETURN_AN_ERROR: dict[str, tuple[Any, ...]] = {
+    "BuildProgram": (_Object, _UInt, _Address, _Address, _Address, _Address),
+    "Finish": (_Object,),
+    "Flush": (_Object,),
+    "GetCommandQueueInfo": (_Object, *_ANSWER),
+    "GetDeviceInfo": (_Object, *_ANSWER),
+    "GetEventInfo": (_Object, *_ANSWER),
+    "GetEventProfilingInfo": (_Object, *_ANSWER),
+    "GetKernelArgInfo": (_Object, _UInt, *_ANSWER),
+    "GetKernelInfo": (_Object, *_ANSWER),
+    "GetKernelWorkGroupInfo": (_Object, _Object, *_ANSWER),
+    "GetPlatformIDs": (_UInt, _Address, _Address),
+    "GetProgramBuildInfo": (_Object, _Object, *_ANSWER),
+    "GetProgramInfo": (_Object, *_ANSWER),
+    "SetKernelArg": (_Object, _UInt, _Size, _Address),
+    "WaitForEvents": (_UInt, _Address),
+    **{f"Enqueue{name}": (*types, *_WAIT_LIST) for name, types in _ENQUEUES.items()},
+    **{verb + kind: (_Object,) for verb in ("Retain", "Release") for kind in _KINDS},
+}
+_RETURN_AN_OBJECT: dict[str, tuple[Any, ...]] = {
+    "CreateBuffer": (_Object, _Flags, _Size, _Address),
+    "CreateCommandQueue": (_Object, _Object, _Flags),
+    "CreateContext": (_Address, _UInt, _Address, _Address, _Address),
+    "CreateImage": (_Object, _Flags, _Address, _Address, _Address),
+    "CreateKernel": (_Object, _Address),
+    "CreateProgramWithBinary": (_Object, _UInt, _Address, _Address, _Address, _Address),
+    "CreateProgramWithSource": (_Object, _UInt, _Address, _Address),
+    "CreateSampler": (_Object, _Bool, _UInt, _UInt),
+    "CreateSubBuffer": (_Object, _Flags, _UInt, _Address),
+    "EnqueueMapBuffer": (*_MOVE, _Flags, *_RANGE, *_WAIT_LIST),
+}
 # Every launch makes these calls, so their callers pass C values, which saves the conversions.
-_UNCONVERTED = ("EnqueueNDRangeKernel", "Flush")
+_UNCONVERTED = ("EnqueueNDRangeKernel", "Flush", "GetEventInfo", "SetKernelArg")
 
 # Codes after which nothing more will work. NVIDIA gives -9999 after a kernel's illegal access.
 _FATAL = (-9999, cl.status_code.DEVICE_NOT_AVAILABLE, cl.status_code.INVALID_COMMAND_QUEUE)
@@ -92,12 +104,11 @@ _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_O
 
 def _bind(library: ctypes.CDLL) -> dict[str, Any]:
     functions = {}
-    for name, prototype in _PROTOTYPES.items():
-        result, parameters = prototype.split()
+    for name, parameters in (_RETURN_AN_ERROR | _RETURN_AN_OBJECT).items():
         functions[name] = function = library[f"cl{name}"]
-        function.restype = _TYPES[result]
+        function.restype = _Object if name in _RETURN_AN_OBJECT else _Error
         if name not in _UNCONVERTED:
-            function.argtypes = [_TYPES[kind] for kind in parameters + "p" * (result == "p")]
+            function.argtypes = parameters + (_Address,) * (name in _RETURN_AN_OBJECT)
     return functions
 
 
@@ -131,14 +142,6 @@ def create(library: dict[str, Any], name: str, *args: Any) -> int:
     if code.value:
         raise failure(f"cl{name}", code.value)
     return pointer
-
-
-def enqueue(library: dict[str, Any], name: str, after: Sequence[Any] | None, *args: Any) -> int:
-    """Call an enqueue function behind the pyopencl events ``after``; return the new event."""
-    event = c_void_p()
-    waits = pointers([other.int_ptr for other in after]) if after else None
-    call(library, name, *args, len(after or ()), waits, byref(event))
-    return event.value or 0
 
 
 def query(name: str, *args: Any) -> bytes:

@@ -6,8 +6,9 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import byref, c_void_p
-from typing import Any, TypeVar
+from ctypes import byref, c_size_t
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from ..._core.errors import AclError, DeviceError, InvalidArgumentError, UnsupportedConfigError
 from ..._core.layout import Box
@@ -17,6 +18,7 @@ from .. import protocol
 from ..protocol import (
     Compiled,
     DeviceInfo,
+    Events,
     ImageSpec,
     Memory,
     SharedBuffer,
@@ -32,26 +34,30 @@ from .api import (
     call,
     cl,
     create,
-    enqueue,
     failure,
     keep_gil_in_all_calls,
     pointers,
     skip_exit_handlers_if,
 )
-from .foreign import flush_foreign
-from .handles import ClKernel, ClMemory, ClProgram, Handle, Pin
-from .pocl import is_pocl, wait_until_let_go
+from .events import RawEvent
+from .foreign import ForeignEvent
+from .handles import ClHandle, ClKernel, ClMemory, ClProgram, Pin
+from .pocl import wait_until_let_go
+from .public import ClArray, ClBuffer, ClContext, ClEvent, ClImage, ClQueue, ClSampler
+from .quirks import quirks_of
 
 T = TypeVar("T")
 
 _log = logging.getLogger("aclasync")
 _LAST_RELEASE_SECONDS = 3.0
-_wrap_event = cl.Event.from_int_ptr
+# A GPU driver enlarges every thread's stack at the first launch of a kernel that needs more
+# private memory than it has set aside, and waits for all running kernels to do so.
+_ROOMY_STACK = 256
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 
 
-def open_context(choice: Any, properties: Mapping[int, Any], units: int | None) -> ClDriver:
+def open_context(choice: object, properties: Mapping[int, Any], units: int | None) -> ClDriver:
     """On a worker, make a context."""
     devices = discovery.choose(choice)
     if units is not None:
@@ -69,28 +75,31 @@ def open_context(choice: Any, properties: Mapping[int, Any], units: int | None) 
         raise UnsupportedConfigError(
             f"{devices[0].name} does not take the properties {dict(properties)}: {error}"
         ) from None
-    return ClDriver(Handle("Context", pointer), devices)
+    return ClDriver(ClHandle("Context", pointer), devices)
 
 
 def share_context(context: Any) -> ClDriver:
     """On a worker, take a user's context."""
     if not isinstance(context, cl.Context):
         raise InvalidArgumentError(f"set_cl_context takes a pyopencl.Context, not {context!r}")
-    discovery.devices()  # which readies the drivers, and refuses a forked child
+    discovery.devices()  # This readies the drivers, and refuses a forked child.
     call(SLOW, "RetainContext", context.int_ptr)
-    return ClDriver(Handle("Context", context.int_ptr, context), context.devices)
+    return ClDriver(ClHandle("Context", context.int_ptr, context), context.devices)
 
 
 class ClDriver:
     """See `Driver`."""
 
-    def __init__(self, context: Handle, devices: Sequence[Any]) -> None:
-        if devices[0].platform.name == "Oclgrind":
+    include_dirs: Sequence[Path] = (compiler.INCLUDE_DIR,)
+
+    def __init__(self, context: ClHandle, devices: Sequence[Any]) -> None:
+        self._quirks = quirks_of(devices[0])
+        if self._quirks.crashes_with_two_threads:
             keep_gil_in_all_calls()
         self._context = context
         self._cl_devices = devices
         self._live: dict[Any, None] = {context: None}  # all that `close` must release
-        self._queues: list[Handle] = []
+        self._queues: list[ClHandle] = []
         self._pooled: set[int] = set()  # the buffers that are not for users to import
         self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
         self._has_lent = False
@@ -99,8 +108,6 @@ class ClDriver:
         self._flags = cl.mem_flags.READ_WRITE
         if all(map(_is_plain_cpu, devices)):
             self._flags |= cl.mem_flags.ALLOC_HOST_PTR
-        self._new_event = c_void_p()  # for launches, which the gate lets through one at a time
-        self._new_event_place = byref(self._new_event)
         try:
             self.devices: Sequence[DeviceInfo] = [discovery.describe(d) for d in devices]
             context.export()
@@ -127,7 +134,7 @@ class ClDriver:
         memory = self._wrap_host(host)
         try:
             host[:1024] = 1
-            self.copy(memory, Box(1024, 1024), memory, Box(0, 1024), self._service, None)
+            self.copy(memory, Box(1024, 1024), memory, Box(0, 1024), self._service, ()).release()
             self.finish(self._service)
             return bool(host.all())
         finally:
@@ -145,7 +152,7 @@ class ClDriver:
             self._queues.remove(handle)
         handle.release()
 
-    def close(self, events: list[object]) -> None:
+    def close(self, events: Events) -> None:
         errors = []
 
         def attempt(step: Callable[..., None], *args: Any) -> None:
@@ -156,10 +163,11 @@ class ClDriver:
 
         for queue in self._queues:
             attempt(self.finish, queue)
-        events.clear()
+        for event in events:
+            event.release()
         if self._has_lent:  # pyopencl.array keeps kernels for each context that it has seen
             cl.tools.clear_first_arg_caches()
-        if is_pocl(self._cl_devices[0]):
+        if self._quirks.keeps_queues_after_finish:
             attempt(wait_until_let_go, self._queues)
         while len(self._live) > 1:
             attempt(self._live.popitem()[0].release)
@@ -172,13 +180,13 @@ class ClDriver:
         if errors:
             raise errors[0]
 
-    def abandon(self, events: Sequence[Any]) -> None:
+    def abandon(self, events: Events) -> None:
         def is_running() -> bool:
             with contextlib.suppress(AclError):
-                return not all(map(self.is_done, events))
+                return not all(event.is_done() for event in events)
             return False
 
-        if "Intel" in self._cl_devices[0].platform.name:  # its exit handler waits for every kernel
+        if self._quirks.exit_waits_for_kernels:
             skip_exit_handlers_if(is_running)
 
     # Memory
@@ -213,7 +221,7 @@ class ClDriver:
         call(QUICK, "RetainMemObject", buffer.int_ptr)
         return self._own(ClMemory(buffer.int_ptr, host, buffer))
 
-    def pin(self, host: NDArray) -> Any:
+    def pin(self, host: NDArray) -> Pin:
         return self._own(Pin(self._context.pointer, self._service.pointer, host))
 
     def image_formats(self, kind: str) -> set[tuple[DType, int, bool]]:
@@ -252,28 +260,30 @@ class ClDriver:
             image.windows[0, 0] = part
         return self._own(image)
 
-    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> Any:
+    def create_sampler(self, normalized: bool, addressing: str, filter: str) -> ClHandle:
         modes = (
             getattr(cl.addressing_mode, addressing.upper()),
             getattr(cl.filter_mode, filter.upper()),
         )
         pointer = create(SLOW, "CreateSampler", self._context.pointer, normalized, *modes)
-        return self._own(Handle("Sampler", pointer))
+        return self._own(ClHandle("Sampler", pointer))
 
     # Programs
 
     def compile(self, source: Source) -> Compiled:
         return compiler.compile_for(self._cl_devices, source)
 
-    def load(self, compiled: Compiled) -> Any:
+    def load(self, compiled: Compiled) -> ClProgram:
         pointer = compiler.load_binaries(self._context.pointer, self._cl_devices, compiled)
         program = ClProgram(pointer)
         try:
             for info in compiled.kernels:
                 kernel = create(SLOW, "CreateKernel", pointer, info.symbol.encode())
-                program.kernels.append(ClKernel(kernel, len(info.parameters)))
+                is_deep = info.private_bytes > _ROOMY_STACK and not self.shared
+                cold = set(range(len(self.devices)) if is_deep else ())
+                program.kernels.append(ClKernel(kernel, len(info.parameters), cold))
                 if len(info.parameters) < len(info.declarations):
-                    call(SLOW, "SetKernelArg", kernel, 0, 4, bytes(4))
+                    call(SLOW, "SetKernelArg", program.kernels[-1].value, 0, c_size_t(4), bytes(4))
         except BaseException:
             program.release()
             raise
@@ -281,11 +291,11 @@ class ClDriver:
 
     # Queues and commands
 
-    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Any:
+    def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> ClHandle:
         flags = _OUT_OF_ORDER * out_of_order | _PROFILING * profiling
         owners = (self._context.pointer, self._cl_devices[device].int_ptr)
         pointer = create(SLOW, "CreateCommandQueue", *owners, flags)
-        queue = Handle("CommandQueue", pointer, None, device)
+        queue = ClHandle("CommandQueue", pointer, None, device)
         self._queues.append(queue)
         return self._own(queue)
 
@@ -296,90 +306,93 @@ class ClDriver:
     def finish(self, queue: Any) -> None:
         call(SLOW, "Finish", queue.pointer)
 
-    def is_done(self, event: Any) -> bool:
-        try:
-            status: int = event.command_execution_status
-        except cl.Error as error:
-            raise failure("reading a command's status", error.code, fatal=True) from None
-        if status < 0:
-            raise failure("the command", status)
-        return not status
-
-    def times(self, event: Any) -> tuple[int, int, int]:
-        kinds = cl.profiling_info
-        try:
-            queued, start, end = map(
-                event.get_profiling_info, (kinds.QUEUED, kinds.START, kinds.END)
-            )
-        except cl.Error:  # not every driver times every kind of command, and it did its work
-            return 0, 0, 0
-        return queued, start, end
-
-    def launch(self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Any) -> Any:
+    def launch(
+        self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Events
+    ) -> RawEvent:
         if values != kernel.values:
             kernel.set_arguments(values)
         if grid is not kernel.grid:
             kernel.set_grid(grid)
-        handle, axes, offset, total, local = kernel.grid_arguments
-        count, waits = (len(after), pointers([e.int_ptr for e in after])) if after else (0, None)
-        is_warm = queue.device in kernel.warm
-        if code := (QUICK if is_warm else SLOW)["EnqueueNDRangeKernel"](
-            queue.value, handle, axes, offset, total, local, count, waits, self._new_event_place
+        axes, offset, total, local = kernel.grid_arguments
+        event, waits = RawEvent(), _wait_list(after) if after else None
+        if code := (SLOW if kernel.cold else QUICK)["EnqueueNDRangeKernel"](
+            queue.value, kernel.value, axes, offset, total, local, len(after), waits, byref(event)
         ):
             raise failure("clEnqueueNDRangeKernel", code)
-        if not is_warm:
-            kernel.warm.add(queue.device)
-        return _wrap_event(self._new_event.value, False)
+        kernel.cold.discard(queue.device)
+        return event
 
-    def copy(self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Any) -> Any:
+    def copy(
+        self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Events
+    ) -> RawEvent:
         name, args = moves.copy_call(dst, to, src, at)
-        return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
+        return _enqueue(QUICK, name, after, queue.pointer, *args)
 
-    def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Any) -> Any:
+    def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Events) -> RawEvent:
         offset = box.offset
         if offset + box.width > protocol.LARGEST_FILL:  # a sub-buffer keeps the offset small too
             offset %= max(device.alignment for device in self.devices)
             memory.prune()
             memory = memory.window(box.offset - offset, offset + box.width)
         args = (queue.pointer, memory.pointer, pattern, len(pattern), offset, box.width)
-        return _wrap_event(enqueue(QUICK, "EnqueueFillBuffer", after, *args), False)
+        return _enqueue(QUICK, "EnqueueFillBuffer", after, *args)
 
     def start_transfer(
-        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Any
-    ) -> Any:
+        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Events
+    ) -> RawEvent:
         name, args = moves.transfer_call(memory, box, address_of(host), up)
-        return _wrap_event(enqueue(QUICK, name, after, queue.pointer, *args), False)
+        return _enqueue(QUICK, name, after, queue.pointer, *args)
 
     def transfer(self, memory: Any, box: Box, host: NDArray, up: bool, queue: Any) -> None:
         # Not a blocking enqueue, with which NVIDIA's threads get in each other's way.
         name, args = moves.transfer_call(memory, box, address_of(host), up)
         with contextlib.nullcontext() if memory.used else self._first_use:
-            event = enqueue(SLOW, name, None, queue.pointer, *args)
+            event = _enqueue(SLOW, name, (), queue.pointer, *args)
             memory.used = True
         try:
-            call(SLOW, "WaitForEvents", 1, pointers([event]))
+            call(SLOW, "WaitForEvents", 1, byref(event))
         finally:
-            SLOW["ReleaseEvent"](event)
+            SLOW["ReleaseEvent"](event.value)
+
+    def mark(self, theirs: Sequence[Any], queue: Any, after: Events) -> RawEvent:
+        for event in theirs:
+            ForeignEvent(event).flush()
+        if events := [*[RawEvent(event.int_ptr) for event in theirs], *after]:
+            _enqueue(QUICK, "EnqueueBarrierWithWaitList", events, queue.pointer).release()
+        return _enqueue(QUICK, "EnqueueMarkerWithWaitList", (), queue.pointer)
 
     # Users' objects
 
-    def export(self, handle: Any) -> Any:
-        if isinstance(handle, cl.Event):
-            return handle
-        if isinstance(handle, Window):
-            return self._export_window(handle)
-        return (self._context if handle is self else handle).export()
+    def cl_context(self) -> ClContext:
+        return cast("ClContext", self._context.export())
 
-    def _export_window(self, window: Window) -> Any:
+    def cl_queue(self, queue: Any) -> ClQueue:
+        return cast("ClQueue", queue.export())
+
+    def cl_buffer(self, window: Window) -> ClBuffer:
         memory: Any = window.memory
-        if not window.offset and window.nbytes == memory.export().size:
-            return memory.export()
-        return memory.window(window.offset, window.nbytes).export()
+        if window.offset or window.nbytes != memory.export().size:
+            memory = memory.window(window.offset, window.nbytes)
+        return cast("ClBuffer", memory.export())
 
-    def finished_event(self) -> Any:
-        event = cl.UserEvent(self._context.exported)
-        event.set_status(cl.command_execution_status.COMPLETE)
-        return event
+    def cl_image(self, image: Any) -> ClImage:
+        return cast("ClImage", image.export())
+
+    def cl_sampler(self, sampler: Any) -> ClSampler:
+        return cast("ClSampler", sampler.export())
+
+    def cl_event(self, event: Any) -> ClEvent:
+        if event is not None:
+            return cast("ClEvent", cl.Event.from_int_ptr(event.value))
+        stand_in = cl.UserEvent(self._context.exported)
+        stand_in.set_status(cl.command_execution_status.COMPLETE)
+        return cast("ClEvent", stand_in)
+
+    def owns_event(self, event: Any) -> bool:
+        return bool(event.context == self._context.exported)
+
+    def local_size(self, thing: object) -> int | None:
+        return thing.size or None if isinstance(thing, cl.LocalMemory) else None
 
     def _check_ours(self, thing: Any, kind: Any) -> None:
         if not isinstance(thing, kind):
@@ -411,14 +424,16 @@ class ClDriver:
             place = (0, address_of(buffer.get_host_array((buffer.size,), "u1")))
         return SharedBuffer(memory, *place, buffer.size, bool(buffer.flags & flags.READ_ONLY))
 
-    def share_queue(self, queue: Any) -> tuple[Any, tuple[int, bool, bool]]:
+    def share_queue(self, queue: Any) -> tuple[ClHandle, tuple[int, bool, bool]]:
         self._check_ours(queue, cl.CommandQueue)
         device, flags = self._cl_devices.index(queue.device), queue.properties
         call(QUICK, "RetainCommandQueue", queue.int_ptr)
-        handle = self._own(Handle("CommandQueue", queue.int_ptr, queue, device))
+        handle = self._own(ClHandle("CommandQueue", queue.int_ptr, queue, device))
         return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
 
-    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object) -> Any:
+    def lend(
+        self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object
+    ) -> ClArray:
         import pyopencl.array  # noqa: F401  (slow, and few programs need it)
 
         self._has_lent = True
@@ -426,9 +441,9 @@ class ClDriver:
         if window.nbytes:
             memory: Any = window.memory
             memory.prune()
-            data = cl.MemoryObject.from_int_ptr(self._export_window(window).int_ptr)
+            data = cl.MemoryObject.from_int_ptr(self.cl_buffer(window).int_ptr)
             data.aclasync_lease = lease
-        return cl.array.Array(queue.export(), shape, dtype, data=data)
+        return cast("ClArray", cl.array.Array(queue.export(), shape, dtype, data=data))
 
     def disarm(self, array: Any) -> tuple[list[Any], Any]:
         events, buffer = list(array.events), array.base_data
@@ -436,14 +451,15 @@ class ClDriver:
         array.events.clear()
         return events, buffer
 
-    def mark(self, events: Sequence[Any], queue: Any, after: Any) -> Any:
-        for event in events:
-            flush_foreign(event)
-        if events := [*events, *(after or ())]:
-            barrier = enqueue(QUICK, "EnqueueBarrierWithWaitList", events, queue.pointer)
-            QUICK["ReleaseEvent"](barrier)
-        marker = enqueue(QUICK, "EnqueueMarkerWithWaitList", None, queue.pointer)
-        return _wrap_event(marker, False)
+
+def _wait_list(events: Sequence[Any]) -> Any:
+    return pointers([event.value for event in events])
+
+
+def _enqueue(library: dict[str, Any], name: str, after: Events, *args: Any) -> RawEvent:
+    event = RawEvent()
+    call(library, name, *args, len(after), _wait_list(after) if after else None, byref(event))
+    return event
 
 
 def _is_plain_cpu(device: Any) -> bool:

@@ -5,54 +5,55 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from typing import Any
+from typing import TypeGuard
+
+import pyopencl as cl
 
 from ..._core.errors import DeviceError
-from .api import cl, failure
+from .api import failure
 
 
-def is_event(thing: Any) -> bool:
+def is_event(thing: object) -> TypeGuard[cl.Event]:
     return isinstance(thing, cl.Event)
 
 
-def is_array(thing: Any) -> bool:
-    module = sys.modules.get("pyopencl.array")  # which is slow to import
+def is_array(thing: object) -> bool:
+    module = sys.modules.get("pyopencl.array")  # It is slow to import, and few programs do.
     return module is not None and isinstance(thing, module.Array)
 
 
-def is_same(thing: Any, ours: Any) -> bool:
-    return type(thing) is type(ours) and bool(thing == ours)
+class ForeignEvent:
+    """A user's event, for as long as something waits for it."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self, event: cl.Event) -> None:
+        self._event: cl.Event | None = event
+
+    def flush(self) -> None:
+        """Gated. Make sure that its command will run without anybody blocking on it."""
+        with contextlib.suppress(cl.Error):  # Reading its status will tell what is wrong.
+            if self._event is not None and (queue := self._event.command_queue) is not None:
+                queue.flush()
+
+    def is_done(self) -> bool:
+        try:
+            event = self._event
+            status: int = 0 if event is None else event.command_execution_status
+        except cl.Error as error:
+            status = error.code
+        if status < 0:
+            raise DeviceError(str(failure("a pyopencl event", status)), status)
+        return not status
+
+    def let_go(self) -> None:
+        """Drop it, on a thread if it is a running transfer, whose last reference blocks."""
+        with contextlib.suppress(DeviceError):
+            if isinstance(self._event, cl.NannyEvent) and not self.is_done():
+                threading.Thread(target=_wait_quietly, args=[self._event], daemon=True).start()
+        self._event = None
 
 
-def local_size(thing: Any) -> int | None:
-    return thing.size or None if isinstance(thing, cl.LocalMemory) else None
-
-
-def flush_foreign(event: Any) -> None:
-    """Make sure that the event's command will run without anybody blocking on it."""
-    with contextlib.suppress(cl.Error):  # reading its status will tell what is wrong
-        if (queue := event.command_queue) is not None:
-            queue.flush()
-
-
-def is_foreign_done(event: Any) -> bool:
-    try:
-        status: int = event.command_execution_status
-    except cl.Error as error:
-        status = error.code
-    if status < 0:
-        raise DeviceError(str(failure("a pyopencl event", status)), status)
-    return not status
-
-
-def let_go(holder: Any) -> None:
-    """Clear ``holder.event``. pyopencl's last reference to a running transfer blocks as it goes."""
-    event, holder.event = holder.event, None
-    with contextlib.suppress(DeviceError):
-        if isinstance(event, cl.NannyEvent) and not is_foreign_done(event):
-            threading.Thread(target=_wait_quietly, args=[event], daemon=True).start()
-
-
-def _wait_quietly(event: Any) -> None:
+def _wait_quietly(event: cl.Event) -> None:
     with contextlib.suppress(cl.Error):
         event.wait()

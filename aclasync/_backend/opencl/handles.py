@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import byref, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 from ..._core.types import NDArray
-from ..protocol import Memory, Window
-from .api import QUICK, SLOW, call, cl, create, sizes
+from ..protocol import Argument, DriverKernel, DriverProgram, Handle, Memory, Window
+from .api import QUICK, SLOW, call, cl, create, failure, sizes
 
 _MAX_WINDOWS = 1024  # sub-buffers that one buffer keeps for reuse
-_POINTER_SIZE = ctypes.sizeof(c_void_p)
+_POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
+_REGION = 0x1220  # CL_BUFFER_CREATE_TYPE_REGION, for which pyopencl has no name
 
 
-class Handle:
+class ClHandle(Handle):
     """A queue, a sampler or a context, with the pyopencl object that users were given for it."""
 
     __slots__ = ("argument", "device", "exported", "kind", "pointer", "value")
@@ -55,13 +56,12 @@ class ClMemory(Memory):
 
     def sub_buffer(self, offset: int, nbytes: int) -> int:
         region = sizes([self.base + offset, nbytes])
-        kind = 0x1220  # CL_BUFFER_CREATE_TYPE_REGION
-        return create(QUICK, "CreateSubBuffer", self.root, 0, kind, region)
+        return create(QUICK, "CreateSubBuffer", self.root, 0, _REGION, region)
 
     def window(self, offset: int, nbytes: int) -> ClMemory:
         window = self.windows.pop((offset, nbytes), None)
         window = window or ClMemory(self.sub_buffer(offset, nbytes), self.host)
-        self.windows[offset, nbytes] = window  # now the most recently used
+        self.windows[offset, nbytes] = window  # It is now the most recently used.
         return window
 
     def prune(self) -> None:
@@ -72,7 +72,7 @@ class ClMemory(Memory):
     def export(self) -> Any:
         if self.exported is None:
             self.exported = cl.MemoryObject.from_int_ptr(self.pointer)
-            self.exported.aclasync_host = self.host  # which must live as long as a user keeps it
+            self.exported.aclasync_host = self.host  # It must live as long as the buffer.
         return self.exported
 
     def release(self, library: dict[str, Any] = SLOW) -> None:
@@ -85,7 +85,7 @@ class ClMemory(Memory):
             self.host = None
 
 
-class Pin:
+class Pin(Handle):
     """Host memory that is pinned for as long as a buffer over it is mapped."""
 
     __slots__ = ("_address", "_buffer", "_host", "_queue")
@@ -113,52 +113,51 @@ class Pin:
             self._host = None
 
 
-class ClKernel:
+class ClKernel(DriverKernel):
     """A kernel, with the arguments that it has now, since setting them again takes time."""
 
-    __slots__ = ("grid", "grid_arguments", "pointer", "values", "warm")
+    __slots__ = ("grid", "grid_arguments", "pointer", "value", "values")
 
-    def __init__(self, pointer: int, count: int) -> None:
+    def __init__(self, pointer: int, count: int, cold: set[int]) -> None:
         self.pointer = pointer
-        self.values: list[Any] = [self] * count  # which equals no argument
-        self.warm: set[int] = set()  # devices; a first launch may block, so it drops the GIL
+        self.value = c_void_p(pointer)
+        self.values: list[Argument] = [self] * count  # The kernel itself equals no argument.
+        self.cold = cold
         self.grid: Any = None
         self.grid_arguments: Any = None
 
     def set_arguments(self, values: Sequence[Any]) -> None:
+        current, set_argument = self.values, QUICK["SetKernelArg"]
         for index, value in enumerate(values):
-            if type(value) is Window:
-                memory: Any = value.memory
-                memory.prune()
-                value = memory.window(value.offset, value.nbytes)
-            if value != self.values[index]:
-                self._set_argument(index, value)
-
-    def _set_argument(self, index: int, value: Any) -> None:
-        self.values[index] = self
-        if type(value) is bytes:
-            size, argument = len(value), value
-        elif type(value) is int:
-            size, argument = value, None
-        else:
-            size, argument = _POINTER_SIZE, None if value is None else value.argument
-        call(QUICK, "SetKernelArg", self.pointer, index, size, argument)
-        self.values[index] = value
+            kind = type(value)
+            if kind is Window:
+                value.memory.prune()
+                value = value.memory.window(value.offset, value.nbytes)
+            if value == current[index]:
+                continue
+            current[index] = self
+            if kind is bytes:
+                code = set_argument(self.value, index, c_size_t(len(value)), value)
+            elif kind is int:
+                code = set_argument(self.value, index, c_size_t(value), None)
+            else:
+                code = set_argument(self.value, index, _POINTER_SIZE, value and value.argument)
+            if code:
+                raise failure("clSetKernelArg", code)
+            current[index] = value
 
     def set_grid(self, grid: Any) -> None:
         total, local, offset = (None if part is None else sizes(part) for part in grid)
-        self.grid, self.grid_arguments = (
-            grid,
-            (c_void_p(self.pointer), len(grid[0]), offset, total, local),
-        )
+        self.grid, self.grid_arguments = grid, (len(grid[0]), offset, total, local)
 
 
-class ClProgram:
-    __slots__ = ("kernels", "pointer")
+class ClProgram(DriverProgram):
+    __slots__ = ("pointer",)
+    kernels: list[ClKernel]
 
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
-        self.kernels: list[ClKernel] = []
+        self.kernels = []
 
     def release(self) -> None:
         for kernel in self.kernels:

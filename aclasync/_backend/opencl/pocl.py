@@ -15,7 +15,7 @@ import pyopencl as cl
 from ..._core.errors import UnsupportedConfigError
 from ..._core.signature import KernelInfo
 from .api import SLOW, call
-from .handles import Handle
+from .handles import ClHandle
 from .quirks import POCL_NAME, Quirks, quirks_of
 
 PLATFORM = POCL_NAME
@@ -29,10 +29,6 @@ _CPUS = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "avx": b"sandybridge"
 
 _LET_GO_SECONDS = 0.02
 _LET_GO_PAUSE = 0.0002
-
-
-def is_pocl(device: cl.Device) -> bool:
-    return device.platform.name == PLATFORM
 
 
 def _explain_cache() -> str | None:
@@ -89,7 +85,7 @@ def check_typedefs(quirks: Quirks, kernels: Sequence[KernelInfo]) -> None:
                 )
 
 
-def wait_until_let_go(queues: Sequence[Handle]) -> None:
+def wait_until_let_go(queues: Sequence[ClHandle]) -> None:
     """Give PoCL's threads a moment to drop their references, which outlast ``clFinish``.
 
     The last release is then ours, and the context's reference count is final when it has closed.

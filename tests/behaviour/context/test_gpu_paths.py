@@ -8,7 +8,7 @@ import pytest
 
 from aclasync import Context, DeviceError, InvalidObjectStateError, LeakError, OutOfMemoryError
 from aclasync._backend import protocol as _backend
-from aclasync._memory import pool as _pool
+from aclasync._memory import releases
 
 from ...fake import SOURCE, fake_driver
 from ...helpers.data import MIB
@@ -62,7 +62,7 @@ class Gpu:
 async def open_gpu(fake, **options):
     async with Context(**options) as ctx:
         yield Gpu(fake, ctx, await ctx.build(SOURCE), await ctx.upload(START))
-    assert ctx.statistics().live_resources == fake.drivers[-1].events == 0
+    assert ctx.statistics().live_resources == len(fake.drivers[-1].events) == 0
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ async def test_closing_things_beside_a_running_kernel_stops_nothing(gpu):
 
 
 async def test_an_idle_device_gets_its_memory_back(gpu, monkeypatch):
-    monkeypatch.setattr(_pool, "IDLE_AGE", 0.001)
+    monkeypatch.setattr(releases, "IDLE_AGE", 0.001)
     await gpu.pool(4096)
     await gpu.kernels.aclose()
     await until(lambda: len(gpu.fake.live("buffer")) == 1 and not gpu.fake.live("program"))

@@ -132,6 +132,7 @@ ERRORS = {
     "AclError": (Exception, Status.RUNTIME_ERROR, 1),
     "BuildError": (RuntimeError, Status.RUNTIME_ERROR, 1),
     "DeviceError": (RuntimeError, Status.RUNTIME_ERROR, 1),
+    "DeviceLostError": (aclasync.DeviceError, Status.RUNTIME_ERROR, 1),
     "OutOfMemoryError": (MemoryError, Status.OUT_OF_MEMORY, 2),
     "UnsupportedTargetError": (RuntimeError, Status.UNSUPPORTED_TARGET, 4),
     "InvalidTargetError": (RuntimeError, Status.INVALID_TARGET, 5),

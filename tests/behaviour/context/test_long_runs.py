@@ -10,7 +10,7 @@ import pytest
 
 from aclasync import Context, OutOfMemoryError, Target
 from aclasync._backend.opencl import driver
-from aclasync._backend.opencl.handles import Handle
+from aclasync._backend.opencl.handles import ClHandle
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
 
@@ -141,14 +141,14 @@ async def test_a_write_that_times_out_lets_go_of_its_array_at_once(cpu_ctx):
 
 async def test_a_context_closes_though_the_driver_never_lets_go_of_it(monkeypatch, caplog):
     """As NVIDIA does if a user event was dropped without being set."""
-    release = Handle.release
+    release = ClHandle.release
 
     def stuck_release(handle):
         if handle.kind == "Context":
             gate()
         release(handle)
 
-    monkeypatch.setattr(Handle, "release", stuck_release)
+    monkeypatch.setattr(ClHandle, "release", stuck_release)
     monkeypatch.setattr(driver, "_LAST_RELEASE_SECONDS", 0)
     with Gate() as gate:
         async with Context() as ctx:

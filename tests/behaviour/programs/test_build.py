@@ -324,7 +324,7 @@ async def test_kernels_without_parameters_get_the_filler_that_nvidia_needs(
         """
     )
     for kernel in (program.plain, program.spread):
-        assert len(kernel._info.declarations) == 1
+        assert len(kernel._state.info.declarations) == 1
         assert repr(kernel) == f"<kernel {kernel.name}()>"
         await scope.launch(kernel, global_size=1)
     out = await scope.empty((), np.int32)

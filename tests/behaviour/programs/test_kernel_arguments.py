@@ -229,7 +229,7 @@ async def test_tensors_that_cannot_are_refused_with_a_way_out(scope, program, na
     for _ in range(2):
         with pytest.raises(InvalidArgumentError, match=rf"{match}.*tensor\.view\("):
             scope.launch(kernel, tensor, global_size=1)
-        way_out = kernel._parameters[0].scalar
+        way_out = kernel._state.parameters[0].scalar
         scope.launch(kernel, tensor.view("u1" if way_out is None else way_out), global_size=1)
 
 
@@ -308,7 +308,7 @@ async def test_views_are_bound_alike_at_the_first_launch_and_at_later_ones(scope
         for _ in range(2):
             scope.launch(kernel, out, view, global_size=1)
             assert await out.read() == expected
-            bound.append(kernel._handle.values[1])
+            bound.append(kernel._state.handle.values[1])
         assert bound[0] is bound[1]
 
 

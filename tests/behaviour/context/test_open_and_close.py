@@ -15,7 +15,8 @@ from aclasync import (
     UnsupportedTargetError,
 )
 
-from .support import Gate, until
+from ...helpers.host_tasks import Gate
+from ...helpers.waiting import until
 
 
 async def crash():
@@ -100,7 +101,6 @@ async def test_after_a_task_has_failed_each_call_says_why(caplog):
     await ctx.aclose()
 
 
-@pytest.mark.xfail(strict=True, reason="a resource or a queue says only that it is closed")
 async def test_after_a_task_has_failed_its_resources_say_why_too():
     ctx = await Context(Target.CPU).open()
     tensor = await ctx.zeros(1, "i4")

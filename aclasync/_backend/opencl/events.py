@@ -1,0 +1,41 @@
+"""The events of aclasync's own commands, as plain handles that are released explicitly."""
+
+from __future__ import annotations
+
+import sys
+from ctypes import byref, c_int32, c_size_t, c_void_p
+
+from ..._core.errors import AclError
+from .api import QUICK, cl, failure, query
+
+_STATUS = int(cl.event_info.COMMAND_EXECUTION_STATUS)
+_STATUS_SIZE = c_size_t(4)
+_TIMES = (cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END)
+
+
+class RawEvent(c_void_p):
+    """See `Completion`. An enqueue writes the handle straight into it."""
+
+    __slots__ = ()
+
+    def is_done(self) -> bool:
+        status = c_int32()
+        if code := QUICK["GetEventInfo"](self, _STATUS, _STATUS_SIZE, byref(status), None):
+            raise failure("reading a command's status", code, fatal=True)
+        if status.value < 0:
+            raise failure("the command", status.value)
+        return not status.value
+
+    def times(self) -> tuple[int, int, int]:
+        try:
+            answers = [query("GetEventProfilingInfo", self, what) for what in _TIMES]
+        except AclError:  # Not every driver times every kind of command, and it did its work.
+            return 0, 0, 0
+        queued, began, ended = [int.from_bytes(answer, sys.byteorder) for answer in answers]
+        return queued, began, ended
+
+    def release(self) -> None:
+        # The watcher may be about to ask for its status. That call reads the handle with the GIL
+        # held, so it finds a null pointer, which drivers refuse, and never a dangling one.
+        pointer, self.value = self.value, None
+        QUICK["ReleaseEvent"](pointer)

@@ -1,0 +1,56 @@
+"""Actions, which say what to do, and steps, which are how one doing of an action goes on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final, TypeAlias
+
+if TYPE_CHECKING:
+    from .command import Command
+    from .lifetime import Allocation, Lifetime
+
+# How an action uses a range of bytes: three bits, and then their four combinations.
+READS: Final = 1
+WRITES: Final = 2
+REPLACES: Final = 4
+READ: Final = READS
+UPDATE: Final = READS | WRITES
+PATCH: Final = WRITES  # It overwrites some of the range.
+REPLACE: Final = WRITES | REPLACES  # It overwrites all of the range.
+
+Use: TypeAlias = "tuple[Allocation, int, int, int]"  # with its first byte, its end and its mode
+
+
+class Step:
+    """The work that a command does once its turn has come, with what it borrows for that."""
+
+    __slots__ = ()
+
+    def complete(self) -> None:
+        """Do what is left once the work has succeeded. What this raises fails the command."""
+
+    def release(self) -> None:
+        """Give back what was borrowed, however the command has ended."""
+
+
+class Action:
+    """What to do, with the bytes that it uses and the resources that it keeps open.
+
+    An action never changes, and names allocations rather than buffers. So it can be done any
+    number of times, wherever its memory is by then. This base only keeps a place in the order.
+    """
+
+    __slots__ = ("holds", "label", "uses")
+
+    def __init__(
+        self, label: str, uses: tuple[Use, ...] = (), holds: tuple[Lifetime, ...] = ()
+    ) -> None:
+        self.label: Final = label
+        self.uses: Final = uses
+        self.holds: Final = holds  # Each lifetime is in it once.
+
+    def begin(self, command: Command) -> Step | None:
+        """On the loop, return the step for ``command``, or ``None`` if nothing is left to do."""
+        return None
+
+
+NOTHING: Final = Action("nothing")

@@ -1,0 +1,74 @@
+"""What is behind a tensor, an image or a region: some elements of a storage."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._backend.protocol import ImageSpec, Memory
+from .._core.action import PATCH, REPLACE, WRITES, Use
+from .._core.errors import InvalidArgumentError
+from .._core.layout import Layout
+from .._core.lifetime import Lifetime
+from .._core.signature import Parameter
+from .._core.types import NDArray
+from .._memory.pool import NO_MEMORY
+from .._memory.runtime import Runtime
+from .._memory.storage import Storage
+from .._memory.transfer import Move, Transfer
+
+
+class Operand(NamedTuple):
+    """A view that has passed the checks of one pointer parameter, and how a kernel gets it."""
+
+    storage: Storage
+    use: Use
+    way: int
+
+
+class View:
+    """The elements at ``layout``. ``lives`` has its lifetime, then that of any tensor under it."""
+
+    __slots__ = ("image", "layout", "life", "lives", "operands", "readonly", "runtime", "storage")
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        lives: tuple[Lifetime, ...],
+        storage: Storage,
+        layout: Layout,
+        readonly: bool = False,
+        image: tuple[Memory, ImageSpec] | None = None,
+    ) -> None:
+        self.runtime = runtime
+        self.life = lives[0]
+        self.lives = lives
+        self.storage = storage
+        self.layout = layout
+        self.readonly = readonly
+        self.image = image
+        self.operands: dict[Parameter, Operand] = {}  # Launches need not check these again.
+
+    def derive(self, layout: Layout, *, readonly: bool = False) -> View:
+        self.runtime.check_open(self.life)
+        return View(self.runtime, self.lives, self.storage, layout, self.readonly or readonly)
+
+    def use(self, runtime: Runtime, mode: int) -> Use:
+        """Check that a command of ``runtime`` may use the elements so, and return that use."""
+        storage, layout = self.storage, self.layout
+        runtime.check_open(self.life)
+        if storage.memory is NO_MEMORY:
+            storage.check_memory()
+        if mode & WRITES:
+            if self.readonly or storage.frozen:
+                why = "this is a readonly() view" if self.readonly else "its memory is read-only"
+                raise InvalidArgumentError(f"{self.life.label} cannot be written: {why}")
+            if mode == REPLACE and not layout.dense:
+                mode = PATCH
+        return storage, layout.offset, layout.end, mode
+
+    def move(self, array: NDArray, *, up: bool, checked: bool = False) -> Move:
+        return Move(self.storage, self.layout, array, up, checked)
+
+    def transfer(self, verb: str, use: Use, move: Move) -> Transfer:
+        label = f"{verb} of {self.life.label}"
+        return Transfer(label, (use,), self.lives, self.runtime.transfers, move)
