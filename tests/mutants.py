@@ -164,7 +164,7 @@ _BUGS = {
     ],
     "_resources/borrow.py": [
         ("a borrow is not copied back", "self._copies(back=True)", "()"),
-        ("a kept slice's memory is reused", "self.leases.add(self)", "pass"),
+        ("a kept slice's memory is reused", "block.never_reuse()", "pass"),
     ],
     "_commands/launch.py": [
         (
@@ -195,7 +195,7 @@ _BUGS = {
         ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
     ],
     "_scopes/stream.py": [
-        ("a buffer is refilled under an item", " and self._refills.may_advance()", ""),
+        ("a buffer is refilled under an item", " and not self._refills.blocker()", ""),
         (
             "undelivered results stay open",
             "self._window.pop().discard_result()",

@@ -258,16 +258,11 @@ class Driver(Backend, Protocol):
     def share_queue(self, queue: object) -> tuple[Handle, tuple[int, bool, bool]]:
         """Wrap a user's queue; also return what `create_queue` would have been given."""
 
-    def lend(
-        self, window: Window, shape: Shape, dtype: DType, queue: Handle, lease: object
-    ) -> ClArray:
-        """Slow, exclusive. The array's buffer keeps ``lease`` alive, as does every slice of it."""
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Handle) -> ClArray:
+        """Slow, exclusive."""
 
-    def disarm(self, array: ClArray) -> tuple[Sequence[object], object]:
-        """Make an array from `lend` unusable; return its events and its buffer.
-
-        Dropping the buffer is gated.
-        """
+    def disarm(self, array: ClArray) -> Sequence[object]:
+        """Make an array from `lend` unusable, and return its events."""
 
 
 def host_bytes(nbytes: int, *, whole_pages: bool = False) -> NDArray:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .command import Command
 from .errors import InvalidObjectStateError
 from .graph import behind_holds, holds_ahead
+
+_SHORT_LINE = 64
 
 
 class CircleError(InvalidObjectStateError):
@@ -22,7 +25,8 @@ class OpenBlocks:
 
     def __init__(self) -> None:
         self.of_task: dict[object, list[Command]] = {}
-        self.awaited: dict[object, Command] = {}  # by each of those tasks that waits now
+        self._awaited: dict[object, Command] = {}  # by each task that waits behind a hold now
+        self._waiting: dict[Command, dict[object, None]] = {}  # the same, the other way round
         self._tasks: dict[Command, list[object]] = {}
 
     def open(self, ticket: Command, task: object) -> None:
@@ -31,27 +35,64 @@ class OpenBlocks:
 
     def close(self, ticket: Command) -> None:
         for task in self._tasks.pop(ticket, ()):
-            self.of_task[task].remove(ticket)
-            if not self.of_task[task]:
-                del self.of_task[task]
+            self._forget(task, ticket)
 
     def join(self, task: object, tickets: Iterable[Command]) -> None:
-        """Note that a new task runs inside these blocks."""
+        """Note that these blocks cannot end before another task has gone on."""
         for ticket in tickets:
             if ticket in self._tasks:
                 self._tasks[ticket].append(task)
                 self.of_task.setdefault(task, []).append(ticket)
 
-    def leave(self, task: object) -> None:
-        for ticket in self.of_task.pop(task, ()):
-            self._tasks[ticket].remove(task)
+    def leave(self, task: object, tickets: Iterable[Command]) -> None:
+        for ticket in tickets:
+            if task in self._tasks.get(ticket, ()):
+                self._tasks[ticket].remove(task)
+                self._forget(task, ticket)
+
+    def _forget(self, task: object, ticket: Command) -> None:
+        self.of_task[task].remove(ticket)
+        if not self.of_task[task]:
+            del self.of_task[task]
+
+    @contextlib.contextmanager
+    def waiting(self, task: object, command: Command) -> Iterator[None]:
+        self._awaited[task] = command
+        self._waiting.setdefault(command, {})[task] = None
+        try:
+            yield
+        finally:
+            del self._awaited[task], self._waiting[command][task]
+            if not self._waiting[command]:
+                del self._waiting[command]
+
+    def refuse_if_stuck(self, task: object, commands: Iterable[Command] | None = None) -> None:
+        """Raise if ``task`` would wait for ever: for ``commands``, or for what it awaits now."""
+        if commands is None:
+            commands = [self._awaited[task]] if task in self._awaited else []
+        for command, culprit in self.stuck(task, commands).items():
+            raise self.error(task, command, culprit)
 
     def stuck(self, task: object, commands: Iterable[Command]) -> dict[Command, Command]:
         """Return the commands that cannot end while ``task`` waits, each with the map to blame."""
-        own = self.of_task.get(task, ())
-        if not any(ticket.followers for ticket in own):
-            return {command: command for command in commands if command in own}
+        # A long line may be ahead of the commands, or behind the task, but seldom both.
+        if (held_up := self._held_up_by(task)) is not None:
+            commands = [command for command in commands if command in held_up]
         return behind_holds(commands, functools.cache(lambda hold: bool(self._circle(task, hold))))
+
+    def _held_up_by(self, task: object) -> set[Command] | None:
+        """Return all that cannot end before ``task`` goes on, or ``None`` if that is much."""
+        stack = list(self.of_task.get(task, ()))
+        found = set(stack)
+        while stack:
+            command = stack.pop()
+            followers, waiting = command.followers or (), self._waiting.get(command, ())
+            if len(found) + len(followers) + len(waiting) > _SHORT_LINE:
+                return None
+            tickets = [ticket for other in waiting for ticket in self.of_task.get(other, ())]
+            stack += (new := {*followers, *tickets} - found)
+            found |= new
+        return found
 
     def error(self, task: object, command: Command, culprit: Command) -> CircleError:
         """Explain an entry of what `stuck` returned."""
@@ -73,7 +114,7 @@ class OpenBlocks:
             tasks = self._tasks.get(way[-1], ())
             if task in tasks:
                 return way
-            for awaited in filter(None, map(self.awaited.get, tasks)):
+            for awaited in filter(None, map(self._awaited.get, tasks)):
                 for ahead in holds_ahead(awaited):
                     if ahead not in seen:
                         seen.add(ahead)

@@ -57,16 +57,26 @@ def record_outcome(command: Command, loss: Failure | None) -> bool:
     return command.failure is not None
 
 
-def drop_locals(error: BaseException) -> None:
-    """Have an error, and those behind it, keep their tracebacks but not the variables in them."""
+def lighten(error: BaseException, *, keep_traceback: bool) -> None:
+    """Have an error, and those behind it, let go of the arrays that they refer to.
+
+    A traceback loses its variables. It still keeps its functions, with their closures, so
+    unless it is to be kept it becomes a note.
+    """
     seen: set[int] = set()
     stack: list[BaseException | None] = [error]
     while stack:
-        if (member := stack.pop()) is not None and id(member) not in seen:
-            seen.add(id(member))
-            traceback.clear_frames(member.__traceback__)
-            stack += (member.__cause__, member.__context__)
-            stack += member.exceptions if isinstance(member, BaseExceptionGroup) else ()
+        if (member := stack.pop()) is None or id(member) in seen:
+            continue
+        seen.add(id(member))
+        traceback.clear_frames(member.__traceback__)
+        if not keep_traceback and member.__traceback__ is not None:
+            lines = traceback.format_tb(member.__traceback__)
+            member.with_traceback(None).add_note("".join(["It was raised at:\n", *lines]).rstrip())
+        if isinstance(member, AttributeError):
+            member.obj = None
+        stack += (member.__cause__, member.__context__)
+        stack += member.exceptions if isinstance(member, BaseExceptionGroup) else ()
 
 
 def loss_error(loss: Failure) -> DeviceLostError:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Protocol
 
 from .command import Command, Failure, Join
-from .graph import stand_ins
+from .graph import stand_ins, still_ahead
 from .states import DONE
 
 _SLACK = 32  # This many entries may be added before finished commands are first swept out.
@@ -107,13 +108,13 @@ class _Stretch:
             summaries[writes] = folder.fold(join, members, newcomer)
         return summaries[writes]
 
-    def is_being_written(self, lo: int, hi: int) -> bool:
-        if self.hi <= lo or hi <= self.lo:
-            return False
-        writers = [c for a, b, wrote, c in self.parts or () if wrote and a < hi and lo < b]
-        return any(map(_counts, filter(None, [self.writer, *writers]))) or any(
-            half.is_being_written(lo, hi) for half in self.halves or ()
-        )
+    def writers(self, lo: int, hi: int) -> Iterator[Command]:
+        """Yield the last writers of these bytes, whether or not they have ended."""
+        if self.lo < hi and lo < self.hi:
+            yield from [self.writer] if self.writer is not None else []
+            yield from [c for a, b, wrote, c in self.parts or () if wrote and a < hi and lo < b]
+            for half in self.halves or ():
+                yield from half.writers(lo, hi)
 
     def _split(self, parts: list[tuple[int, int, bool, Command]]) -> None:
         self.parts = parts
@@ -189,7 +190,8 @@ class Hazards:
 
     def is_being_written(self, lo: int, hi: int) -> bool:
         """Whether a pending command may write any of these bytes."""
-        return self._whole.is_being_written(lo, hi)
+        reader = Join((self, lo, hi, False))
+        return any(still_ahead(reader, [writer]) for writer in self._whole.writers(lo, hi))
 
     def sweep_soon(self) -> None:
         self._budget -= 2 * _SLACK

@@ -31,8 +31,8 @@ class Order:
         self.ended: deque[Command] = deque()
         self.has_invalid_bytes = False  # It stays true once any command has failed.
         self.loss: Failure | None = None
+        self.serial = 0  # of the latest command
         self._root = root
-        self._serial = 0
 
     def enter(self, command: Command) -> list[Command]:
         """Put ``command`` last in the order, and return those that it must follow."""
@@ -50,7 +50,7 @@ class Order:
         return found
 
     def _register(self, command: Command) -> None:
-        command.serial = self._serial = self._serial + 1
+        command.serial = self.serial = self.serial + 1
         holds, queue = command.action.holds, command.queue
         (self.pending if holds or queue else self.internal)[command] = None
         if queue is not None:

@@ -11,6 +11,7 @@ Everything here runs on the loop's thread and never waits. Other threads get in 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -71,6 +72,7 @@ class Dispatcher:
         self.abandoned = False  # Busy work was given up on, and may still be running.
         self.keep_alive: list[object] = []  # Work that a loss has cut off may still touch these.
         self.left_running: list[Completion] = []  # The driver had these at the loss.
+        self.called_before_ctrl_c = 0  # This is the serial of the last such command.
         self._supervisor = supervisor
         self._inbox: deque[Callable[[], None]] = deque()
         self._later: deque[Callable[[], None]] = deque()
@@ -80,6 +82,7 @@ class Dispatcher:
         self._allowance = _BURST
         self._busy = False  # The books are open, further up the stack.
         self._nudged = False
+        self._will_reopen = False
         self._knows_loss = False
         self._fault: BaseException | None = None  # It was met in the books, and is not dealt with.
 
@@ -237,7 +240,8 @@ class Dispatcher:
                 backlog.popleft()
                 continue
             if self._allowance <= 0 or not self.gate.acquire(False):
-                if self._allowance <= 0 and lane not in self._gated:
+                if self._allowance <= 0 and not self._will_reopen:
+                    self._will_reopen = True
                     self.post(self._reopen)
                 self._gated[lane] = None
                 return
@@ -370,6 +374,15 @@ class Dispatcher:
             self._nudged = True
             self.loop.call_soon(self._nudge)
 
+    def note_ctrl_c(self) -> None:
+        """In a signal handler. Calls that a task makes before it next yields count as earlier."""
+
+        def note() -> None:
+            self.called_before_ctrl_c = self.order.serial
+
+        self.called_before_ctrl_c = sys.maxsize
+        self.loop.call_soon(note)
+
     @atomic
     def _nudge(self) -> None:
         self._nudged = False
@@ -394,7 +407,7 @@ class Dispatcher:
             self.post(self._reopen)
 
     def _reopen(self) -> None:
-        gated, self._gated = self._gated, {}
+        gated, self._gated, self._will_reopen = self._gated, {}, False
         for lane in gated:
             self._feed(lane)
 

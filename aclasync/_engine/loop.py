@@ -251,14 +251,13 @@ class _Tap:
 
 
 class _Interrupts:
-    """Counts Ctrl-Cs, and tells listeners about them.
+    """Tells listeners about Ctrl-C.
 
     Both loops give Ctrl-C to the main task alone, so a teardown in any other task has no other
     way to learn of it. The tap is in place only while there are listeners.
     """
 
     def __init__(self) -> None:
-        self.count = 0
         self._listeners: dict[Callable[[], object], None] = {}
 
     def add(self, listener: Callable[[], object]) -> None:
@@ -276,7 +275,6 @@ class _Interrupts:
                 signal.signal(signal.SIGINT, tap.handler)
 
     def _tell(self) -> None:
-        self.count += 1
         for listener in tuple(self._listeners):
             listener()
 

@@ -73,11 +73,8 @@ class Waiter:
     ) -> None:
         """Of the tasks in a circle, the last to begin its wait finds that it is one."""
         self.refuse_if_stuck([command])
-        self.blocks.awaited[task := self.loop.task()] = command
-        try:
+        with self.blocks.waiting(self.loop.task(), command):
             await self._linger(command, goal, deadline)
-        finally:
-            del self.blocks.awaited[task]
 
     async def _linger(self, command: Command, goal: int, deadline: CloseDeadline | None) -> None:
         """Poll for a while, or stand by while another task does; then rely on the watcher."""
@@ -170,7 +167,7 @@ class Waiter:
             try:
                 return await fn(*args, **kwargs)
             finally:
-                self.blocks.leave(task)
+                self.blocks.leave(task, blocks)
 
         return run
 

@@ -30,6 +30,10 @@ class Block:
         self.leases: set[object] = set()  # While it has any, a user can still reach its bytes.
         self.since = 0.0
 
+    def never_reuse(self) -> None:
+        """A library has its driver object, and nobody can tell when its work on that ends."""
+        self.leases.add(None)
+
 
 class Pool:
     """The device memory of one context. `Allocator` decides who gets it."""

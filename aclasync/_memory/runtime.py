@@ -223,9 +223,11 @@ class Runtime(Supervisor):
             self.dispatcher.later(partial(owner.call_back, partial(on_error, error)))
         elif failure.error is error or failure.origin is not owner:
             if not command.waiters and self.order.loss is None:
-                failures.drop_locals(error)
                 _log.warning("%s failed, and nobody is awaiting it", command.label, exc_info=error)
-                if len(owner.ledger().unseen) >= MAX_UNSEEN:
+                unseen = owner.ledger().unseen
+                failures.lighten(error, keep_traceback=not unseen)
+                failure.traceback = failure.error.__traceback__
+                if len(unseen) >= MAX_UNSEEN:
                     return
             owner.record(failure, error, command.queue)
 

@@ -112,6 +112,5 @@ class Storage(Allocation):
         return layout.over(np.asarray(Lease(host, None, partial(self.block.leases.discard, token))))
 
     def never_reuse(self) -> None:
-        """A user has its driver object, and nobody can tell when their work on that ends."""
         if self.block is not None:
-            self.block.leases.add(None)
+            self.block.never_reuse()

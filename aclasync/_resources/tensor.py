@@ -102,7 +102,7 @@ class Tensor(Array):
         ``array`` is a ``pyopencl.array.Array`` on the queue of the scope that owns the tensor.
         The block begins when earlier commands on the tensor have ended. It ends when the array's
         events have, and the work on the queues of all the borrows that the task had open with it.
-        The array is unusable afterwards, and a slice that you keep shows no other tensor.
+        The array is unusable afterwards, and its memory goes to no other tensor.
 
         Cancellation: as for `map`.
         """

@@ -21,7 +21,6 @@ from .._engine.loop import (
     Signal,
     atomic,
     gravest,
-    interrupts,
     is_cancellation,
     will_repeat,
 )
@@ -136,7 +135,6 @@ class ScopeBlock(Commands):
         _check_stack()
         self._entered = True
         runtime, owner = await self._prepare()
-        self._ctrl_cs = interrupts.count
         self._blocks = runtime.waiter.open_blocks()
         self._runtime, self._state = runtime, owner
         self._opened = perf_counter()
@@ -234,14 +232,14 @@ class ScopeBlock(Commands):
         owner.closing = True
         runtime.allocator.look_again()
         early = outcome is not None or self._cancel_scope.cancel_called
-        # Any task but the main one meets Ctrl-C as a cancellation from outside.
-        by_ctrl_c = (
-            interrupts.count != self._ctrl_cs
-            and outcome is not None
+        from_outside = (
+            outcome is not None
             and is_cancellation(outcome)
             and (self._evicted or not self._cancel_scope.cancel_called)
         )
-        return await tear_down(runtime, owner, deadline, outcome, early=early, by_ctrl_c=by_ctrl_c)
+        return await tear_down(
+            runtime, owner, deadline, outcome, early=early, cancelled_from_outside=from_outside
+        )
 
     async def _join_tasks(
         self,

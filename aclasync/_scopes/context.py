@@ -261,7 +261,7 @@ class Context(Scope):
             if outcome is not error and outcome is not None:
                 raise outcome from None
             raise
-        interrupts.add(runtime.dispatcher.post)  # Ctrl-Cs are counted from now on.
+        interrupts.add(runtime.dispatcher.note_ctrl_c)
         _log.info("opened a context on %s", ", ".join(device.name for device in runtime.devices))
         return runtime, runtime.root
 
@@ -280,7 +280,7 @@ class Context(Scope):
             outcome = await shut_down(runtime, deadline, outcome, errors)
             return await self._write_trace(outcome, errors)
         finally:
-            interrupts.discard(runtime.dispatcher.post)
+            interrupts.discard(runtime.dispatcher.note_ctrl_c)
             runtime.dispatcher.workers.stop()
             _log.info("closed the context")
 

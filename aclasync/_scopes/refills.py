@@ -1,8 +1,8 @@
-"""Keeps a stream's input from refilling a buffer that an item still uses. Pure logic.
+"""Keeps a stream's input from refilling a buffer that an item still uses.
 
 Nothing is copied, so what an item writes reaches the caller. Instead the input is not advanced
-while the buffer that it would fill next is in use. That is the first buffer until one comes round
-again, and from then on the buffer of as many items ago as that took.
+while the buffer that it would fill next is in use. That is either of the first two until one
+comes round again, and from then on the buffer of as many items ago as that took.
 """
 
 from __future__ import annotations
@@ -15,9 +15,12 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import TypeAlias
 
 import numpy as np
 
+from .._core.scope_state import ScopeState
 from .._core.types import NDArray
 from .._memory.pinned import Lease
 from .._resources.array import Array, view_of
@@ -27,6 +30,9 @@ _INERT = (list, tuple, range, np.ndarray, itertools.repeat)
 _BUFFERS = (np.ndarray, np.void, bytearray, memoryview, typed_arrays.array, ctypes.Array)
 _NESTING = 3  # how deep in an item buffers are looked for
 _SAMPLE = 1024  # elements that tell a buffer that was refilled from one that only came again
+_ALONE = 2  # This many items run alone, since a first frame often has a buffer of its own.
+_LONGEST_RING = 64  # Buffers that come round later than this are not looked for.
+_OVERLAP_EFFORT = 1000  # It bounds NumPy's search for a shared byte.
 
 
 def members(value: object) -> list[object]:
@@ -60,11 +66,10 @@ def _shared_buffers(
         if is_shared or _has_shared_base(box[-1]):
             yield box[-1]
     elif nesting:
-        is_container = isinstance(box[-1], (tuple, list, dict))
         inner = members(box[-1])
         while inner:
             if not isinstance(inner[-1], (int, float, str)):
-                yield from _shared_buffers(inner, is_shared, nesting - 1 if is_container else 0)
+                yield from _shared_buffers(inner, is_shared, nesting - 1)
             inner.pop()
 
 
@@ -81,73 +86,116 @@ def _has_shared_base(value: object) -> bool:
     return not isinstance(box[-1], (np.ndarray, np.void, bytearray, Lease))
 
 
-class Buffer:
-    """Memory of one item that its input may fill again."""
+class _HostBuffer:
+    """Host memory of one item that its input may fill again."""
 
-    __slots__ = ("_array", "_owner", "_sample", "place")
+    __slots__ = ("_array", "_outline", "_owner", "_sample", "_step")
 
-    def __init__(self, place: object, owner: object, array: NDArray | None) -> None:
-        self.place = place
+    def __init__(self, array: NDArray, owner: object) -> None:
+        self._array: NDArray | None = array
+        # This shows where the memory lies without keeping it alive, so it must never be read.
+        self._outline = np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__))
         # Once its owner has gone, the same address is new memory. For a wrapper of another
         # library's memory, that cannot be known.
         self._owner: Callable[[], object] = (lambda: True) if owner is None else weakref.ref(owner)
-        self._array = array
-        self._sample = self._take_sample()
+        self.remember(array.size // _SAMPLE | 1)
 
-    @classmethod
-    def of(cls, value: object) -> Buffer | None:
-        if isinstance(value, Array):
-            return cls((view_of(value).storage.serial, view_of(value).layout.offset), None, None)
-        root = value
-        while _under(root) is not None:
-            root = _under(root)
-        array = np.asarray(value)
-        is_mapped = isinstance(root, mmap.mmap)
-        is_constant = isinstance(root, bytes) or (
-            isinstance(root, np.ndarray) and not root.flags.writeable
-        )
-        if is_constant or not array.size or (isinstance(value, np.memmap) and value.mode == "r"):
-            return None
-        owner = root if is_mapped or isinstance(root, (np.ndarray, Lease)) else None
-        return cls(array.__array_interface__["data"][0], owner, array)
-
-    def _take_sample(self) -> bytes:
-        if self._array is None:
-            return b""
-        return bytes(self._array.flat[:: self._array.size // _SAMPLE | 1].tobytes())
-
-    def is_among(self, places: set[object]) -> bool:
-        return self.place in places and self._owner() is not None
+    def remember(self, step: int = 1) -> None:
+        self._step = step
+        self._sample = b"" if self._array is None else self._array.flat[::step].tobytes()
 
     def has_changed(self) -> bool:
-        return self._array is not None and self._take_sample() != self._sample
+        return self._array is not None and self._array.flat[:: self._step].tobytes() != self._sample
 
-    def is_part_of(self, value: object) -> bool:
-        if isinstance(value, Array):
-            return isinstance(self.place, tuple) and self.place[0] == view_of(value).storage.serial
-        return self._array is not None and np.may_share_memory(self._array, np.asarray(value))
+    def overlaps(self, other: Buffer) -> bool:
+        if not isinstance(other, _HostBuffer) or self._owner() is None:
+            return False
+        try:
+            # NumPy documents any effort, though its types allow only two.
+            return np.shares_memory(self._outline, other._outline, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
 
     def let_go(self) -> None:
-        self._array = None
+        self._array, self._sample = None, b""
+
+
+class _DeviceBuffer:
+    """The same for a tensor, whose contents cannot be looked at."""
+
+    __slots__ = ("_end", "_offset", "_serial", "owner")
+
+    def __init__(self, array: Array) -> None:
+        view = view_of(array)
+        self.owner = view.life.owner
+        self._serial, self._offset, self._end = (
+            view.storage.serial,
+            view.layout.offset,
+            view.layout.end,
+        )
+
+    def remember(self) -> None:
+        pass
+
+    def has_changed(self) -> bool:
+        return False
+
+    def overlaps(self, other: Buffer) -> bool:
+        if not isinstance(other, _DeviceBuffer) or other._serial != self._serial:
+            return False
+        return other._offset < self._end and self._offset < other._end
+
+    def let_go(self) -> None:
+        pass
+
+
+Buffer: TypeAlias = _HostBuffer | _DeviceBuffer
+
+
+def _buffer_of(value: object) -> Buffer | None:
+    """Return the memory of ``value``, unless nobody can write it."""
+    if isinstance(value, Array):
+        return _DeviceBuffer(value)
+    root = value
+    while _under(root) is not None:
+        root = _under(root)
+    array = np.asarray(value)
+    is_frozen = isinstance(root, bytes) or (
+        isinstance(root, np.ndarray) and not root.flags.writeable
+    )
+    if is_frozen or not array.size or (isinstance(value, np.memmap) and value.mode == "r"):
+        return None
+    return _HostBuffer(array, root if isinstance(root, (np.ndarray, Lease, mmap.mmap)) else None)
+
+
+def _buffers_in(box: list[object], *, is_shared: bool) -> list[Buffer]:
+    return [buffer for buffer in map(_buffer_of, _shared_buffers(box, is_shared)) if buffer]
 
 
 class Use:
     """The buffers of one item, which are in use until `end`."""
 
-    __slots__ = ("buffers", "has_ended", "was_overwritten")
+    __slots__ = ("blocks", "buffers", "is_on_show", "was_overwritten")
 
     def __init__(self, buffers: list[Buffer]) -> None:
         self.buffers = buffers
-        self.has_ended = False
+        self.blocks = True  # The input must wait before it refills them.
+        self.is_on_show = False  # The item has ended, and its result is a view of them.
         self.was_overwritten = False
 
     def shows_in(self, result: object) -> bool:
         """Whether the item's result is, or holds, a view of one of them."""
-        views = _shared_buffers([result], True)
-        return any(buffer.is_part_of(view) for view in views for buffer in self.buffers)
+        views = _buffers_in([result], is_shared=True)
+        return any(buffer.overlaps(view) for view in views for buffer in self.buffers)
+
+    def stop_blocking(self) -> None:
+        """Let the input go on, and be ready to notice any change that it makes."""
+        self.blocks = False
+        for buffer in self.buffers:
+            buffer.remember()
 
     def end(self) -> None:
-        self.has_ended = True
+        self.blocks = False
         for buffer in self.buffers:
             buffer.let_go()
 
@@ -155,30 +203,31 @@ class Use:
 class Refills:
     """What one stream has learnt of how its input reuses buffers."""
 
-    def __init__(self, items: object, depth: int) -> None:
+    def __init__(self, items: object, depth: int, scope: ScopeState) -> None:
         self._is_inert = type(items) in _INERT
-        self._recent: deque[Use] = deque(maxlen=depth + 1)
-        self._first: Use | None = None
-        self._period = depth + 1  # after how many items a buffer comes again
+        self._scope = scope
+        self._recent: deque[Use] = deque(maxlen=min(depth, _LONGEST_RING) + 1)
+        self._first: list[Use] = []
+        self._period = _LONGEST_RING + 2  # After this many items, a buffer comes again.
 
-    def may_advance(self) -> bool:
-        if self._first is not None and not self._first.has_ended:
-            return False
-        return len(self._recent) < self._period or self._recent[-self._period].has_ended
+    def blocker(self) -> Use | None:
+        """Return a use that must end before the input may be advanced."""
+        due = [self._recent[-self._period]] if len(self._recent) >= self._period else []
+        return next((use for use in (*self._first, *due) if use.blocks), None)
 
     def note(self, box: list[object]) -> Use | None:
         """Look at the item that the input has just given, of which ``box`` is the only holder."""
-        if self._is_inert:
+        if self._is_inert or not (buffers := _buffers_in(box, is_shared=False)):
             return None
-        buffers = [buffer for buffer in map(Buffer.of, _shared_buffers(box, False)) if buffer]
-        if not buffers:
-            return None
-        places = {buffer.place for buffer in buffers}
         for distance, earlier in enumerate(reversed(self._recent), 1):
             for buffer in earlier.buffers:
-                if buffer.is_among(places):
+                if any(map(buffer.overlaps, buffers)):
                     self._period = min(self._period, distance)
                     earlier.was_overwritten |= buffer.has_changed()
+        # A tensor of a scope that the input has open may close whenever that is advanced.
+        owners = {buffer.owner for buffer in buffers if isinstance(buffer, _DeviceBuffer)}
+        if not owners.issubset(self._scope.lineage()):
+            self._period = 1
         self._recent.append(use := Use(buffers))
-        self._first = self._first or use
+        self._first += [use] * (len(self._first) < _ALONE)
         return use

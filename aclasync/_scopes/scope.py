@@ -300,6 +300,7 @@ class Scope(ScopeBlock):
             scope._spreads = False
             async with scope:
                 item.result = await fn(scope, value)
+                item.has_returned = True
 
         depth = as_int(depth, "depth", minimum=1)
         return Stream(self._runtime, self._state, run, items, depth, reserve, devices)

@@ -35,12 +35,24 @@ _Source: TypeAlias = Iterator[object] | AsyncIterator[object]
 R = TypeVar("R")
 _log = logging.getLogger("aclasync")
 _WAIT_FOR_LATER_ITEMS = 3.0
+_IDLE_ITEM = 1.0  # After this many seconds with no command, an item may be waiting for a later one.
 
 
 class Item(Generic[R]):
     """One value of the input, from when it is taken until its result is."""
 
-    __slots__ = ("books", "cancel_scope", "device", "error", "index", "ready", "result", "use")
+    __slots__ = (
+        "books",
+        "cancel_scope",
+        "device",
+        "error",
+        "has_returned",
+        "index",
+        "ready",
+        "result",
+        "task",
+        "use",
+    )
 
     def __init__(self, index: int, account: Account, cancel_scope: CancelScope) -> None:
         self.index = index
@@ -48,12 +60,17 @@ class Item(Generic[R]):
         self.cancel_scope = cancel_scope
         self.device = 0
         self.use: Use | None = None  # of buffers that the input may refill
+        self.task: object = None
+        self.has_returned = False  # Its function has, though its scope may not have ended.
         self.ready = False
         self.result: R | None = None
         self.error: Exception | None = None
 
     def discard_result(self) -> None:
         """Close what it adopted and returned, since nobody else can any more."""
+        if not self.has_returned and self.error is None:  # It was cancelled on its way there.
+            for life in self.books.adopted:
+                life.doom()
         stack: list[object] = [self.result] if self.books.adopted else []
         self.result = None
         adopted, seen = set(self.books.adopted), {}
@@ -92,7 +109,7 @@ class Stream(Generic[R]):
         self._largest: int | None = None  # the most memory that a finished item used
         self._window: deque[Item[R]] = deque()  # These are taken, and not yet consumed.
         self._running: dict[Item[R], None] = {}
-        self._refills = Refills(items, depth)
+        self._refills = Refills(items, depth, scope)
         self._on_show: Use | None = None  # buffers that the consumer's latest result is a view of
         self._closing_error: Exception | None = None  # of the input
         self._taken = 0
@@ -178,7 +195,7 @@ class Stream(Generic[R]):
             if self._measures:
                 self._room.wake()  # The consumer may have closed an earlier result.
             try:
-                await self._news.wait()
+                await self._wait_for_news()
             finally:
                 self._is_awaited = False
         if self._closed:
@@ -198,6 +215,21 @@ class Stream(Generic[R]):
             finally:
                 item.error = None  # Its traceback holds the item.
         return cast("R", item.result)  # It is None only if the item cancelled its own scope.
+
+    async def _wait_for_news(self) -> None:
+        """The consumer's own maps and borrows cannot end before the next item has."""
+        waiter = self._runtime.waiter
+        blocks = waiter.open_blocks()
+        task = self._window[0].task if blocks and self._window else None
+        if task is None:
+            await self._news.wait()
+            return
+        waiter.blocks.join(task, blocks)
+        try:
+            waiter.blocks.refuse_if_stuck(task)
+            await self._news.wait()
+        finally:
+            waiter.blocks.leave(task, blocks)
 
     def _end_show(self) -> None:
         if self._on_show is not None:
@@ -231,7 +263,7 @@ class Stream(Generic[R]):
         for index in itertools.count():
             self._taken = index
             while not (self._closed or self._has_room()):
-                await self._room.wait()
+                await self._wait_for_room()
             if self._closed:
                 return
             self._is_reading = True
@@ -246,6 +278,25 @@ class Stream(Generic[R]):
             item.use = self._refills.note(box)
             self._start(item, box.pop())
             await checkpoint()  # This makes items start in order.
+
+    async def _wait_for_room(self) -> None:
+        """Items may wait for later ones, so an idle item does not hold the input up for ever."""
+        blocker, order = self._refills.blocker(), self._runtime.order
+        if blocker is None or blocker.is_on_show:
+            await self._room.wait()
+            return
+        dispatcher, serial = self._runtime.dispatcher, order.serial
+
+        def look() -> None:
+            if order.serial == serial and not (order.pending or order.internal):
+                blocker.stop_blocking()
+            self._room.wake()
+
+        dispatcher.watcher.call_later(_IDLE_ITEM, ring := partial(dispatcher.post, look))
+        try:
+            await self._room.wait()
+        finally:
+            dispatcher.watcher.cancel(ring)
 
     def _new_item(self, index: int) -> Item[R]:
         return Item(index, Account(self._scope.account), self._runtime.loop.cancel_scope())
@@ -282,7 +333,7 @@ class Stream(Generic[R]):
 
     def _has_room(self) -> bool:
         has_place = len(self._window) < self._depth
-        return has_place and self._has_memory() and self._refills.may_advance()
+        return has_place and self._has_memory() and not self._refills.blocker()
 
     def _has_memory(self) -> bool:
         """Whether one more item would fit, were each as large as the largest so far."""
@@ -317,6 +368,9 @@ class Stream(Generic[R]):
         )
 
     async def _run(self, item: Item[R], value: object) -> None:
+        item.task = self._runtime.loop.task()
+        if self._runtime.waiter.blocks.of_task:
+            self._news.wake()  # A consumer inside a map needs to know the task.
         try:
             with item.cancel_scope:
                 await self._run_in_scope(item, value)
@@ -342,9 +396,12 @@ class Stream(Generic[R]):
         if use.was_overwritten and item.error is None:
             item.error = InvalidObjectStateError(
                 f"the stream's input refilled the buffer of item {item.index} while that was "
-                "running: yield a copy, or reuse buffers in a fixed rotation from the first item on"
+                "running: yield a copy. Without one, buffers must come round in a fixed order, and "
+                "no item may wait for a later one"
             )
         if item.error is not None or not use.shows_in(item.result):
             use.end()
             item.use = None
-            self._room.wake()
+        else:
+            use.is_on_show = True
+        self._room.wake()

@@ -28,7 +28,7 @@ async def tear_down(
     outcome: BaseException | None,
     *,
     early: bool,
-    by_ctrl_c: bool,
+    cancelled_from_outside: bool,
 ) -> tuple[BaseException | None, list[BaseException]]:
     """Close all that ``owner`` has. ``early`` is whether it ends by error or cancellation.
 
@@ -44,7 +44,9 @@ async def tear_down(
     errors: list[BaseException] = []
     if busy:
         runtime.census.closing[owner] = (lives, owner.account if owner.has_account else None)
-        outcome = await _drain(runtime, owner, lives, deadline, outcome, early, by_ctrl_c)
+        outcome = await _drain(
+            runtime, owner, lives, deadline, outcome, early, cancelled_from_outside
+        )
         if any(life.commands for life in lives):
             errors += _unstick(runtime, owner, lives)
     errors += _close(runtime, owner, lives)
@@ -62,7 +64,7 @@ async def _drain(
     deadline: CloseDeadline,
     outcome: BaseException | None,
     early: bool,
-    by_ctrl_c: bool,
+    cancelled_from_outside: bool,
 ) -> BaseException | None:
     if not early:
         try:
@@ -76,6 +78,10 @@ async def _drain(
         own = _own_commands(lives)
         _withdraw(runtime, owner, own, needless(own, lambda command: False))
 
+    runtime.dispatcher.poll()  # A pyopencl event that has completed holds nothing up.
+    # Any task but the main one meets Ctrl-C as a cancellation from outside.
+    last = runtime.dispatcher.called_before_ctrl_c if cancelled_from_outside else 0
+    by_ctrl_c = last and any(command.serial <= last for command in _own_commands(lives))
     if by_ctrl_c or deadline.met_ctrl_c or is_ctrl_c(outcome):
         withdraw_all()
     else:
@@ -119,7 +125,7 @@ def _withdraw(
     for label in {use[0].label for uses in spoiled.values() for use in uses if use[0].state}:
         _log.warning("%s ended early, and left %s partly written", owner.label, label)
     with runtime.dispatcher.paused():  # Otherwise, withdrawing one could start the next.
-        for command in chosen:
+        for command in reversed(chosen):  # This way, each follower inherits edges only once.
             uses = [use for use in spoiled.get(command, ()) if use[0].owner is not owner]
             runtime.dispatcher.withdraw(command, uses)
 

@@ -434,12 +434,12 @@ class FakeDriver:
 
     share_queue = share_buffer
 
-    def lend(self, window, shape, dtype, queue, lease):
+    def lend(self, window, shape, dtype, queue):
         with self._slow("lend"):
             self._check_gate("lend", threading.current_thread())
             self._check_alive("lend", queue, *[window.memory] if window.nbytes else [])
             self.fake.count("lend")
-            return Lent(self, window, dtype, queue, lease)
+            return Lent(self, window, dtype, queue)
 
     def fill_for_user(self, window, pattern, queue):
         with self.fake.changed:
@@ -448,5 +448,5 @@ class FakeDriver:
             return FakeEvent(self, self._enqueue("user", "fill", queue, None, *filling))
 
     def disarm(self, array):
-        buffer, array.queue, array.base_data = array.base_data, None, None
-        return array.events, buffer
+        array.queue = None
+        return array.events

@@ -76,8 +76,7 @@ class FakeEvent:
 class Lent:
     """Stands in for the ``pyopencl.array.Array`` of a borrow."""
 
-    def __init__(self, driver, window, dtype, queue, lease):
-        self.base_data = lease
+    def __init__(self, driver, window, dtype, queue):
         self.events = []
         self.queue = queue
         self._driver = driver

@@ -227,12 +227,19 @@ async def test_work_that_outlasts_a_kept_buffer_reaches_no_other_tensor(device_c
     await assert_holds(other, ramp(4))
 
 
-async def test_a_borrow_that_leaves_nothing_behind_keeps_its_memory_in_the_pool(device_ctx):
-    tensor = await device_ctx.zeros(4, np.int32)
-    async with tensor.borrow() as array:
-        pointer = array.data.int_ptr
-    await tensor.aclose()
-    assert (await device_ctx.empty(4, np.int32)).cl_mem.int_ptr == pointer
+@pytest.mark.parametrize("size", [4, MIB])
+async def test_a_sub_buffer_of_a_borrow_stays_valid_and_reaches_no_other_tensor(
+    device_options, size
+):
+    async with Context(**device_options, memory_limit=4 * size) as ctx:
+        tensor = await ctx.zeros(size, np.int32)
+        async with tensor.borrow() as array:
+            queue, part = array.queue, array.data.get_sub_region(0, 16)
+        await tensor.aclose()
+        other = await ctx.upload(ramp(size))  # The limit makes the driver take the first one back.
+        cl.enqueue_fill_buffer(queue, part, np.int32(-1), 0, 16).wait()
+        await assert_holds(other, ramp(size))
+    assert fetch(queue, part).tolist() == [-1] * 4
 
 
 async def test_a_kept_cl_mem_reaches_no_other_tensor(device_ctx):

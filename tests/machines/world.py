@@ -74,7 +74,7 @@ def text_of(error):
         lines = [text_of(member) for member in error.exceptions]
     else:
         lines = [] if error is None else [f"{type(error).__name__}: {error}"]
-    notes = getattr(error, "__notes__", ())
+    notes = [n for n in getattr(error, "__notes__", ()) if not n.startswith("It was raised at:")]
     return "\n".join(lines + [note.removeprefix("The teardown also met ") for note in notes])
 
 

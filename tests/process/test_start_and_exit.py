@@ -308,6 +308,32 @@ def test_ctrl_c_withdraws_writes_to_a_parents_tensor_too(loop, place, when):
     assert output(code, loop, PLACE=place, WHEN=when) == ["True", "KeyboardInterrupt"]
 
 
+def test_a_ctrl_c_that_was_caught_does_not_change_a_later_cancellation():
+    code = """
+        gate = threading.Event()
+
+        async def main():
+            async with Context() as ctx:
+                tensor = await ctx.zeros(1, np.int32)
+                with trio.CancelScope() as outer:
+                    async with ctx.open_scope() as scope:
+                        try:
+                            ctrl_c(lambda: True)
+                            await trio.sleep_forever()
+                        except KeyboardInterrupt:
+                            await trio.testing.wait_all_tasks_blocked()
+                        scope.fill(tensor, 2, wait_for=[ctx.run_host(gate.wait)])
+                        ctx.start_soon(trio.to_thread.run_sync, gate.set)
+                        outer.cancel()
+                print(await tensor.read())
+
+        import trio.testing
+
+        run(main)
+    """
+    assert output(code) == ["[2]"]
+
+
 @pytest.mark.parametrize("ending", ["normal", "cancelled"])
 @pytest.mark.parametrize("handler", ["signal.signal", "the loop's"])
 def test_a_sigint_that_the_program_handles_changes_nothing(loop, handler, ending):

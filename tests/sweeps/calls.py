@@ -19,7 +19,14 @@ from ..helpers.device import IS_CPU_DEVICE, IS_POCL
 _WAITS = ("Finish", "WaitForEvents")
 # Failing the first two would leak for real. The package rightly does without the others' answers,
 # but for an event's status, which is asked for any number of times and which the fake fails.
-_NEVER_FAIL = ("Release", "EnqueueUnmap", "GetPlatformIDs", "GetCommandQueueInfo", "GetEvent")
+_NEVER_FAIL = (
+    "Release",
+    "EnqueueUnmap",
+    "GetPlatformIDs",
+    "GetCommandQueueInfo",
+    "GetMemObjectInfo",
+    "GetEvent",
+)
 
 on_cpu_devices = pytest.mark.skipif(not IS_CPU_DEVICE, reason="needs contexts that open quickly")
 

@@ -74,6 +74,7 @@ _RETURN_AN_ERROR: dict[str, tuple[Any, ...]] = {
     "GetKernelArgInfo": (_Object, _UInt, *_ANSWER),
     "GetKernelInfo": (_Object, *_ANSWER),
     "GetKernelWorkGroupInfo": (_Object, _Object, *_ANSWER),
+    "GetMemObjectInfo": (_Object, *_ANSWER),
     "GetPlatformIDs": (_UInt, _Address, _Address),
     "GetProgramBuildInfo": (_Object, _Object, *_ANSWER),
     "GetProgramInfo": (_Object, *_ANSWER),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_size_t
 from pathlib import Path
@@ -100,6 +101,7 @@ class ClDriver:
         self._cl_devices = devices
         self._live: dict[Any, None] = {context: None}  # all that `close` must release
         self._queues: list[ClHandle] = []
+        self._lingering: deque[ClMemory] = deque()
         self._pooled: set[int] = set()  # the buffers that are not for users to import
         self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
         self._has_lent = False
@@ -145,12 +147,18 @@ class ClDriver:
         return handle
 
     def release(self, handle: Any) -> None:
-        del self._live[handle]
         if isinstance(handle, ClMemory):
             self._pooled.discard(handle.pointer)
         elif handle in self._queues:
             self._queues.remove(handle)
-        handle.release()
+        # Host memory must outlast its buffer, which a library's sub-buffer or work may still hold.
+        # Such a buffer lingers, and each later release looks at the one that has waited longest.
+        for candidate in [self._lingering.popleft(), handle] if self._lingering else [handle]:
+            if isinstance(candidate, ClMemory) and candidate.foreign_references():
+                self._lingering.append(candidate)
+            else:
+                del self._live[candidate]
+                candidate.release()
 
     def close(self, events: Events) -> None:
         errors = []
@@ -170,7 +178,10 @@ class ClDriver:
         if self._quirks.keeps_queues_after_finish:
             attempt(wait_until_let_go, self._queues)
         while len(self._live) > 1:
-            attempt(self._live.popitem()[0].release)
+            handle = self._live.popitem()[0]
+            if isinstance(handle, ClMemory):
+                attempt(handle.keep_host_if_held)
+            attempt(handle.release)
         # NVIDIA never lets go of a context in which a user dropped a user event without setting it.
         last = threading.Thread(target=attempt, args=[self._live.popitem()[0].release], daemon=True)
         last.start()
@@ -372,7 +383,7 @@ class ClDriver:
     def cl_buffer(self, window: Window) -> ClBuffer:
         memory: Any = window.memory
         if window.offset or window.nbytes != memory.export().size:
-            memory = memory.window(window.offset, window.nbytes)
+            return cast("ClBuffer", memory.export(memory.window(window.offset, window.nbytes)))
         return cast("ClBuffer", memory.export())
 
     def cl_image(self, image: Any) -> ClImage:
@@ -431,25 +442,20 @@ class ClDriver:
         handle = self._own(ClHandle("CommandQueue", queue.int_ptr, queue, device))
         return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
 
-    def lend(
-        self, window: Window, shape: Shape, dtype: DType, queue: Any, lease: object
-    ) -> ClArray:
-        import pyopencl.array  # noqa: F401  (slow, and few programs need it)
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> ClArray:
+        import pyopencl.array  # noqa: F401  (It is slow, and few programs need it.)
 
         self._has_lent = True
-        data = None
-        if window.nbytes:
-            memory: Any = window.memory
-            memory.prune()
-            data = cl.MemoryObject.from_int_ptr(self.cl_buffer(window).int_ptr)
-            data.aclasync_lease = lease
+        if isinstance(window.memory, ClMemory):
+            window.memory.prune()
+        data = self.cl_buffer(window) if window.nbytes else None
         return cast("ClArray", cl.array.Array(queue.export(), shape, dtype, data=data))
 
-    def disarm(self, array: Any) -> tuple[list[Any], Any]:
-        events, buffer = list(array.events), array.base_data
+    def disarm(self, array: Any) -> list[Any]:
+        events = list(array.events)
         array.base_data = array.queue = array.context = None
         array.events.clear()
-        return events, buffer
+        return events
 
 
 def _wait_list(events: Sequence[Any]) -> Any:

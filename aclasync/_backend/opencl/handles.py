@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 from ..._core.types import NDArray
 from ..protocol import Argument, DriverKernel, DriverProgram, Handle, Memory, Window
-from .api import QUICK, SLOW, call, cl, create, failure, sizes
+from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query, sizes
 
 _MAX_WINDOWS = 1024  # sub-buffers that one buffer keeps for reuse
 _POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
@@ -39,10 +41,27 @@ class ClHandle(Handle):
         call(SLOW, f"Release{self.kind}", self.pointer)
 
 
+class _HostKeeper:
+    """Goes with a pyopencl buffer, and keeps the host memory under it for as long."""
+
+    def __init__(self, host: NDArray | None) -> None:
+        self.host = host
+
+
 class ClMemory(Memory):
     """A buffer or an image. ``base`` is where a user's sub-buffer starts in ``root``."""
 
-    __slots__ = ("argument", "base", "exported", "height", "pointer", "root", "used", "windows")
+    __slots__ = (
+        "argument",
+        "base",
+        "exported",
+        "height",
+        "keepers",
+        "pointer",
+        "root",
+        "used",
+        "windows",
+    )
 
     def __init__(self, pointer: int, host: NDArray | None = None, exported: Any = None) -> None:
         super().__init__(host)
@@ -52,6 +71,8 @@ class ClMemory(Memory):
         self.height = 1
         self.argument = byref(c_void_p(pointer))
         self.exported = exported
+        # Once it was exported, this has one member for each buffer of it that users can still have.
+        self.keepers: weakref.WeakSet[_HostKeeper] | None = None
         self.windows: dict[tuple[int, int], ClMemory] = {}
 
     def sub_buffer(self, offset: int, nbytes: int) -> int:
@@ -69,16 +90,37 @@ class ClMemory(Memory):
         while len(self.windows) > _MAX_WINDOWS:
             self.windows.pop(next(iter(self.windows))).release(QUICK)
 
-    def export(self) -> Any:
-        if self.exported is None:
-            self.exported = cl.MemoryObject.from_int_ptr(self.pointer)
-            self.exported.aclasync_host = self.host  # It must live as long as the buffer.
-        return self.exported
+    def export(self, window: ClMemory | None = None) -> Any:
+        """Return the pyopencl object for this memory, or for one of its windows."""
+        part = window or self
+        if part.exported is None:
+            part.exported = cl.MemoryObject.from_int_ptr(part.pointer)
+        if self.host is not None and not hasattr(part.exported, "aclasync_keeper"):
+            part.exported.aclasync_keeper = keeper = _HostKeeper(self.host)
+            self.keepers = weakref.WeakSet() if self.keepers is None else self.keepers
+            self.keepers.add(keeper)
+        return part.exported
 
-    def release(self, library: dict[str, Any] = SLOW) -> None:
+    def foreign_references(self) -> int:
+        """Let go of exported host memory but for the handle, and count who else still holds it."""
+        if self.keepers is None:
+            return 0
+        self._drop_parts()
+        answer = query("GetMemObjectInfo", self.pointer, cl.mem_info.REFERENCE_COUNT)
+        return int.from_bytes(answer, sys.byteorder) - 1
+
+    def keep_host_if_held(self) -> None:
+        """As its context closes, keep the host memory for any holder that has no keeper."""
+        if self.foreign_references() > len(self.keepers or ()):
+            keep_for_ever(self.host)
+
+    def _drop_parts(self) -> None:
         while self.windows:
             self.windows.popitem()[1].release()
         self.exported = None
+
+    def release(self, library: dict[str, Any] = SLOW) -> None:
+        self._drop_parts()
         try:
             call(library, "ReleaseMemObject", self.pointer)
         finally:

@@ -329,3 +329,17 @@ async def test_held_commands_start_though_nobody_awaits_them(any_ctx):
             any_ctx.copyto(b, a)
             any_ctx.run_host(last, reads=[b])
         await until(last.entered.is_set)
+
+
+async def test_one_event_may_set_hundreds_of_scopes_going(ctx):
+    rows = await ctx.zeros((400, 1), "i4")
+
+    async def job(number):
+        async with ctx.open_scope() as scope:
+            scope.fill(rows[number], number)
+
+    async with ctx.open_scope() as jobs, rows.map():
+        for number in range(400):
+            jobs.start_soon(job, number)
+        await until(lambda: rows.refcount == 401)
+    assert await values(rows) == [[number] for number in range(400)]

@@ -106,3 +106,21 @@ async def test_a_task_of_an_outer_scope_may_wait_for_the_map(any_ctx):
         await settled()
         array[0] = 2
     assert seen == [2]
+
+
+@pytest.mark.parametrize("item_waits", ["first", "last"])
+async def test_a_consumer_cannot_wait_inside_a_map_for_an_item_that_it_holds_up(
+    cpu_ctx, item_waits
+):
+    tensor, mapped = await ints(cpu_ctx, 1), anyio.Event()
+
+    async def work(scope, item):
+        await mapped.wait()
+        return await tensor.read()
+
+    async with cpu_ctx.stream(work, [0]) as results, tensor.map():
+        mapped.set()
+        if item_waits == "first":
+            await settled()
+        with pytest.raises(InvalidObjectStateError, match="for ever"):
+            await anext(results)

@@ -1,5 +1,6 @@
 """No failure is silent: invalid tensors, unseen errors, on_error, and a lost device."""
 
+import logging
 import threading
 import weakref
 
@@ -320,3 +321,21 @@ async def test_a_scope_keeps_only_so_many_unseen_failures(caplog):
                 ctx.run_host(explode)
     assert len(caplog.records) == MAX_UNSEEN + 50
     assert f"met {MAX_UNSEEN - 21} more errors" in notes(caught.value)
+
+
+async def test_later_unseen_failures_keep_neither_closures_nor_attributes(monkeypatch):
+    def make_task():
+        kept.append(weakref.ref(array := np.zeros(4)))
+        return lambda: array.no_such_name
+
+    kept = []
+    monkeypatch.setattr(logging.getLogger("aclasync"), "disabled", True)  # A record keeps them.
+    with pytest.raises(AttributeError):
+        async with Context("cpu") as ctx:
+            for _ in range(3):
+                event = ctx.run_host(make_task())
+                await until(lambda event=event: event.done)
+            await until(lambda: [ref() is None for ref in kept] == [False, True, True])
+            with pytest.raises(AttributeError) as caught:
+                await event
+            assert "array.no_such_name" in notes(caught.value)

@@ -383,3 +383,11 @@ async def test_a_full_queues_backlog_runs_only_if_its_result_lasts(monkeypatch, 
             await assert_withdrawn(*fills[SHARE:])
         else:
             assert await values(counter) == [SHARE + 4]
+
+
+async def test_a_pyopencl_event_that_has_completed_holds_nothing_up(ctx):
+    tensor, signal = await ints(ctx, 1), cl.UserEvent(ctx.cl_context)
+    signal.set_status(cl.command_execution_status.COMPLETE)
+    async with failing_scope(ctx) as scope:
+        scope.fill(tensor, 2, wait_for=[signal])
+    assert await values(tensor) == [2]

@@ -33,6 +33,7 @@ WRAPPINGS = {
     "a tuple": (lambda buffer: (0.5, buffer), lambda item: item[1]),
     "a dict": (lambda buffer: {"data": [buffer]}, lambda item: item["data"][0]),
     "an object": (Frame, lambda item: item.pixels),
+    "an object's dict": (lambda buffer: Frame({1: buffer}), lambda item: item.pixels[1]),
     "a pointer": (
         lambda buffer: np.ctypeslib.as_array((ctypes.c_int32 * 4).from_address(buffer.ctypes.data)),
         lambda item: item,
@@ -132,11 +133,12 @@ async def test_items_still_run_side_by_side(cpu_ctx, kind, depth):
     calls, go = itertools.count(), anyio.Event()
 
     async def work(scope, item):
-        if next(calls) or kind not in ("rows", "ring"):  # of those, the first runs alone
+        if next(calls) > 1 or kind not in ("rows", "ring"):  # Of those, two run alone.
             await go.wait()
 
     async with cpu_ctx.stream(work, items) as results:
         if kind in ("rows", "ring"):
+            await anext(results)
             await anext(results)
         await settled()
         assert cpu_ctx.statistics().open_scopes == depth
@@ -145,14 +147,18 @@ async def test_items_still_run_side_by_side(cpu_ctx, kind, depth):
 
 @pytest.mark.parametrize("changes", [True, False])
 async def test_a_buffer_that_comes_again_out_of_turn_is_an_error_if_it_changed(cpu_ctx, changes):
-    buffers = [np.zeros(4, np.int32), *[np.ones(4, np.int32)] * (COUNT - 1)]
+    buffers = [
+        np.zeros(4, np.int32),
+        np.ones(4, np.int32),
+        *[np.full(4, 2, np.int32)] * (COUNT - 2),
+    ]
     items = camera(buffers) if changes else (buffer for buffer in buffers)
     async with cpu_ctx.stream(first_number, items) as results:
-        assert await anext(results) == 0
+        assert [await anext(results), await anext(results)] == [0, 1]
         if changes:
-            with pytest.raises(InvalidObjectStateError, match="refilled the buffer of item 1"):
+            with pytest.raises(InvalidObjectStateError, match="refilled the buffer of item 2"):
                 await anext(results)
-        assert await collect(results) == (list(range(2, COUNT)) if changes else [1] * (COUNT - 1))
+        assert await collect(results) == (list(range(3, COUNT)) if changes else [2] * (COUNT - 2))
 
 
 @pytest.mark.parametrize("ending", ["break", "error", "cancel"])
@@ -252,4 +258,56 @@ async def test_the_result_of_an_item_whose_scope_fails_is_closed(cpu_ctx):
 
     async with cpu_ctx.stream(work, range(2)) as results:
         assert await collect(results) == [ZeroDivisionError] * 2
+    assert cpu_ctx.refcount == 0
+
+
+async def test_a_moving_crop_of_one_buffer_and_a_separate_first_frame_are_safe(cpu_ctx):
+    def items():
+        yield (first := np.zeros(4, np.int32))[:2]
+        buffer = np.resize(first, 2 * COUNT)
+        for number in range(1, COUNT):
+            buffer[:] = number
+            yield buffer[number : number + COUNT]
+
+    async with cpu_ctx.stream(first_number, items()) as results:
+        assert await collect(results) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("refills", [False, True])
+async def test_items_that_wait_for_each_other_do_not_hang(cpu_ctx, monkeypatch, refills):
+    monkeypatch.setattr("aclasync._scopes.stream._IDLE_ITEM", 0.001)
+    begun, numbers = [anyio.Event(), anyio.Event()], itertools.count()
+
+    async def work(scope, frame):
+        begun[number := next(numbers)].set()
+        await begun[1 - number].wait()
+        return frame[0]
+
+    buffers = [np.empty(4)] * 2 if refills else [np.empty(4), np.empty(4)]
+    async with cpu_ctx.stream(work, camera(buffers)) as results:
+        assert await collect(results) == [InvalidObjectStateError if refills else 0, 1]
+
+
+async def test_a_generators_own_tensors_stay_open_for_their_items(any_ctx):
+    async def items():
+        for number in range(6):
+            async with any_ctx.open_scope() as scope:
+                yield await ints(scope, number)
+
+    async def work(scope, tensor):
+        await ints(scope, 0)
+        return (await values(tensor))[0]
+
+    async with any_ctx.stream(work, items()) as results:
+        assert await collect(results) == list(range(6))
+
+
+async def test_what_a_cancelled_item_has_adopted_is_closed(cpu_ctx):
+    async def work(scope, item):
+        cpu_ctx.adopt(await ints(scope, item))
+        await anyio.sleep_forever()
+
+    async with cpu_ctx.stream(work, range(3)):
+        await until(lambda: cpu_ctx.refcount == 3)
+        await settled()
     assert cpu_ctx.refcount == 0
