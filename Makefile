@@ -33,7 +33,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 docs: $(VENV)/.docs $(VENV)/.test
 	$(BIN)/sphinx-build -W --keep-going -q docs site
 
-bench: $(VENV)/.demo
+bench: $(VENV)/.demo $(VENV)/.asyncio
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stalls: $(VENV)/.demo

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import secrets
+from functools import partial
 from pathlib import Path
 
 import pyopencl as cl
@@ -14,13 +16,14 @@ import trio
 
 from aclasync import Context
 
-from . import growth, launches, pipelines, report, transfers
+from . import calls, growth, launches, pipelines, report, transfers
 from .harness import KERNELS, Plain, Rig, Row
 
 GROUPS = {
     group.__name__: group
     for group in (
         growth.memory,  # first, while nothing else is still giving memory back
+        calls.calls,
         launches.tiny,
         launches.waits,
         transfers.large,
@@ -32,34 +35,53 @@ GROUPS = {
 }
 
 
-async def measure(names: list[str]) -> tuple[cl.Device, list[Row]]:
-    rows = []
+async def measure(
+    names: list[str], options: calls.Options
+) -> tuple[cl.Device, dict[str, list[Row]]]:
+    groups = GROUPS | {"calls": partial(calls.calls, options=options)}
+    rows: dict[str, list[Row]] = {name: [] for name in names}
     async with Context() as ctx:
         device = ctx.cl_device
         has_cupy = "NVIDIA" in device.vendor and importlib.util.find_spec("cupy")
         cupy = importlib.import_module("cupy") if has_cupy else None
         is_gpu = not device.type & cl.device_type.CPU
         rig = Rig(ctx, await ctx.build(KERNELS), Plain(device), cupy, is_gpu)
-        print(report.machine(device), report.HEADER, sep="\n\n")
+        print(report.machine(device), f"--seed {options.seed}", report.HEADER, sep="\n\n")
         for name in names:
-            async for row in GROUPS[name](rig):
+            async for row in groups[name](rig):
                 print(report.line(row, with_goals=True), flush=True)
-                rows.append(row)
+                rows[name].append(row)
     return device, rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--only", nargs="+", choices=GROUPS, help="the groups to run")
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="run only the rows of the group calls whose name contains one of these",
+    )
+    parser.add_argument("--loops", choices=["trio", "both"], default="both")
+    parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="for the sizes")
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="without a suffix")
     args = parser.parse_args()
-    device, rows = trio.run(measure, args.only)
+    options = calls.Options(args.seed, args.rows, args.loops == "both")
+    names = args.only or (["calls"] if args.rows else list(GROUPS))
+    device, groups = trio.run(measure, names, options)
+    rows = [row for group in groups.values() for row in group]
+    if args.rows and not groups.get("calls"):
+        parser.error("--rows matches no row of the group calls")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     lines = [report.machine(device), "", report.HEADER, *map(report.line, rows), ""]
     args.out.with_suffix(".md").write_text("\n".join(lines), "utf-8")
     report.plot(rows, device.name.strip(), args.out.with_suffix(".png"))
-    if missed := [row.name for row in rows if not all(goal.met for goal in row.goals)]:
-        raise SystemExit(f"goals missed: {'; '.join(missed)}")
+    if "calls" in groups:
+        print(f"\n--seed {args.seed}", calls.summary(groups["calls"]), sep="\n", flush=True)
+    if missed := [row for row in rows if not all(goal.met for goal in row.goals)]:
+        raise SystemExit(f"{len(missed)} of {len(rows)} rows missed a goal")
 
 
 main()

@@ -223,7 +223,7 @@ async def builds(rig: Rig) -> AsyncIterator[Row]:
         began = perf_counter()
         program = await rig.ctx.build(source)
         seconds = perf_counter() - began
-        check(len(program.kernels) == 4, "a build")
+        check(len(program.kernels) == len(rig.program.kernels) + 1, "a build")
         await program.aclose()
         return seconds
 

@@ -17,6 +17,7 @@ import pyopencl as cl
 from aclasync import Context, Program, Tensor
 
 MIB = 1 << 20
+GRID = 256  # The fewest items in a timed launch. Some drivers have a short cut for just one.
 KERNELS = Path(__file__).with_name("kernels.cl")
 OURS = "aclasync"
 
@@ -87,20 +88,25 @@ class Plain:
     def __init__(self, device: cl.Device) -> None:
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            self.program = cl.Program(self.context, KERNELS.read_text()).build()
+        self.program = self.build()
 
-    def kernel(self, name: str, scalar: Any = None) -> cl.Kernel:
-        """Return a kernel; with the type of its last argument, in pyopencl's fastest form."""
+    def build(self) -> cl.Program:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return cl.Program(self.context, KERNELS.read_text()).build()
+
+    def kernel(self, name: str, *scalars: Any) -> cl.Kernel:
+        """Return a kernel in pyopencl's fastest form, given the types of its last arguments."""
         kernel = cl.Kernel(self.program, name)
-        if scalar is not None:
-            kernel.set_arg_types([None] * (kernel.num_args - 1) + [scalar])
+        kernel.set_arg_types([None] * (kernel.num_args - len(scalars)) + list(scalars))
         return kernel
 
     def buffer(self, array: np.ndarray) -> cl.Buffer:
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, array.nbytes)
         cl.enqueue_copy(self.queue, buffer, array)
         return buffer
+
+    def clear(self, buffer: cl.Buffer) -> None:
+        cl.enqueue_fill_buffer(self.queue, buffer, np.int32(0), 0, buffer.size).wait()
 
     def fetch(self, buffer: cl.Buffer, dtype: Any) -> np.ndarray:
         array = np.empty(buffer.size // np.dtype(dtype).itemsize, dtype)

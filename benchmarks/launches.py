@@ -10,9 +10,8 @@ from time import perf_counter
 import numpy as np
 import trio
 
-from .harness import OURS, Contestant, Goal, Rig, Row, check, compare, spins_per_second
+from .harness import GRID, OURS, Contestant, Goal, Rig, Row, check, compare, spins_per_second
 
-BLOCKING = "blocking pyopencl"
 FASTEST = "pyopencl after set_arg_types"
 TO_THREAD = "pyopencl with to_thread"
 
@@ -20,30 +19,25 @@ TO_THREAD = "pyopencl with to_thread"
 async def tiny(rig: Rig) -> AsyncIterator[Row]:
     """A kernel that adds 1 to a counter, which also checks that every launch ran."""
     ctx, queue = rig.ctx, rig.plain.queue
-    one, zero = np.ones(1, np.int32), np.zeros(1, np.int32)
+    one, zero = np.ones(GRID, np.int32), np.zeros(GRID, np.int32)
     step, total = await ctx.upload(one), await ctx.upload(zero)
     their_step, their_total = rig.plain.buffer(one), rig.plain.buffer(zero)
-    kernel, plain = rig.program.count, rig.plain.kernel("count")
-    fast, factor = rig.plain.kernel("count", np.int32), np.int32(1)
+    kernel, fast = rig.program.count, rig.plain.kernel("count", np.int32)
 
     async def counted() -> int:
         return int((await total.read())[0] + rig.plain.fetch(their_total, np.int32)[0])
 
     async def ours(count: int) -> None:
         for _ in range(count):
-            await ctx.launch(kernel, step, total, 1, global_size=1)
-
-    async def blocking(count: int) -> None:
-        for _ in range(count):
-            plain(queue, (1,), None, their_step, their_total, factor).wait()
+            await ctx.launch(kernel, step, total, 1, global_size=GRID)
 
     async def fastest(count: int) -> None:
         for _ in range(count):
-            fast(queue, (1,), None, their_step, their_total, 1).wait()
+            fast(queue, (GRID,), None, their_step, their_total, 1).wait()
 
     async def to_thread(count: int) -> None:
         for _ in range(count):
-            event = fast(queue, (1,), None, their_step, their_total, 1)
+            event = fast(queue, (GRID,), None, their_step, their_total, 1)
             await trio.to_thread.run_sync(event.wait)
 
     def round_trips(work: Callable[[int], Awaitable[None]], tasks: int, count: int) -> Contestant:
@@ -59,50 +53,25 @@ async def tiny(rig: Rig) -> AsyncIterator[Row]:
 
         return run
 
-    peers = {OURS: ours, BLOCKING: blocking, FASTEST: fastest, TO_THREAD: to_thread}
+    peers = {OURS: ours, FASTEST: fastest, TO_THREAD: to_thread}
     alone = {name: round_trips(work, 1, 500) for name, work in peers.items()}
     row = await compare("launch a tiny kernel and await it", "µs", 15, alone)
     row.speedup(TO_THREAD, 3)
-    row.slowdown(BLOCKING, 2)
     row.slowdown(FASTEST)
     yield row
 
     together = {name: round_trips(work, 64, 25) for name, work in peers.items()}
     row = await compare("the same from 64 tasks, for each launch", "µs", 9, together)
     row.speedup(TO_THREAD, 5)
-    row.speedup(BLOCKING)
-    yield row
-
-    def burst(launch: Callable[[], object]) -> Contestant:
-        async def run() -> float:
-            before = await counted()
-            began = perf_counter()
-            for _ in range(2000):
-                launch()
-            queue.finish()
-            await ctx.finish()
-            seconds = perf_counter() - began
-            check(await counted() == before + 2000, "a run of launches")
-            return seconds / 2000
-
-        return run
-
-    bursts = {
-        OURS: burst(lambda: ctx.launch(kernel, step, total, 1, global_size=1)),
-        BLOCKING: burst(lambda: plain(queue, (1,), None, their_step, their_total, factor)),
-        FASTEST: burst(lambda: fast(queue, (1,), None, their_step, their_total, 1)),
-    }
-    row = await compare("one launch of 2,000, until all have run", "µs", 15, bursts)
-    row.slowdown(BLOCKING, rig.bound(1, 1.5))
-    row.slowdown(FASTEST)
+    row.speedup(FASTEST)
     yield row
 
     async def scopes() -> float:
         began = perf_counter()
         for _ in range(300):
             async with ctx.open_scope() as scope:
-                small = await scope.empty(256, np.int32)
-                scope.launch(kernel, step, small, 1, global_size=1)
+                small = await scope.empty(GRID, np.int32)
+                scope.launch(kernel, step, small, 1, global_size=GRID)
         seconds = perf_counter() - began
         check(small.closed, "a scope closes its tensor")
         return seconds / 300

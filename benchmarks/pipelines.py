@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from time import perf_counter
 
@@ -12,7 +13,6 @@ from aclasync import Scope
 
 from .harness import MIB, OURS, Contestant, Rig, Row, check, compare
 
-SERIAL = "the serial loop"
 TUNED = "hand-tuned pinned pyopencl"
 _DISTINCT = 8  # inputs, which are used in turn
 
@@ -20,12 +20,15 @@ Consume = Callable[[int, np.ndarray], None]
 Pipeline = Callable[[int, Consume], Awaitable[None]]
 
 
-def _inputs(nbytes: int) -> list[np.ndarray]:
+@functools.lru_cache(1)
+def frames(nbytes: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     return [rng.integers(0, 1000, nbytes // 4).astype(np.float32) for _ in range(_DISTINCT)]
 
 
-async def _contestant(pipeline: Pipeline, inputs: Sequence[np.ndarray], count: int) -> Contestant:
+async def checked(
+    pipeline: Pipeline, inputs: Sequence[np.ndarray]
+) -> Callable[[int], Awaitable[None]]:
     """Check whole results once, and 16 elements of every result while the clock runs."""
     step = inputs[0].size // 16
     whole = [2 * x + 1 for x in inputs]
@@ -34,21 +37,29 @@ async def _contestant(pipeline: Pipeline, inputs: Sequence[np.ndarray], count: i
         3 * _DISTINCT, lambda i, y: check(np.array_equal(y, whole[i % _DISTINCT]), "a pipeline")
     )
 
-    async def run() -> float:
+    async def run(count: int) -> None:
         right = []
-        began = perf_counter()
         await pipeline(
             count,
             lambda i, y: right.append(y[step - 1 :: step].tobytes() == samples[i % _DISTINCT]),
         )
-        seconds = perf_counter() - began
         check(right == [True] * count, "a pipeline")
-        return seconds / count
 
     return run
 
 
-def _ours(rig: Rig, inputs: Sequence[np.ndarray]) -> Pipeline:
+async def _contestant(pipeline: Pipeline, inputs: Sequence[np.ndarray], count: int) -> Contestant:
+    work = await checked(pipeline, inputs)
+
+    async def run() -> float:
+        began = perf_counter()
+        await work(count)
+        return (perf_counter() - began) / count
+
+    return run
+
+
+def streamed(rig: Rig, inputs: Sequence[np.ndarray]) -> Pipeline:
     async def process(scope: Scope, index: int) -> np.ndarray:
         x = await scope.upload(inputs[index % _DISTINCT])
         y = await scope.empty(x.shape, x.dtype)
@@ -65,7 +76,7 @@ def _ours(rig: Rig, inputs: Sequence[np.ndarray]) -> Pipeline:
     return run
 
 
-def _serial(rig: Rig, inputs: Sequence[np.ndarray]) -> Pipeline:
+def serial(rig: Rig, inputs: Sequence[np.ndarray]) -> Pipeline:
     """One queue, two buffers and one output array, all reused."""
     queue, kernel = rig.plain.queue, rig.plain.kernel("affine", np.float32)
     x, y, out = rig.plain.buffer(inputs[0]), rig.plain.buffer(inputs[0]), inputs[0].copy()
@@ -124,25 +135,19 @@ async def streams(rig: Rig) -> AsyncIterator[Row]:
         }
         return await compare(f"{name}, for each", "ms", 7, contestants)
 
-    for name, nbytes, count, least in (
-        ("stream ordinary 32 MiB arrays", 32 * MIB, 48, rig.bound(2.5, 0.85)),
-        ("stream ordinary 1 MiB frames", MIB, 400, rig.bound(1)),
-    ):
-        inputs = _inputs(nbytes)
-        peers = {OURS: _ours(rig, inputs), SERIAL: _serial(rig, inputs)}
-        if rig.cupy is not None:
-            peers["CuPy"] = _cupy(rig, inputs)
-        row = await measure(name, inputs, count, **peers)
-        for peer in list(peers)[1:]:
-            row.speedup(peer, least if peer == SERIAL else None)
+    if rig.cupy is not None:
+        inputs = frames(32 * MIB)
+        peers = {OURS: streamed(rig, inputs), "CuPy": _cupy(rig, inputs)}
+        row = await measure("stream ordinary 32 MiB arrays", inputs, 48, **peers)
+        row.speedup("CuPy")
         yield row
 
     if rig.is_gpu:
-        inputs = _inputs(32 * MIB)
+        inputs = frames(32 * MIB)
         pinned = [await rig.ctx.empty_pinned(x.shape, x.dtype) for x in inputs]
         for target, x in zip(pinned, inputs, strict=True):
             target[...] = x
-        peers = {OURS: _ours(rig, pinned), TUNED: _tuned(rig, inputs)}
+        peers = {OURS: streamed(rig, pinned), TUNED: _tuned(rig, inputs)}
         row = await measure("stream pinned 32 MiB arrays", inputs, 96, **peers)
         row.speedup(TUNED, 0.9)
         yield row

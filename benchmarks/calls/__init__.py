@@ -1,0 +1,6 @@
+"""Every public call, small and large, on both loops, against pyopencl's fastest form."""
+
+from .measure import Options, calls
+from .verdict import summary
+
+__all__ = ["Options", "calls", "summary"]
