@@ -141,6 +141,8 @@ class Compiled(NamedTuple):
     binaries: Sequence[bytes]
     log: str
     options: str
+    source: Source | None = None
+    """What to load instead of binaries, on a driver that has this build in its own cache."""
 
 
 class Backend(Protocol):

@@ -128,6 +128,15 @@ def make_scratch() -> Iterator[Path]:
         os.close(parent)
 
 
+def undefine(code: str) -> str:
+    """Return directives after which no macro applies to the words of ``code``.
+
+    Words that begin with two underscores are spared, since a driver may define those as macros.
+    """
+    words = re.findall(r"\b(?!__)[^\W\d]\w*", code)
+    return "\n".join(f"#undef {word}" for word in dict.fromkeys(words))
+
+
 def _file_starts(text: str) -> list[tuple[int, str]]:
     """Return the line of each ``#line`` directive that `_Reader` wrote, and its stand-in name."""
     starts, line, position = [], 1, 0

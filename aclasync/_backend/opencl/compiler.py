@@ -1,7 +1,8 @@
 """Compiles sources to binaries, and reads the kernels' signatures.
 
 A driver may lock a context for the whole of a build. So each build has a context of its own, and
-the user's context only loads the finished binaries.
+the user's context only loads the result: the binaries, or where those are dear, the same source
+again, which the driver then finds in its own cache.
 """
 
 from __future__ import annotations
@@ -24,9 +25,9 @@ from ..._core.errors import BuildError, DeviceError
 from ..._core.signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
 from .. import cache
 from ..protocol import Compiled
-from ..source import Source, make_scratch
+from ..source import Source, make_scratch, undefine
 from .api import SLOW, call, create, failure, pointers, query, sizes
-from .pocl import check_cache, check_linker, check_typedefs
+from .pocl import check_cache, check_linker, check_typedefs, keeps_builds
 from .quirks import Quirks, quirks_of
 
 # Every build may include pyopencl's own headers, such as pyopencl-complex.h.
@@ -78,29 +79,55 @@ def _wait_for_compilers() -> None:
 os.register_at_fork(after_in_child=_compiling.clear)
 
 
+@contextlib.contextmanager
+def _compiler_at_work() -> Iterator[contextlib.ExitStack]:
+    """Keep the process from exiting until the block has ended, and its stack has been unwound."""
+    _compiling.add(finished := threading.Event())
+    try:
+        with contextlib.ExitStack() as stack:
+            yield stack
+    finally:
+        _compiling.remove(finished)
+        finished.set()
+
+
 def compile_for(devices: Sequence[cl.Device], source: Source) -> Compiled:
     """Return the program for ``devices`` from the cache, or else compile it and store it."""
     quirks = quirks_of(devices[0])
     check_linker(quirks, devices[0])
+    # Loading holds the gate, so it may only build a source that the driver's cache will answer for.
+    # That cache never does for a source with folders, whose headers could also change meanwhile.
+    loads_source = quirks.binaries_compile_every_kernel and keeps_builds() and not source.folders
     identity = [(d.name, d.version, d.driver_version, d.platform.version) for d in devices]
     flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
-    entry = cache.entry_for(source.text, source.headers, source.options, identity, flags)
+    entry = cache.entry_for(
+        source.text, source.headers, source.options, identity, flags, loads_source
+    )
+    # PoCL's own cache goes by the preprocessed text, so it could give the log of a source that
+    # differs only in comments or directives. The typedef makes each source's text unique.
+    source = source._replace(text=f"{source.text}typedef int aclasync_{entry.stem};\n")
+    if quirks.needs_kernel_parameter:
+        source = source.with_filler_parameters()
     if (compiled := cache.load(entry)) is None:
-        # PoCL's own cache goes by the preprocessed text, so it could give the log of a source that
-        # differs only in comments or directives. The typedef makes each source's text unique.
-        source = source._replace(text=f"{source.text}typedef int aclasync_{entry.stem};\n")
-        if quirks.needs_kernel_parameter:
-            source = source.with_filler_parameters()
-        _compiling.add(finished := threading.Event())
-        try:
-            with contextlib.ExitStack() as stack:
-                compiled = _Scratch(devices, quirks, source, stack).compile()
-        finally:
-            _compiling.remove(finished)
-            finished.set()
+        with _compiler_at_work() as stack:
+            compiled = _Scratch(devices, quirks, source, stack, not loads_source).compile()
         if not source.folders:
             cache.store(entry, compiled)
-    return compiled._replace(log=source.restore_names(compiled.log))
+    elif loads_source:
+        # The driver's cache may have lost the build, and this is the place to wait for a new one.
+        with _compiler_at_work() as stack:
+            _Scratch(devices, quirks, source, stack, False).fill_drivers_cache()
+    log = source.restore_names(compiled.log)
+    return compiled._replace(log=log, source=source if loads_source else None)
+
+
+def _create_from_text(context: int, text: str) -> int:
+    string = ctypes.c_char_p(text.encode(errors="replace"))
+    return create(SLOW, "CreateProgramWithSource", context, 1, ctypes.byref(string), None)
+
+
+def _with_argument_info(options: str) -> bytes:
+    return f"-cl-kernel-arg-info {options}".strip().encode()
 
 
 def _text(raw: bytes) -> str:
@@ -141,9 +168,8 @@ def _with_probes(text: str, names: Sequence[str]) -> str:
         for n, length in enumerate(lengths)
     ]
     # The compiler reports names with macros expanded, so no macro may apply to them again.
-    words = re.findall(r"\b(?!__)[^\W\d]\w*", " ".join([*names, *_OTHERS, "char sizeof void"]))
-    undefines = [f"#undef {word}" for word in dict.fromkeys(words)]
-    return "\n".join([_name_numbers(), text, *undefines, _COMPLEX_TYPES, *probes])
+    undefines = undefine(" ".join([*names, *_OTHERS, "char sizeof void"]))
+    return "\n".join([_name_numbers(), text, undefines, _COMPLEX_TYPES, *probes])
 
 
 class _ProbedType(NamedTuple):
@@ -163,19 +189,26 @@ class _Scratch:
         quirks: Quirks,
         source: Source,
         stack: contextlib.ExitStack,
+        wants_binaries: bool,
     ) -> None:
+        self._wants_binaries = wants_binaries
         self._quirks = quirks
         self._devices = devices
         self._source = source
         self._stack = stack
         self._ids = pointers([device.int_ptr for device in devices])
         self._text, self._options = source.write_headers(stack.enter_context(make_scratch()))
-        self._context = self._create("Context", "", None, len(devices), self._ids, None, None)
+        self._context = self._create("Context", None, len(devices), self._ids, None, None)
 
-    def _create(self, kind: str, suffix: str, *args: object) -> int:
-        pointer = create(SLOW, f"Create{kind}{suffix}", *args)
+    def _create(self, kind: str, *args: object) -> int:
+        return self._own(kind, create(SLOW, f"Create{kind}", *args))
+
+    def _own(self, kind: str, pointer: int) -> int:
         self._stack.callback(SLOW[f"Release{kind}"], pointer)
         return pointer
+
+    def fill_drivers_cache(self) -> None:
+        self._build(self._text)
 
     def compile(self) -> Compiled:
         program, log = self._build(self._text)
@@ -192,7 +225,8 @@ class _Scratch:
             ]
             kernels[index] = kernel._replace(declarations=resolved)
         check_typedefs(self._quirks, kernels)
-        return Compiled(kernels, self._binaries(program), log, self._source.options)
+        binaries = self._binaries(program) if self._wants_binaries else []
+        return Compiled(kernels, binaries, log, self._source.options)
 
     def _has_kernels(self, program: int) -> bool:
         """Whether the program has any kernel, which must be known before their names are asked for.
@@ -208,12 +242,9 @@ class _Scratch:
             return False
 
     def _build(self, text: str) -> tuple[int, str]:
-        source = ctypes.c_char_p(text.encode(errors="replace"))
-        program = self._create(
-            "Program", "WithSource", self._context, 1, ctypes.byref(source), None
-        )
-        options = f"-cl-kernel-arg-info {self._options}".strip()
-        code = SLOW["BuildProgram"](program, 0, None, options.encode(), None, None)
+        program = self._own("Program", _create_from_text(self._context, text))
+        options = _with_argument_info(self._options)
+        code = SLOW["BuildProgram"](program, 0, None, options, None, None)
         statuses = cl.status_code
         is_rejected = code in (statuses.BUILD_PROGRAM_FAILURE, statuses.INVALID_BUILD_OPTIONS)
         if code != statuses.SUCCESS and not is_rejected:
@@ -232,7 +263,7 @@ class _Scratch:
 
     def _inspect(self, program: int, symbol: str) -> KernelInfo:
         try:
-            kernel = self._create("Kernel", "", program, symbol.encode())
+            kernel = self._create("Kernel", program, symbol.encode())
         except DeviceError as error:
             if error.code != cl.status_code.INVALID_KERNEL_NAME:
                 raise
@@ -302,7 +333,7 @@ class _Scratch:
             return
         answers = []
         for n in range(3 * len(names)):
-            kernel = self._create("Kernel", "", program, f"{_PROBE}{n}".encode())
+            kernel = self._create("Kernel", program, f"{_PROBE}{n}".encode())
             reported = query("GetKernelArgInfo", kernel, 0, cl.kernel_arg_info.TYPE_NAME)
             match = re.search(rb"\[(\d+)\]", reported)
             answers.append(int(match[1]) if match else 0)
@@ -321,17 +352,25 @@ class _Scratch:
         return [buffer.raw for buffer in buffers]
 
 
-def load_binaries(context: int, devices: Sequence[cl.Device], compiled: Compiled) -> int:
+def load_program(context: int, devices: Sequence[cl.Device], compiled: Compiled) -> int:
+    """Return a built program in the user's ``context``."""
     try:
-        return _load_binaries(context, devices, compiled)
+        if compiled.source is None:
+            program = _create_from_binaries(context, devices, compiled.binaries)
+            return _build_or_release(program, compiled.options.encode())
+        with _compiler_at_work() as stack:
+            text, options = compiled.source.write_headers(stack.enter_context(make_scratch()))
+            # The options are part of the key in the driver's cache, so they must be the same again.
+            return _build_or_release(_create_from_text(context, text), _with_argument_info(options))
     except DeviceError:
         check_cache(quirks_of(devices[0]))
         raise
 
 
-def _load_binaries(context: int, devices: Sequence[cl.Device], compiled: Compiled) -> int:
-    binaries = compiled.binaries
-    program = create(
+def _create_from_binaries(
+    context: int, devices: Sequence[cl.Device], binaries: Sequence[bytes]
+) -> int:
+    return create(
         SLOW,
         "CreateProgramWithBinary",
         context,
@@ -341,8 +380,11 @@ def _load_binaries(context: int, devices: Sequence[cl.Device], compiled: Compile
         (ctypes.c_char_p * len(binaries))(*binaries),
         None,
     )
+
+
+def _build_or_release(program: int, options: bytes) -> int:
     try:
-        call(SLOW, "BuildProgram", program, 0, None, compiled.options.encode(), None, None)
+        call(SLOW, "BuildProgram", program, 0, None, options, None, None)
     except BaseException:
         SLOW["ReleaseProgram"](program)
         raise

@@ -285,7 +285,7 @@ class ClDriver:
         return compiler.compile_for(self._cl_devices, source)
 
     def load(self, compiled: Compiled) -> ClProgram:
-        pointer = compiler.load_binaries(self._context.pointer, self._cl_devices, compiled)
+        pointer = compiler.load_program(self._context.pointer, self._cl_devices, compiled)
         program = ClProgram(pointer)
         try:
             for info in compiled.kernels:

@@ -56,6 +56,11 @@ def check_cache(quirks: Quirks) -> None:
         raise UnsupportedConfigError(advice)
 
 
+def keeps_builds() -> bool:
+    """Whether PoCL's cache is on, so that building the same text again takes only a moment."""
+    return os.environ.get("POCL_KERNEL_CACHE", "1").startswith("1")
+
+
 def explain_no_device() -> str:
     """Say what to do about a PoCL that is installed, yet offers no device."""
     return _explain_cache() or (

@@ -29,6 +29,11 @@ class Quirks:
     """The driver links a CPU's kernels with ``ld``, and without it aborts or skips them."""
     needs_cache_folder: bool = False
     """Every build fails, with no reason given, if PoCL's cache folder cannot be written."""
+    binaries_compile_every_kernel: bool = False
+    """Asking for binaries makes machine code for all kernels, which takes far longer than a build.
+
+    Left alone, the driver does that for each kernel at its first launch.
+    """
     mishandles_opaque_typedefs: bool = False
     """The driver crashes on a sampler, and misreads an image, whose type has another name."""
     misreads_single_half_images: bool = False
@@ -49,6 +54,7 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             renames_kernels=True,
             needs_linker=True,
             needs_cache_folder=True,
+            binaries_compile_every_kernel=True,
             mishandles_opaque_typedefs=not is_version_3,
             misreads_single_half_images=is_version_3,
             refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),

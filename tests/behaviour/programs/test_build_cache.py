@@ -1,6 +1,8 @@
 """The cache of compiled programs: quick, never stale, and harmless when it is broken."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,6 +10,7 @@ from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl import compiler
 
 from ...helpers.contexts import one_context
+from ...helpers.device import IS_POCL
 from ...helpers.paths import ROOT
 from ...helpers.processes import run_python
 from ...helpers.programs import answer_of
@@ -114,3 +117,48 @@ async def test_eight_processes_share_one_cache(scope, cache, compiles):
     assert len(list(cache.iterdir())) == 1
     assert await answer_of(scope, SOURCE) == 42
     assert not compiles
+
+
+@pytest.mark.skipif(not IS_POCL, reason="it looks into PoCL's own cache")
+def test_pocl_compiles_only_what_is_launched_and_nothing_behind_the_gate(tmp_path):
+    (tmp_path / "answer.h").write_text(SOURCE)
+    code = f"""
+        import os, pathlib, trio
+        from aclasync import Context
+        from aclasync._backend.opencl.driver import ClDriver
+
+        def found(pattern):
+            return list(pathlib.Path(os.environ["POCL_CACHE_DIR"]).rglob(pattern))
+
+        def load(*args, load=ClDriver.load):
+            before = found("program.bc")
+            program = load(*args)
+            assert len(before) == 1 and found("program.bc") == before
+            return program
+
+        async def main():
+            source = ['#include "answer.h"', "__kernel void unused(__global int *x) {{ *x = 1; }}"]
+            async with Context() as ctx:
+                program = await ctx.build(source, include_dirs={str(tmp_path)!r})
+                out = await ctx.empty((), "i4")
+                ctx.launch(program.answer, out, global_size=1)
+                print(await out.read(), *[path.name for path in found("*.so")])
+
+        ClDriver.load = load
+        trio.run(main)
+    """
+    env = {"POCL_CACHE_DIR": str(tmp_path / "pocl"), "POCL_KERNEL_CACHE": "1"}
+    for loses_its_cache in (False, True, False):
+        result = run_python(code, cwd=ROOT, env=env)
+        assert (result.returncode, result.stdout) == (0, "42 answer.so\n"), result
+        if loses_its_cache:
+            shutil.rmtree(tmp_path / "pocl")
+
+
+async def test_without_the_drivers_cache_binaries_are_loaded(scope, monkeypatch):
+    assert await answer_of(scope, SOURCE) == 42
+    monkeypatch.setenv("POCL_KERNEL_CACHE", "0")
+    loads = Mock(wraps=compiler._create_from_binaries)
+    monkeypatch.setattr(compiler, "_create_from_binaries", loads)
+    assert await answer_of(scope, SOURCE) == 42
+    assert loads.call_count == 1
