@@ -24,6 +24,7 @@ import pyopencl as cl
 from ..._core.errors import BuildError, DeviceError
 from ..._core.signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
 from .. import cache
+from ..entry_points import OFFSET_ENTRY
 from ..protocol import Compiled
 from ..source import Source, make_scratch, undefine
 from .api import SLOW, call, create, failure, pointers, query, sizes
@@ -215,6 +216,8 @@ class _Scratch:
         symbols = ""
         if self._has_kernels(program):
             symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
+        if OFFSET_ENTRY in symbols.split(";") and self._has_variables(program):
+            raise BuildError(f"{OFFSET_ENTRY} would not share the first program's variables")
         kernels = [self._inspect(program, symbol) for symbol in symbols.split(";") if symbol]
         names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
         types = dict(self._resolve(sorted(filter(needs_probe, names))))
@@ -240,6 +243,13 @@ class _Scratch:
             if error.code != cl.status_code.INVALID_PROGRAM_EXECUTABLE:
                 raise
             return False
+
+    def _has_variables(self, program: int) -> bool:
+        """Whether the program has ``__global`` variables that its options give no sign of."""
+        code = cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE
+        return self._quirks.allows_program_variables and any(
+            _number(query("GetProgramBuildInfo", program, d.int_ptr, code)) for d in self._devices
+        )
 
     def _build(self, text: str) -> tuple[int, str]:
         program = self._own("Program", _create_from_text(self._context, text))

@@ -34,6 +34,8 @@ class Quirks:
 
     Left alone, the driver does that for each kernel at its first launch.
     """
+    allows_program_variables: bool = False
+    """A program may have ``__global`` variables, though no option asked for OpenCL C 2.0."""
     mishandles_opaque_typedefs: bool = False
     """The driver crashes on a sampler, and misreads an image, whose type has another name."""
     misreads_single_half_images: bool = False
@@ -55,6 +57,7 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             needs_linker=True,
             needs_cache_folder=True,
             binaries_compile_every_kernel=True,
+            allows_program_variables=not is_version_3,
             mishandles_opaque_typedefs=not is_version_3,
             misreads_single_half_images=is_version_3,
             refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),
