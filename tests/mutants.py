@@ -113,8 +113,10 @@ _BUGS = {
         ("a borrow ignores other queues", "if other is not queue:", "if False:"),
     ],
     "_engine/dispatch.py": [
+        ("a run is never sealed by itself", "self.post()  # This seals", "pass  # This seals"),
+        ("a run takes in any action", "if not self.order.extend(run, action):", "if False:"),
         ("no edges across queues", " or other.place is not lane:", ":"),
-        ("no edges in unordered queues", "not (lane.out_of_order or command", "not (command"),
+        ("no edges in unordered queues", ", Lane) or lane.out_of_order:", ", Lane):"),
         ("no events within an unordered queue", "is not lane or lane.out_of_order", "is not lane"),
         (
             "a full queue is never fed again",

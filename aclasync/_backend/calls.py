@@ -52,10 +52,11 @@ class TransferCall(NamedTuple):
 
 
 class MarkCall(NamedTuple):
-    """Follows a library's ``events`` and all that ``queues`` have. It may block if it fails."""
+    """Follows a library's ``events`` and all that ``queues`` have."""
 
     events: Sequence[object]
     queues: Sequence[Handle]
+    may_block: bool  # If it fails, it then waits for that work, before which nothing may end.
 
     def enqueue(self, driver: Driver, queue: Handle, after: Events) -> Completion:
         marks: list[Completion] = []
@@ -66,7 +67,7 @@ class MarkCall(NamedTuple):
                     driver.flush(other)
             return driver.mark(self.events, queue, [*marks, *after])
         except AclError:
-            for other in self.queues:  # The command must not end before the work does.
+            for other in self.queues if self.may_block else ():
                 driver.finish(other)
             raise
         finally:
@@ -116,7 +117,7 @@ def submit(driver: Driver, queue: Handle, calls: Iterable[Call], after: Events) 
     once the earlier ones have finished.
     """
     remaining = iter(calls)
-    event = next(remaining).enqueue(driver, queue, [*map(last_of, after)] if after else after)
+    event = next(remaining).enqueue(driver, queue, after)
     batch = None
     for call in remaining:
         batch = batch or Batch(event)

@@ -29,6 +29,10 @@ _MAY_DECLARE_LOCAL = re.compile(
     r"\b(?:__)?local\b(?![\w \t]{0,200}\*[^;{}()#]{0,2000}\))"
     r"|address_space|opencl_local|##|%:%:|\?\?="
 )
+_GLOBAL = re.compile(r"\b(?:__)?global\b(?:([\w\s]{1,200})\*)?")
+_QUALIFIERS = ("const", "volatile")
+_MACRO = re.compile(r"(?:\bdefine\s+|-D\s*)(\w+)")
+_HIDES_A_TYPE = re.compile(r"typeof|address_space|opencl_global|\b(?:__)?asm|##|%:%:|\?\?=")
 _RESERVED_MACRO = re.compile(r"\bdefine\s+(__\w+)")
 _TYPE_NAME = re.compile(r"\w+( \w+)*")
 # From OpenCL C 2.0 on, a program may have variables, which a second program would not share.
@@ -58,6 +62,31 @@ def with_offsets(source: Source, kernel: KernelInfo) -> Source | None:
         return None
     # The compiler reports names with macros expanded, so no macro may apply to them again.
     return source._replace(text=f"{source.text}\n\n{undefine(entry)}\n{entry}\n")
+
+
+def assumed_alignment(source: Source, kernel: KernelInfo) -> int | None:
+    """Return the most alignment that the code could expect of a ``__global`` pointer, if known.
+
+    A kernel may cast a pointer to a wider type, which is sound on an aligned copy. Before OpenCL C
+    2.0 it cannot do that without writing the address space next to that type somewhere.
+    """
+    code = "\n".join(map(_without_comments, [source.text, *source.headers, source.options]))
+    if _HIDES_A_TYPE.search(code):
+        return None
+    macros = set(_MACRO.findall(code))
+    known = {declared.type_name: declared.alignment for declared in kernel.parameters}
+    widest = 1
+    for match in _GLOBAL.finditer(code):
+        words = [word for word in (match[1] or "").split() if word not in _QUALIFIERS]
+        name = " ".join(words)
+        if words[:1] == ["unsigned"]:
+            name = " ".join(words[1:]) or "int"
+        if not (name and known.get(name)) and (needs_probe(name) or macros.intersection(words)):
+            return None
+        plain = Parameter(Declaration("", name, "global", False))
+        widest = max(widest, known.get(name) or plain.size)
+    # A macro in a signature is reported as what it stands for.
+    return None if macros & {*known, *_QUALIFIERS} else widest
 
 
 def _without_comments(text: str) -> str:

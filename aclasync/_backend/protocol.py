@@ -22,7 +22,7 @@ import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Final, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -122,6 +122,9 @@ class Window(NamedTuple):
 # A number is that many bytes of local memory, and a handle that is no memory is a sampler.
 Argument: TypeAlias = Handle | Window | bytes | int | None
 Events: TypeAlias = Sequence[Completion]
+# As ``after``, this asks a launch, a copy or a fill for no event, and its result is to be ignored.
+# Events and flushes are half of a GPU driver's cost. A failure shows in the queue's next event.
+UNTRACKED: Final[Events] = []
 
 
 class SharedBuffer(NamedTuple):
@@ -172,6 +175,7 @@ class Driver(Backend, Protocol):
     """Queues, kernels and images. ``after`` lists events that the work must follow."""
 
     include_dirs: Sequence[Path]  # Every build searches these last.
+    has_lent: bool
 
     def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Handle:
         """Gated on the loop, but for a user who asks for ``cl_queue``; free on a worker."""
@@ -261,7 +265,7 @@ class Driver(Backend, Protocol):
         """Wrap a user's queue; also return what `create_queue` would have been given."""
 
     def lend(self, window: Window, shape: Shape, dtype: DType, queue: Handle) -> ClArray:
-        """Slow, exclusive."""
+        """Gated; but slow and exclusive until `has_lent`."""
 
     def disarm(self, array: ClArray) -> Sequence[object]:
         """Make an array from `lend` unusable, and return its events."""

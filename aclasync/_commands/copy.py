@@ -9,7 +9,6 @@ import numpy as np
 from .._backend.calls import Call
 from .._backend.protocol import Memory
 from .._core.action import READ, REPLACE, Action, Step, Use
-from .._core.command import Command
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
 from .._core.lifetime import Lifetime
@@ -77,7 +76,7 @@ class _HostCopy(_Copy):
 
     __slots__ = ()
 
-    def begin(self, command: Command) -> Step | None:
+    def begin(self) -> Step | None:
         host, target = self._source.storage.memory.host, self._target
         assert host is not None
         return target.runtime.transfers.plan(target.move(self._source.layout.over(host), up=True))
@@ -86,7 +85,7 @@ class _HostCopy(_Copy):
 class _DeviceCopy(_Copy, DeviceAction):
     __slots__ = ()
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         target, source = self._target, self._source
         to, at = (target.storage.memory, target.layout), (source.storage.memory, source.layout)
         if can_copy_directly(to, at):
@@ -140,7 +139,7 @@ class _DeviceFill(DeviceAction):
         self._target = target
         self._pattern = pattern
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         memory, layout = self._target.storage.memory, self._target.layout
         return Calls(fill_calls(memory, layout.offset, layout.end, self._pattern))
 
@@ -155,5 +154,5 @@ class Zeroing(Action):
         Action.__init__(self, f"zeroing of {view.life.label}", (use,), view.lives)
         self._view = view
 
-    def begin(self, command: Command) -> Step | None:
+    def begin(self) -> Step | None:
         return self._view.runtime.transfers.plan_zeroing(self._view.storage)

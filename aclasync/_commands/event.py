@@ -81,6 +81,7 @@ class Event:
         command, runtime = self._command, self._runtime
         driver = runtime.need_driver("cl_event")
         runtime.check_thread()
+        runtime.dispatcher.seal_run()
         if command.event is not None:
             return driver.cl_event(last_of(command.event))
         was_on_device = command.state == DONE and isinstance(command.place, Lane)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from .._core.action import READ, UPDATE, Action, Step
-from .._core.command import Command
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
 from .._core.types import NDArray
@@ -59,7 +58,7 @@ class HostTask(Action):
         self._inputs = inputs
         self._outputs = outputs
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         """Find host memory for each operand. A thread does the rest."""
         runtime, views = self._runtime, [*self._inputs, *self._outputs]
         step = _Call(runtime, self._fn)

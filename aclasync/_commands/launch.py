@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Final, TypeAlias
 
 import numpy as np
 
 from .._backend.calls import Call, CopyCall, KernelCall
-from .._backend.protocol import Argument, Events, Handle, Memory, Window
+from .._backend.protocol import Argument, DriverKernel, Events, Handle, Memory, Window
 from .._core.action import READ, UPDATE, Action, Step, Use
 from .._core.command import Command, Completion
 from .._core.errors import AclError, InvalidArgumentError
@@ -23,6 +25,7 @@ from .._memory.steps import CallsWithScratch
 from .._memory.storage import Storage
 from .._resources.array import Region, view_of
 from .._resources.image import Image, Sampler, handle_of
+from .._resources.offset_entry import OffsetEntry
 from .._resources.program import KernelState
 from .._resources.resource import life_of
 from .._resources.tensor import Tensor
@@ -32,7 +35,7 @@ from .._resources.view import Operand, View
 _WHOLE: Final = 0  # It gets the storage's buffer.
 _WINDOW: Final = 1  # It gets a sub-buffer.
 _NULL: Final = 2  # The tensor has no bytes.
-_COPY: Final = 3  # The view is off the device's alignment, so it gets a temporary copy.
+_COPY: Final = 3  # The view is off the device's alignment, and needs a copy or an offset.
 
 _MAX_OPERANDS = 64  # A view remembers its checks for this many parameters.
 
@@ -43,11 +46,12 @@ Span: TypeAlias = tuple[Storage, int, int]
 class Launch(DeviceAction, DeviceStep):
     """A kernel with checked arguments. It borrows nothing, and so is its own step."""
 
-    __slots__ = ("arguments", "grid", "kernel")
+    __slots__ = ("arguments", "grid", "handle", "kernel")
 
     def __init__(
         self,
         kernel: KernelState,
+        handle: DriverKernel,
         arguments: tuple[Bound, ...],
         grid: Grid,
         uses: tuple[Use, ...],
@@ -55,19 +59,25 @@ class Launch(DeviceAction, DeviceStep):
     ) -> None:
         Action.__init__(self, kernel.label, uses, holds)
         self.kernel: Final = kernel
+        self.handle: Final = handle  # It is the kernel's own, or that of its offset entry.
         self.arguments: Final = arguments
         self.grid: Final = grid
 
-    def begin(self, command: Command) -> Step | None:
+    def begin(self) -> Step | None:
         return self
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        return SLOW if lane.kind.device in self.kernel.handle.cold else QUICK
+        return SLOW if lane.kind.device in self.handle.cold else QUICK
 
     def submit(self, lane: Lane, after: Events) -> Completion:
-        return lane.submit((self.call(),), after)
+        assert lane.driver is not None
+        queue = lane.queue or lane.open()
+        return lane.driver.launch(self.handle, self.values(), self.grid, queue, after)
 
-    def call(self, copies: dict[Span, Memory] | None = None) -> KernelCall:
+    def can_join_a_run(self, lane: Lane) -> bool:
+        return lane.kind.device not in self.handle.cold
+
+    def values(self, copies: dict[Span, Memory] | None = None) -> list[Argument]:
         """Look up the memory of each tensor, or its temporary copy."""
         values: list[Argument] = []
         for bound in self.arguments:
@@ -80,7 +90,7 @@ class Launch(DeviceAction, DeviceStep):
                 values.append(Window(bound.storage.memory, lo, hi - lo))
             else:
                 values.append(copies[_span(bound)] if copies and bound.way == _COPY else None)
-        return KernelCall(self.kernel.handle, values, self.grid)
+        return values
 
 
 class _LaunchOnCopies(DeviceAction):
@@ -105,7 +115,7 @@ class _LaunchOnCopies(DeviceAction):
                         "offset, or mark an input with readonly()"
                     )
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         return _CopiesAndLaunch(self)
 
 
@@ -130,7 +140,8 @@ class _CopiesAndLaunch(CallsWithScratch):
             before.append(CopyCall(*copy, *view))
             if modes[storage, lo, hi] == UPDATE:
                 after.append(CopyCall(*view, *copy))
-        return [*before, self._action.launch.call(copies), *after]
+        launch = self._action.launch
+        return [*before, KernelCall(launch.handle, launch.values(copies), launch.grid), *after]
 
 
 def _span(operand: Operand) -> Span:
@@ -169,9 +180,38 @@ def make_launch(
         ) from None
     if kernel.takes_local:
         kernel.check_local_memory(sum([n for n in arguments if type(n) is int]), device)
-    launch = Launch(kernel, tuple(arguments), grid, tuple(uses), tuple(holds))
+    handle = kernel.handle
+    if needs_copies:
+        entry = kernel.offset_entry()
+        if entry.handle is None:
+            entry.miss()
+        elif shifted := _with_offsets(entry, arguments, uses):
+            handle, arguments, needs_copies = entry.handle, shifted, False
+    launch = Launch(kernel, handle, tuple(arguments), grid, tuple(uses), tuple(holds))
     action = _LaunchOnCopies(launch) if needs_copies else launch
     return Action(launch.label, launch.uses, launch.holds) if 0 in grid[0] else action
+
+
+def _with_offsets(
+    entry: OffsetEntry, arguments: Sequence[Bound], uses: Sequence[Use]
+) -> list[Bound] | None:
+    """Return the arguments for ``entry``, unless the result could differ from that on copies."""
+    for (storage, lo, hi, mode), (other, a, b, how) in itertools.combinations(uses, 2):
+        if other is storage and a < hi and lo < b and UPDATE in (mode, how):
+            return None
+    shifted = list(arguments)
+    for index in entry.pointers:
+        bound, offset = shifted[index], 0
+        if type(bound) is Operand and bound.way == _COPY:
+            offset = bound.use[1]
+            if (offset | bound.storage.skew) % entry.alignment:
+                return None
+            shifted[index] = Operand(bound.storage, bound.use, _WHOLE)
+        shifted.append(offset.to_bytes(8, sys.byteorder))
+    for bound in shifted:
+        if type(bound) is Operand and bound.way == _COPY:  # It is for constant memory.
+            return None
+    return shifted
 
 
 def _bind_tensor(runtime: Runtime, parameter: Parameter, view: View) -> Operand:

@@ -69,7 +69,7 @@ class Commands:
 
     @atomic
     def fill(self, tensor: Array, value: object, *, wait_for: Iterable[AnyEvent] = ()) -> Event:
-        """Set every element to ``value``, or every pixel to a sequence of state values."""
+        """Set every element to ``value``, or every pixel to a sequence of channel values."""
         return _place(self._queue, make_fill(self._open_runtime(), tensor, value), wait_for)
 
     @atomic
@@ -126,7 +126,10 @@ class Commands:
     def cl_queue(self) -> ClQueue:
         """The ``pyopencl.CommandQueue``. aclasync does not order what you enqueue on it."""
         driver = self._open_runtime().need_driver("cl_queue")
-        return driver.cl_queue((self._queue.lane or self._queue.take_lane()).open())
+        lane = self._queue.lane or self._queue.take_lane()
+        self._queue.runtime.dispatcher.seal_run()
+        lane.takes_runs = False
+        return driver.cl_queue(lane.expose())
 
     @atomic
     async def set_cl_queue(self, queue: ClQueue) -> None:
@@ -167,8 +170,11 @@ def _place(queue: QueueState, action: Action, wait_for: object) -> Event:
                 "await an event or finish() now and then, so that the device can catch up"
             )
     lane = (queue.lane or queue.take_lane()) if isinstance(action, DeviceAction) else None
+    follows_events = type(wait_for) is not tuple or wait_for
+    if lane and not follows_events and (run := runtime.dispatcher.add_to_run(action, queue, lane)):
+        return Event(run, runtime, False)
     command = Command(action, queue.owner, queue, lane)
-    if type(wait_for) is not tuple or wait_for:
+    if follows_events:
         follow(runtime, command, wait_for)
     runtime.place(command)
     return Event(command, runtime, queue.kind.profiling)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Final, TypeAlias
 
 if TYPE_CHECKING:
-    from .command import Command
+    from .command import Place
     from .lifetime import Allocation, Lifetime
 
 # How an action uses a range of bytes: three bits, and then their four combinations.
@@ -48,8 +48,12 @@ class Action:
         self.uses: Final = uses
         self.holds: Final = holds  # Each lifetime is in it once.
 
-    def begin(self, command: Command) -> Step | None:
-        """On the loop, return the step for ``command``, or ``None`` if nothing is left to do."""
+    def begin(self) -> Step | None:
+        """On the loop, return the step for one doing of it, or ``None`` if it needs none."""
+        return None
+
+    def begin_behind(self, lane: Place) -> Step | None:
+        """Return a step for ``lane``, if it has one. All that it follows is at that lane's end."""
         return None
 
 

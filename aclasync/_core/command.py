@@ -147,6 +147,23 @@ class Command:
 # A use as the order sees it: the allocation's hazards, first byte, end, and whether it writes.
 Claim: TypeAlias = "tuple[Hazards, int, int, bool]"
 
+
+class Run(Command):
+    """Device commands of one queue that follow each other at once, kept in the books as one.
+
+    Its action is that of them all, and grows until the run is sealed. It counts as using the
+    whole of each allocation, which is harmless because the driver has all of it already.
+    """
+
+    __slots__ = ("claims",)
+
+    def __init__(self, first: Action, queue: Lifetime, lane: Place) -> None:
+        super().__init__(
+            Action(f"a run of commands from {first.label} on"), queue.owner, queue, lane
+        )
+        self.claims: dict[Lifetime, int] = {}  # the mode of each use; 0 for what is only held
+
+
 _JOIN = Action("many earlier commands")
 
 

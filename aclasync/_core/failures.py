@@ -52,6 +52,8 @@ def record_outcome(command: Command, loss: Failure | None) -> bool:
     for allocation, lo, hi, mode in command.action.uses:
         if mode & (REPLACES if command.failure is None else WRITES):
             allocation.invalid.mark(lo, hi, command.failure)
+            spoiled = allocation.census.spoiled
+            (spoiled.add if allocation.invalid else spoiled.discard)(allocation)
         if command.failure is not None:
             allocation.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
     return command.failure is not None

@@ -161,16 +161,17 @@ class Hazards:
     the table has doubled, so whoever asks must skip them.
     """
 
-    __slots__ = ("_budget", "_whole", "coarse")
+    __slots__ = ("_budget", "_whole", "coarse", "size")
 
     def __init__(self, size: int, *, coarse: bool = False) -> None:
         self.coarse = coarse  # Every use counts as one of the whole allocation.
+        self.size = size
         self._whole = _Stretch(0, size)
         self._budget = _SLACK
 
     def span(self, lo: int, hi: int) -> tuple[int, int]:
         """Return the bytes that count for a use of these."""
-        return (0, self._whole.hi) if self.coarse and lo < hi else (lo, hi)
+        return (0, self.size) if self.coarse and lo < hi else (lo, hi)
 
     def add(
         self, command: Command, lo: int, hi: int, writes: bool, found: list[Command], folder: Folder

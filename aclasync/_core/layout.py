@@ -46,7 +46,7 @@ class Box(NamedTuple):
 class Layout:
     """An array within a block of memory. Its strides are positive and in C order."""
 
-    __slots__ = ("_strides", "dtype", "end", "nbytes", "offset", "shape")
+    __slots__ = ("_strides", "dense", "dtype", "end", "nbytes", "offset", "shape")
 
     def __init__(self, shape: Shape, dtype: DType, offset: int = 0, strides: Shape | None = None):
         self.shape = shape
@@ -57,10 +57,7 @@ class Layout:
         if strides is not None and span:
             span = dtype.itemsize + sum([(n - 1) * s for n, s in zip(shape, strides, strict=True)])
         self.end = offset + span
-
-    @property
-    def dense(self) -> bool:
-        return self.end - self.offset == self.nbytes
+        self.dense = span == self.nbytes
 
     @property
     def strides(self) -> Shape:
@@ -75,6 +72,11 @@ class Layout:
         """Return the NumPy view of these elements in ``memory``, an array of bytes."""
         offset = self.offset if self.nbytes else 0
         return np.ndarray(self.shape, self.dtype, memory, offset, self._strides)
+
+    def row(self, index: int) -> Layout:
+        """Return one entry of the first axis of a dense layout, as `select` would, but sooner."""
+        start, _ = _index(index, self.shape[0])
+        return Layout(self.shape[1:], self.dtype, self.offset + start * self.strides[0])
 
     def select(self, key: object) -> Layout:
         """Index as NumPy does, with integers, slices of step 1 and an ellipsis."""

@@ -65,7 +65,8 @@ class Lifetime:
 
     @property
     def refcount(self) -> int:
-        return len(self.commands) + len(self.retains)
+        hidden = sum([command in self.commands for command in self.census.detached])
+        return len(self.commands) - hidden + len(self.retains)
 
     @property
     def status(self) -> str:
@@ -95,6 +96,7 @@ class Lifetime:
         del self.owner.lives[self]
         self.census.live -= bool(self.origin)
         self.census.closing.pop(self, None)
+        self.census.spoiled.discard(self)
         self.dispose()
         while self.callbacks:
             self.owner.call_back(self.callbacks.pop())
@@ -131,7 +133,7 @@ class Lifetime:
 class Allocation(Lifetime):
     """A lifetime that has bytes, with what the order knows of them."""
 
-    __slots__ = ("hazards", "invalid", "is_imported", "writer")
+    __slots__ = ("hazards", "invalid", "is_imported", "is_written_by_owner", "writer")
 
     def __init__(
         self, owner: ScopeState, kind: str, name: object, origin: str, hazards: Hazards
@@ -141,3 +143,10 @@ class Allocation(Lifetime):
         self.invalid = InvalidRanges()
         self.is_imported = False
         self.writer: ScopeState | None = None  # This scope's write to it ran last.
+        self.is_written_by_owner = False  # Other scopes keep their own account of that.
+
+    def move_to(self, heir: ScopeState) -> None:
+        former, was_written, self.is_written_by_owner = self.owner, self.is_written_by_owner, False
+        super().move_to(heir)
+        if was_written:
+            former.note_write(self)

@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Sequence
 
 from . import failures, hazards
-from .action import WRITES, Action, Use
-from .command import Command, Failure, Join
+from .action import READ, UPDATE, WRITES, Action, Use
+from .command import Command, Failure, Join, Run
 from .errors import DeviceLostError, InvalidObjectStateError
 from .graph import conflicting, still_ahead
-from .scope_state import ScopeState
+from .scope_state import Census, ScopeState
 from .states import DONE, FAILED, HELD, SUBMITTED, WITHDRAWN
 
 _FEW = 8  # A list holds this many dependencies in less memory than a set.
@@ -29,7 +29,9 @@ class Order:
         self.internal: dict[Command, None] = {}  # aclasync's own
         self.ready: deque[Command] = deque()
         self.ended: deque[Command] = deque()
-        self.has_invalid_bytes = False  # It stays true once any command has failed.
+        census = Census() if root is None else root.census
+        self.spoiled = census.spoiled
+        self.detached = census.detached
         self.loss: Failure | None = None
         self.serial = 0  # of the latest command
         self._root = root
@@ -43,7 +45,7 @@ class Order:
             found = still_ahead(command, found)
         if command.after:
             found += [other for other in command.after if other.state < DONE]
-        if self.has_invalid_bytes and failures.cause(command):
+        if (self.spoiled or command.after) and failures.cause(command):
             # Only the outcome of its dependencies can tell whether it may run.
             command.waits_for_completion = True
         self._register(command)
@@ -57,6 +59,39 @@ class Order:
             queue.commands[command] = None
         for lifetime in holds:
             lifetime.commands[command] = None
+
+    def extend(self, run: Run, action: Action) -> bool:
+        """Make ``action`` a part of the latest command, unless it must wait for something else."""
+        claims = run.claims
+        for allocation, _, _, mode in action.uses:
+            if claims.get(allocation, 0) < (UPDATE if mode & WRITES else READ):
+                return self._claim_more(run, action)
+        for lifetime in action.holds:
+            if lifetime not in claims:
+                return self._claim_more(run, action)
+        return True
+
+    def _claim_more(self, run: Run, action: Action) -> bool:
+        claims, uses, holds = run.claims, list(run.action.uses), list(run.action.holds)
+        for allocation, _, _, mode in action.uses:
+            wanted = UPDATE if mode & WRITES else READ
+            if claims.get(allocation, 0) < wanted and any(
+                other is not run and (other.state != SUBMITTED or other.place is not run.place)
+                for other in allocation.commands
+            ):
+                return False
+        for lifetime in action.holds:
+            if lifetime not in claims:
+                claims[lifetime] = 0
+                lifetime.commands[run] = None
+                holds.append(lifetime)
+        for allocation, _, _, mode in action.uses:
+            if claims[allocation] < (wanted := UPDATE if mode & WRITES else READ):
+                claims[allocation], size = wanted, allocation.hazards.size
+                allocation.hazards.add(run, 0, size, wanted == UPDATE, [], self)
+                uses.append((allocation, 0, size, wanted))
+        run.action = Action(run.label, tuple(uses), tuple(holds))
+        return True
 
     def link(self, command: Command, found: Sequence[Command]) -> None:
         """Add edges. A million commands may be held, so what one keeps is made small."""
@@ -108,7 +143,7 @@ class Order:
     def retire(self, command: Command) -> None:
         """End a command whose work is over, as its error and its dependencies decide."""
         error = command.error
-        if error is None and not self.has_invalid_bytes:
+        if error is None and not (self.spoiled or command.after or self.loss):
             self._end(command, DONE)
         elif isinstance(error, failures.Refusal) and self.loss is None:
             command.error = error.error
@@ -117,7 +152,6 @@ class Order:
             if isinstance(error, DeviceLostError):
                 self.lose(error, command.label)
             failed = failures.record_outcome(command, self.loss)
-            self.has_invalid_bytes |= failed
             self._end(command, FAILED if failed else DONE)
 
     def _end(self, command: Command, state: int) -> None:
@@ -136,6 +170,7 @@ class Order:
             self._let_go(command, was_submitted)
         command.deps = command.hold = None
         command.after = ()
+        self.detached.discard(command)
         self.ended.append(command)
         # This comes last, so that `end_unconditionally` finds a command that was cut short.
         del (self.pending if action.holds or queue else self.internal)[command]
@@ -182,7 +217,6 @@ class Order:
     def lose(self, error: DeviceLostError, label: str) -> None:
         """Note that the context can do no more work, unless that is known already."""
         if self.loss is None:
-            self.has_invalid_bytes = True
             self.loss = Failure(error, label, self._root)
             if self._root is not None:
                 self._root.record(self.loss, error, None)
@@ -196,5 +230,6 @@ class Order:
             for lifetime in (*command.action.holds, command.queue):
                 if lifetime is not None:
                     lifetime.commands.pop(command, None)
+            self.detached.discard(command)
             self.pending.pop(command, None)
             self.internal.pop(command, None)

@@ -22,6 +22,8 @@ class Census:
         self.live = 0  # resources that users made
         self.scopes = 0  # that are open below the context
         self.maps: dict[Command, OpenAccess] = {}  # the maps and borrows that users have
+        self.spoiled: set[Lifetime] = set()  # These have invalid bytes.
+        self.detached: set[Command] = set()  # Their call has returned, so users do not count them.
         # Lifetimes that are closing together, with the account whose reservation ends with them.
         self.closing: dict[object, tuple[Collection[Lifetime], Account | None]] = {}
 
@@ -64,7 +66,7 @@ class ScopeState:
         self.applicants: dict[Waker, None] = {}  # of the children that wait for memory
         # For each failure that nobody has seen: the error to raise, and the command's queue.
         self.unseen: dict[Failure, tuple[BaseException, Lifetime | None]] = {}
-        self.written: WeakSet[Allocation] | None = None  # One of its writes has run on these.
+        self.written: WeakSet[Allocation] | None = None  # It has written these, of other scopes.
         self.adopted: list[Lifetime] | None = None  # A stream learns here what it handed up.
 
     @property
@@ -98,10 +100,15 @@ class ScopeState:
 
     def note_write(self, allocation: Allocation) -> None:
         allocation.writer = self
-        self.written = self.written or WeakSet()
-        self.written.add(allocation)
+        if allocation.owner is self:
+            allocation.is_written_by_owner = True
+        else:
+            self.written = self.written or WeakSet()
+            self.written.add(allocation)
 
     def has_written(self, allocation: Allocation) -> bool:
+        if allocation.owner is self and allocation.is_written_by_owner:
+            return True
         return self.written is not None and allocation in self.written
 
     def record(self, failure: Failure, error: BaseException, queue: Lifetime | None) -> None:

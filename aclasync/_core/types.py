@@ -103,7 +103,8 @@ def as_int(value: object, what: str, *, minimum: int = 0) -> int:
 def as_ints(value: object, what: str, *, minimum: int = 0) -> Shape:
     """Return one integer, or a sequence of them, as a tuple."""
     if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple([as_int(n, f"each number in {what}", minimum=minimum) for n in value])
+        what = f"each number in {what}"
+        return tuple([as_int(n, what, minimum=minimum) for n in value])
     return (as_int(value, what, minimum=minimum),)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import struct
@@ -118,6 +119,7 @@ def check_fit(array: NDArray, target: DType) -> None:
             ) from None
 
 
+@functools.lru_cache
 def packer(dtype: DType) -> Callable[[object], bytes]:
     """Return a function from a number, or a tuple for a struct, to the bytes of one ``dtype``.
 
@@ -133,7 +135,7 @@ def packer(dtype: DType) -> Callable[[object], bytes]:
 
         def pack_float(value: object) -> bytes:
             try:
-                return pack(value if type(value) is float else float(_real(value)))
+                return pack(value if type(value) is float else _as_float(value))
             except OverflowError:
                 raise ValueError(f"{value!r} is too large for {dtype}") from None
 
@@ -173,8 +175,12 @@ def _real(value: object) -> numbers.Real:
     return number
 
 
+def _as_float(value: object) -> float:
+    # These are common arguments, so they skip the slow tests of abstract classes.
+    return float(value if isinstance(value, (int, np.floating)) else _real(value))
+
+
 def _whole(value: object) -> int:
-    # NumPy's integers are common arguments, so they skip the slow tests of abstract classes.
     if isinstance(value, np.integer) and type(item := value.item()) is int:
         return item
     real = _real(value)

@@ -11,6 +11,7 @@ Everything here runs on the loop's thread and never waits. Other threads get in 
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import threading
 from collections import deque
@@ -18,22 +19,29 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 
-from .._backend.protocol import Events
+from .._backend.calls import last_of
+from .._backend.protocol import UNTRACKED, Events
 from .._core import failures
-from .._core.action import NOTHING, Step, Use
-from .._core.command import Command, Completion, Join
+from .._core.action import NOTHING, Action, Step, Use
+from .._core.command import Command, Completion, Join, Run
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
+from .._core.lifetime import Lifetime
 from .._core.order import Order
 from .._core.scope_state import ScopeState
 from .._core.states import DONE, FAILED, HELD, RUNNING, SUBMITTED
 from .lanes import SHARE, Lane, ThreadLimit
 from .loop import Loop, atomic
-from .steps import PUT_OFF, SLOW, DeviceStep, Job, Once, ThreadStep
+from .steps import PUT_OFF, SLOW, DeviceStep, Job, Once, RunStep, ThreadStep
 from .threads import Watcher, Workers
 from .trace import Trace
 
+_log = logging.getLogger("aclasync")
+
 _BURST = 48  # After this many driver calls for held commands, other tasks get a turn.
 _BYTES_PER_CALL = 1 << 17  # Copying this much takes about as long as a driver call.
+_STREAK = 8  # After this many commands in a row on one lane, further ones make up runs.
+_PAUSE = 500e-6  # A gap of this many seconds ends a streak, since the device may be idle by then.
+_RUN_LENGTH = 32
 _KEPT_EVENTS = 256  # This many finished commands keep their event, for `Event.cl_event`.
 
 
@@ -80,6 +88,10 @@ class Dispatcher:
         self._gated: dict[Lane, None] = {}
         self._flushers = ThreadLimit("driver calls", 4)
         self._allowance = _BURST
+        self._streak = 0  # This many went straight to `_streak_lane`, with no wait in between.
+        self._streak_lane: object = None
+        self._last_call = 0.0
+        self._open_run: tuple[Run, RunStep, Lane] | None = None  # The loop has the gate for it.
         self._busy = False  # The books are open, further up the stack.
         self._nudged = False
         self._will_reopen = False
@@ -90,22 +102,28 @@ class Dispatcher:
 
     def place(self, command: Command) -> None:
         """Give ``command`` its place in the order, and start it if nothing holds it."""
+        if self._open_run is not None:
+            self.seal_run()
         order, was_busy = self.order, self._busy
         self._busy = True
         try:
             found = order.enter(command)
             if self.trace is not None:
                 self.trace.placed(command, found)
-            if was_busy or not _is_only_queued_behind(command, found):
+            if was_busy or (found and not self._is_only_queued_behind(command, found)):
                 order.link(command, found)
                 order.ready.append(command)
+                self._streak = 0
             else:
                 # The usual launch follows only work that is ahead of it in the same driver queue,
                 # which retires first anyway. Once the driver has it, it needs no edges.
-                self._allowance = max(self._allowance, 1)
+                if self._allowance < 1:
+                    self._allowance = 1
                 self._start(command)
-                if command.state in (HELD, RUNNING):
+                if command.state != SUBMITTED and command.state < DONE:
                     order.link(command, found)
+                self._streak = self._streak + 1 if command.place is self._streak_lane else 1
+                self._streak_lane = command.place
         except BaseException as fault:
             self._fault = fault  # This makes no call, for which a full stack may have no room.
             self._busy = was_busy
@@ -113,10 +131,87 @@ class Dispatcher:
             raise
         self._busy = was_busy
         if not len(order.pending) & 15:
-            self.poll()  # A loop that never awaits must still make progress.
+            self._poll(None)  # A loop that never awaits must still make progress.
         elif order.ready or order.ended:
             self._allowance = max(self._allowance, 1)
             self._settle()
+
+    def _is_only_queued_behind(self, command: Command, found: Sequence[Command]) -> bool:
+        """Whether all that it must follow is ahead of it in its own, ordered, driver queue.
+
+        A command with no lane may take theirs, if nothing else is ahead of it there.
+        """
+        lane = found[0].place
+        for other in found:
+            if other.state != SUBMITTED or other.place is not lane:
+                return False
+        if not isinstance(lane, Lane) or lane.out_of_order:
+            return False
+        if command.place is not None:
+            return command.place is lane and not command.waits_for_completion
+        is_last = lane.inflight[-1] in found and not lane.backlog and lane.load < lane.share
+        if is_last and not (self.order.spoiled or command.after or self.trace):
+            command.step = command.action.begin_behind(lane)
+            command.waits_for_completion = command.step is None
+        return not command.waits_for_completion
+
+    def add_to_run(self, action: Action, queue: Lifetime, lane: Lane) -> Run | None:
+        """In a burst, hand the driver an action with no event, command or flush of its own.
+
+        Returns the run of which it is a part, or ``None`` if it must be placed as usual.
+        """
+        last, self._last_call = self._last_call, perf_counter()
+        if self._last_call - last > _PAUSE:
+            self._streak = 0
+        if self._streak < _STREAK or lane is not self._streak_lane or self._busy:
+            return None
+        try:
+            step = action.begin()
+            if not (isinstance(step, DeviceStep) and step.can_join_a_run(lane)):
+                return None
+            if self._open_run is None or self._open_run[0].queue is not queue:
+                self._begin_run(action, queue, lane)
+            if self._open_run is None:
+                return None
+            run, count, _ = self._open_run
+            if not self.order.extend(run, action):
+                self._streak = 0
+                return None
+            try:
+                step.submit(lane, UNTRACKED)
+            except AclError:  # The usual way will meet the refusal too, or get past it.
+                return None
+            count.weight += 1
+        except BaseException as fault:
+            self._fault = fault
+            self.poll()
+            raise
+        if count.weight >= _RUN_LENGTH or lane.load + count.weight >= lane.share:
+            self._poll(None)
+        return run
+
+    def _begin_run(self, first: Action, queue: Lifetime, lane: Lane) -> None:
+        self.seal_run()
+        is_plain = lane.takes_runs and not self.order.spoiled
+        if is_plain and not lane.backlog and lane.load < lane.share and self.gate.acquire(False):
+            self._open_run = (run := Run(first, queue, lane), step := RunStep(), lane)
+            run.step = step
+            self.order.enter(run)
+            self.post()  # This seals it as soon as the caller yields, if nothing else has.
+
+    def seal_run(self) -> None:
+        """Give the open run its event, which makes it a command like any other."""
+        if self._open_run is None:
+            return
+        (run, step, lane), self._open_run = self._open_run, None
+        try:
+            self._submitted(run, step, lane, step.submit(lane, ()))
+        except AclError as error:
+            self.lose(_stuck(error))
+        finally:
+            self.gate.release()
+        if self._gated:
+            self.post(self._reopen)
 
     def run_on_thread(self, label: str, step: ThreadStep) -> Command:
         """Place a command of aclasync's own."""
@@ -172,7 +267,9 @@ class Dispatcher:
             return
         if command.state != HELD or command.unsubmitted:
             return
-        if command.error is not None or (order.has_invalid_bytes and failures.cause(command)):
+        if command.error is not None or (
+            (order.spoiled or command.after) and failures.cause(command)
+        ):
             command.waits_for_completion = True
             if not command.deps:
                 order.retire(command)
@@ -183,7 +280,7 @@ class Dispatcher:
             if self.trace is not None:
                 self.trace.started(command)
             try:
-                step = command.step = command.action.begin(command)
+                step = command.step = command.action.begin()
             except Exception as error:
                 command.error = error
         if isinstance(step, DeviceStep):
@@ -319,12 +416,14 @@ class Dispatcher:
         try:
             lane.driver.finish(lane.open())
         except AclError as error:
-            loss = DeviceLostError(f"a queue is stuck: {error}", getattr(error, "code", None))
-            self.post(partial(self.lose, loss))
+            self.post(partial(self.lose, _stuck(error)))
 
     def _refused(self, command: Command, error: Exception) -> None:
         error.__traceback__ = error.__context__ = None  # They would keep driver objects alive.
-        if not (isinstance(error, OutOfMemoryError) and self._supervisor.retry_later(command)):
+        if isinstance(command.step, DeviceStep) and command.step.tries_again():
+            _log.warning("%s is tried again on a thread, after %r", command.label, error)
+            self.order.ready.append(command)
+        elif not (isinstance(error, OutOfMemoryError) and self._supervisor.retry_later(command)):
             command.error = error
             self.order.ready.append(command)
 
@@ -406,6 +505,17 @@ class Dispatcher:
         finally:
             self.post(self._reopen)
 
+    @contextlib.contextmanager
+    def gate_if_open(self) -> Iterator[bool]:
+        """On the loop, take the gate unless a worker has it, and say whether that worked."""
+        self.seal_run()
+        has_gate = self.gate.acquire(False)
+        try:
+            yield has_gate
+        finally:
+            if has_gate:
+                self.gate.release()
+
     def _reopen(self) -> None:
         gated, self._gated, self._will_reopen = self._gated, {}, False
         for lane in gated:
@@ -414,13 +524,19 @@ class Dispatcher:
     # Ending them
 
     def poll(self, only: Lane | None = None) -> None:
-        """Retire what has finished, and start what that sets free."""
+        """Retire what has finished, and start what that sets free. This ends a burst."""
+        self._streak = 0
+        self._poll(only)
+
+    def _poll(self, only: Lane | None) -> None:
         if self._busy:
             return
         if self._fault is not None:
             self._break_down()
         self._busy = True
         try:
+            if self._open_run is not None:
+                self.seal_run()
             self._allowance = _BURST
             self.watcher.is_relieved = not self.parked
             if self._inbox:
@@ -493,16 +609,19 @@ class Dispatcher:
     def _retire(self, command: Command) -> None:
         if command.state >= DONE:
             return
-        if command.step is not None and command.error is None and self.order.loss is None:
+        order, step = self.order, command.step
+        is_sound = command.error is None and order.loss is None
+        if step is not None and is_sound and not (order.spoiled and failures.cause(command)):
             try:
-                command.step.complete()
+                step.complete()
             except Exception as error:
                 command.error = error
-        self.order.retire(command)
+        order.retire(command)
 
     def withdraw(self, command: Command, spoiled: Sequence[Use] = ()) -> None:
         """See `Order.withdraw`."""
         try:
+            self.seal_run()
             self.order.withdraw(command, spoiled)
         except BaseException as fault:
             self._fault = fault
@@ -549,6 +668,9 @@ class Dispatcher:
     def _let_all_go(self) -> list[Command]:
         """Stop watching the driver, and return the commands that a lost context ends at once."""
         self._knows_loss = True
+        if self._open_run is not None:
+            self._open_run = None
+            self.gate.release()
         self._supervisor.report_loss()
         for lane in self.active:
             self.left_running += [_take_event(c) for c in lane.inflight if lane.driver is not None]
@@ -581,15 +703,8 @@ class Dispatcher:
             raise fault
 
 
-def _is_only_queued_behind(command: Command, found: Sequence[Command]) -> bool:
-    """Whether all that it must follow is ahead of it in its own, ordered, driver queue."""
-    lane = command.place
-    for other in found:
-        if other.state != SUBMITTED or other.place is not lane:
-            return False
-    if not found:
-        return True
-    return isinstance(lane, Lane) and not (lane.out_of_order or command.waits_for_completion)
+def _stuck(error: AclError) -> DeviceLostError:
+    return DeviceLostError(f"a queue is stuck: {error}", getattr(error, "code", None))
 
 
 def _events_before(command: Command, lane: Lane) -> list[Completion]:
@@ -600,7 +715,7 @@ def _events_before(command: Command, lane: Lane) -> list[Completion]:
         if type(other) is Join:
             stack += other.deps or ()
         elif other.event is not None and (other.place is not lane or lane.out_of_order):
-            events.append(other.event)
+            events.append(last_of(other.event))
     return events
 
 

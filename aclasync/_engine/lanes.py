@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .._backend.calls import Call, submit
 from .._backend.protocol import Driver, Events, Handle
 from .._core.command import Command, Completion, Place
+from .._core.lifetime import Lifetime
 
 # How many commands one driver queue may have. NVIDIA's enqueue blocks at the 341st.
 SHARE = 128
@@ -34,6 +35,7 @@ class Lane(Place):
         "backlog",
         "driver",
         "inflight",
+        "is_exposed",
         "is_released",
         "kind",
         "load",
@@ -41,6 +43,7 @@ class Lane(Place):
         "queue",
         "rests_until",
         "share",
+        "takes_runs",
         "users",
     )
 
@@ -53,6 +56,9 @@ class Lane(Place):
         self.driver = driver
         self.queue = queue  # It is made at first use.
         self.is_released = False  # Its queue was a user's, and has been given back.
+        self.is_exposed = queue is not None  # Users may have put work of their own into it.
+        # A run's one event would also wait for whatever a user has enqueued in the middle of it.
+        self.takes_runs = not (kind.out_of_order or kind.profiling or self.is_exposed)
         self.share = SHARE
         self.load = 0  # The commands in flight came to this many driver calls.
         self.users = 0
@@ -66,6 +72,11 @@ class Lane(Place):
             assert self.driver is not None
             self.queue = self.driver.create_queue(*self.kind)
         return self.queue
+
+    def expose(self) -> Handle:
+        """Return the driver queue, for a user."""
+        self.is_exposed = True
+        return self.open()
 
     def submit(self, calls: Iterable[Call], after: Events) -> Completion:
         """Gated."""
@@ -97,6 +108,16 @@ class ThreadLimit(Place):
         self.share = share
         self.running = 0
         self.backlog: deque[Command] = deque()
+
+
+class LaneUser(Lifetime):
+    """The lifetime of a queue, as far as it has a lane."""
+
+    __slots__ = ("lane",)
+    lane: Lane | None
+
+    def take_lane(self) -> Lane:
+        raise NotImplementedError
 
 
 class LanePool:

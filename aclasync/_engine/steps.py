@@ -35,9 +35,34 @@ class DeviceStep(Step):
         """On the loop, once the lane has room, get what `submit` needs and say how to call it."""
         return QUICK
 
+    def can_join_a_run(self, lane: Lane) -> bool:
+        """Whether it is one quick call that needs no `prepare`, and borrows nothing."""
+        return False
+
+    def detach(self) -> bool:
+        """Its caller wants no result any more. Say whether it can end with no effect for them."""
+        return False
+
+    def tries_again(self) -> bool:
+        """The driver has refused it. Say whether to start it once more."""
+        return False
+
     def submit(self, lane: Lane, after: Events) -> Completion:
-        """With the gate held, look up the memory and hand the calls to `Lane.submit`."""
+        """With the gate held, look up the memory and make the driver calls."""
         raise NotImplementedError
+
+
+class RunStep(DeviceStep):
+    """Counts the calls of a `Run`, and ends it with a marker."""
+
+    __slots__ = ("weight",)
+
+    def __init__(self) -> None:
+        self.weight = 0
+
+    def submit(self, lane: Lane, after: Events) -> Completion:
+        assert lane.driver is not None
+        return lane.driver.mark((), lane.open(), after)
 
 
 class ThreadStep(Step):
@@ -87,5 +112,5 @@ class Once(Action):
         super().__init__(label)
         self._step = step
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         return self._step

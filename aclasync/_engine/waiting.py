@@ -15,7 +15,7 @@ from .deadline import CloseDeadline
 from .dispatch import Dispatcher
 from .lanes import Lane, ThreadLimit
 from .loop import Signal, will_repeat
-from .steps import Job
+from .steps import DeviceStep, Job
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -172,23 +172,37 @@ class Waiter:
         return run
 
     async def wait_or_withdraw(self, command: Command, *, must_report: bool = False) -> None:
-        """Wait for the caller's own command, which must not outlive the call; raise its error.
+        """Wait for the caller's own command, for as long as it needs the caller's array.
 
-        If the wait is interrupted, the command is withdrawn if it is held, and finished if not.
+        If the wait is interrupted, the command is withdrawn if it is held, and else seen
+        out, unless its step can do without the array. Its error is raised.
         With ``must_report``, a command that took effect returns normally where it can, and
         leaves the cancellation to the next checkpoint.
         """
+        command.waiters += 1
         try:
-            await self.wait_for_outcome(command)
+            await self.wait(command)
         except BaseException as interruption:
             if command.state == HELD and not command.must_run:
                 self.dispatcher.withdraw(command)
-            elif command.state < DONE:
+            elif command.state < DONE and not self._detach(command):
                 await self._wait_shielded(command, interruption)
             if not (must_report and command.state == DONE and will_repeat(interruption)):
                 raise
+        finally:
+            command.waiters -= 1
         if command.state != DONE:
             raise_outcome(command)
+
+    def _detach(self, command: Command) -> bool:
+        """Leave a command to the driver, if it can do without its caller's array."""
+        step = command.step
+        if command.state != SUBMITTED or command.error or not isinstance(step, DeviceStep):
+            return False
+        # aclasync's own commands may use memory that nothing holds.
+        if is_detached := command.owner is not None and step.detach():
+            self.dispatcher.order.detached.add(command)
+        return is_detached
 
     async def _wait_shielded(self, command: Command, interruption: BaseException) -> None:
         """Wait in spite of ``interruption``, and raise any graver one that comes meanwhile."""

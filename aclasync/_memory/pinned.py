@@ -27,7 +27,9 @@ from .releases import Releaser
 PIECE = 8 * MIB  # the most that a thread stages at a time; each piece costs about 0.1 ms
 INLINE = MIB  # the most that the loop copies itself, in about 0.1 ms
 THREADS = min(len(os.sched_getaffinity(0)), 12)
-_INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16))  # size, count
+# With nothing to overlap, the loop copies up to this much, since waking threads would take longer.
+INLINE_ALONE = 4 * MIB
+_INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16), (INLINE_ALONE, 3))  # size, count
 _RECYCLED_FROM = 256 * KIB  # smaller arrays cost less to allocate than to track
 _UNPREPARED: NDArray = np.empty(0, np.uint8)
 
@@ -234,7 +236,7 @@ class Staging:
 
     def take_small(self, nbytes: int) -> NDArray | None:
         for size, blocks in self._small.items():
-            if nbytes <= size and blocks:
+            if nbytes <= size and blocks and (size <= INLINE or nbytes > INLINE):
                 return blocks.pop()
         return None
 

@@ -172,7 +172,7 @@ class Runtime(Supervisor):
 
     def place(self, command: Command) -> None:
         """Place a user's command, unless it needs bytes that are known to be invalid."""
-        if self.order.has_invalid_bytes:
+        if self.order.spoiled:
             failures.refuse_if_doomed(command)
         self.dispatcher.place(command)
 

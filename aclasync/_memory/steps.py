@@ -33,7 +33,7 @@ class Calls(DeviceStep):
         self.weight = 1
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        if not isinstance(self._calls, Sequence):
+        if not isinstance(self._calls, list):
             rest = iter(self._calls)
             first = list(itertools.islice(rest, _MAX_CALLS_ON_LOOP + 1))
             if len(first) > _MAX_CALLS_ON_LOOP:
@@ -43,8 +43,12 @@ class Calls(DeviceStep):
         self.weight = len(self._calls)
         return SLOW if self.weight > _MAX_CALLS_ON_LOOP else QUICK
 
+    def can_join_a_run(self, lane: Lane) -> bool:
+        return isinstance(self._calls, list) and len(self._calls) == 1
+
     def submit(self, lane: Lane, after: Events) -> Completion:
-        self._calls = list(self._calls)  # The driver may refuse them now, and take them later.
+        if not isinstance(self._calls, list):  # The driver may refuse them, and take them later.
+            self._calls = list(self._calls)
         return lane.submit(self._calls, after)
 
 
@@ -57,10 +61,13 @@ class CallsWithScratch(Calls):
     __slots__ = ("_allocator", "_request", "_sizes")
 
     def __init__(self, allocator: Allocator, sizes: Sequence[int]) -> None:
-        super().__init__(())
+        super().__init__([])
         self._allocator = allocator
         self._sizes = sizes
         self._request: Request | None = None
+
+    def can_join_a_run(self, lane: Lane) -> bool:
+        return False
 
     def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
         raise NotImplementedError
@@ -111,7 +118,17 @@ def can_copy_directly(dst: Side, src: Side) -> bool:
     return is_whole and to_memory is not from_memory
 
 
-def copy_calls(dst: Side, src: Side) -> Iterator[CopyCall]:
+def copy_calls(dst: Side, src: Side) -> Iterable[CopyCall]:
+    """Return the calls for a copy: a list if it is only one, and else an iterator."""
+    (to_memory, to), (from_memory, at) = dst, src
+    if _is_run(src) and _is_run(dst):
+        return [
+            CopyCall(to_memory, Box(to.offset, to.nbytes), from_memory, Box(at.offset, at.nbytes))
+        ]
+    return _copy_boxes(dst, src)
+
+
+def _copy_boxes(dst: Side, src: Side) -> Iterator[CopyCall]:
     (to_memory, to), (from_memory, at) = dst, src
     if _is_run(src):
         offset = at.offset

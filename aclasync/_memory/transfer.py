@@ -21,7 +21,7 @@ import numpy as np
 from .._backend.calls import TransferCall
 from .._backend.protocol import Backend, Events, Memory
 from .._core.action import Action, Step, Use
-from .._core.command import Command, Completion
+from .._core.command import Completion, Place
 from .._core.errors import InvalidArgumentError, OutOfMemoryError
 from .._core.failures import Refusal
 from .._core.layout import Box, Layout
@@ -29,14 +29,15 @@ from .._core.lifetime import Lifetime
 from .._core.types import MIB, NDArray
 from .._core.values import check_fit
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Kind, Lane, LanePool, ThreadLimit
+from .._engine.lanes import Kind, Lane, LanePool, LaneUser, ThreadLimit
 from .._engine.steps import DeviceStep, ThreadStep
 from .parallel import ParallelCopy
-from .pinned import INLINE, PIECE, HostPool, Slot, Staging
+from .pinned import INLINE, INLINE_ALONE, PIECE, HostPool, Slot, Staging
 from .steps import Calls, fill_calls
 from .storage import Storage
 
 _SMALLEST_PIECE = 2 * MIB
+_PARTS = 4
 
 
 class Move(NamedTuple):
@@ -47,6 +48,7 @@ class Move(NamedTuple):
     array: NDArray
     up: bool
     checked: bool = False  # The values must first be checked against the narrower dtype.
+    is_ours: bool = False  # No user has the array yet.
 
 
 class Transfer(Action):
@@ -66,47 +68,66 @@ class Transfer(Action):
         self._transfers = transfers
         self._move = move
 
-    def begin(self, command: Command) -> Step | None:
+    def begin(self) -> Step | None:
         return self._transfers.plan(self._move)
+
+    def begin_behind(self, lane: Place) -> Step | None:
+        assert isinstance(lane, Lane)
+        move = self._move
+        # A write that the driver has can no longer be withdrawn, and a cast may raise.
+        if move.up or move.array.dtype != move.layout.dtype:
+            return None
+        return self._transfers.plan_in_lane(move, lane, is_behind_work=True)
 
 
 class _Direct(DeviceStep):
     """The driver moves the elements to or from pinned bytes."""
 
-    __slots__ = ("_call", "lane")
+    __slots__ = ("_call", "_is_ours", "lane")
 
-    def __init__(self, lane: Lane, call: TransferCall) -> None:
+    def __init__(self, lane: Lane, call: TransferCall, *, is_ours: bool) -> None:
         self.lane = lane
         self._call = call
+        self._is_ours = is_ours
 
     def submit(self, lane: Lane, after: Events) -> Completion:
         return lane.submit((self._call,), after)
 
+    def detach(self) -> bool:
+        return self._is_ours
 
-class _Staged(_Direct):
-    """Those bytes are a small staging block, which the loop fills or empties."""
 
-    __slots__ = ("_block", "_move", "_staged", "_staging")
+class _Staged(DeviceStep):
+    """The driver moves them to or from a small staging block, which the loop fills or empties."""
+
+    __slots__ = ("_block", "_call", "_staged", "_staging", "_target", "lane")
 
     def __init__(self, lane: Lane, move: Move, box: Box, staging: Staging, block: NDArray) -> None:
-        layout = move.layout
-        super().__init__(
-            lane, TransferCall(move.storage.memory, box, block[: layout.nbytes], move.up)
-        )
-        self._move = move
+        storage, layout, array, up, _, _ = move
+        self.lane = lane
+        self._call = TransferCall(storage.memory, box, block[: layout.nbytes], up)
         self._staging = staging
         self._block = block
         self._staged = np.ndarray(layout.shape, layout.dtype, block)
-        if move.up:
-            try:
-                np.copyto(self._staged, move.array, "unsafe")
-            except BaseException:
-                self.release()
-                raise
+        self._target = None if up else array
+
+    def fill_from(self, array: NDArray) -> None:
+        try:
+            self._staged[...] = array
+        except BaseException:
+            self.release()
+            raise
+
+    def submit(self, lane: Lane, after: Events) -> Completion:
+        return lane.submit((self._call,), after)
+
+    def detach(self) -> bool:
+        self._target = None
+        return not self._call.up
 
     def complete(self) -> None:
-        if not self._move.up:
-            np.copyto(self._move.array, self._staged, "unsafe")
+        if self._target is not None:
+            np.copyto(self._target, self._staged, "unsafe")
 
     def release(self) -> None:
         self._staging.give_small(self._block)
@@ -141,7 +162,6 @@ class Transfers:
         self._driver = backend.driver
         self._host = host
         self._limit = limit
-        self._pins = not backend.shared
         self._lanes: dict[tuple[int, bool], Lane] = {}
         if lanes is not None:
             for device in range(len(backend.devices)):
@@ -151,45 +171,79 @@ class Transfers:
 
     def plan(self, move: Move) -> Step | None:
         """On the loop, return the cheapest step for ``move``, or ``None`` if that was to do it."""
-        storage, layout, array, up, checked = move
-        memory, nbytes = storage.memory, layout.nbytes
-        if not nbytes:
+        storage, layout = move.storage, move.layout
+        if not layout.nbytes:
             return None
-        is_slow = checked or isinstance(array.base, np.memmap)  # That may have to read its file.
-        is_small = nbytes <= INLINE and not is_slow and self._dispatcher.may_copy(nbytes)
-        if memory.host is not None:
-            if is_small:
-                _copy_shared(memory.host, layout, array, up)
-                return None
-        elif (box := next(layout.boxes(memory.row))).nbytes == nbytes:
-            lane = self._lanes[storage.device, up]
-            block = self._host.block_under(array) if _is_plain(move) else None
-            if block is not None and block.pin is not None:
-                return _Direct(lane, TransferCall(memory, box, _bytes_of(array), up))
-            # Memory that is being reused goes to a thread, which pins it for the next time.
-            is_reused = block is not None and block.counted and self._pins
-            if (
-                is_small
-                and not is_reused
-                and (small := self.staging.take_small(nbytes)) is not None
-            ):
-                step = _Staged(lane, move, box, self.staging, small)
-                self.staged += nbytes
+        if (host := storage.memory.host) is None:
+            if step := self.plan_in_lane(move, self._lane_for(storage, layout.nbytes, move.up)):
                 return step
+        elif self._may_copy(move):
+            _copy_shared(host, layout, move.array, move.up)
+            return None
         return _Threaded(self._limit, self, move)
+
+    def _may_copy(self, move: Move) -> bool:
+        """Whether the loop can make the copy itself. A mapped file may have to be read."""
+        nbytes = move.layout.nbytes
+        if nbytes > INLINE:
+            is_alone = move.storage.census.scopes <= 1 and not self._limit.running
+            if not (is_alone and nbytes <= INLINE_ALONE and _is_plain(move)):
+                return False
+        is_slow = move.checked or isinstance(move.array.base, np.memmap)
+        return not is_slow and self._dispatcher.may_copy(nbytes)
+
+    def _lane_for(self, storage: Storage, nbytes: int, up: bool) -> Lane:
+        """A small transfer takes its scope's idle lane, where the next kernel needs no event."""
+        queue = storage.owner.queue
+        if nbytes <= INLINE and self._dispatcher.trace is None and isinstance(queue, LaneUser):
+            lane = queue.lane or queue.take_lane()
+            if not (
+                lane.inflight
+                or lane.backlog
+                or lane.is_exposed
+                or lane.kind.device != storage.device
+            ):
+                return lane
+        return self._lanes[storage.device, up]
+
+    def plan_in_lane(self, move: Move, lane: Lane, *, is_behind_work: bool = False) -> Step | None:
+        """Return a step that is one driver call in ``lane``, if the move can be one.
+
+        Behind other work it must be one that its caller can leave, since that may take long.
+        """
+        storage, layout, array, up, _, is_ours = move
+        memory, nbytes = storage.memory, layout.nbytes
+        if memory.host is not None or not nbytes:
+            return None
+        if (box := next(layout.boxes(memory.row))).nbytes != nbytes:
+            return None
+        if array.base is not None and (block := self._host.block_under(array)) and _is_plain(move):
+            if block.pin is not None and (not is_behind_work or (is_ours and nbytes <= PIECE)):
+                return _Direct(
+                    lane, TransferCall(memory, box, _bytes_of(array), up), is_ours=is_ours
+                )
+            if block.pin is not None or block.counted:
+                return None  # Memory that is being reused goes to a thread, which pins it.
+        if not self._may_copy(move) or (small := self.staging.take_small(nbytes)) is None:
+            return None
+        step = _Staged(lane, move, box, self.staging, small)
+        if up:
+            step.fill_from(array)
+        self.staged += nbytes
+        return step
 
     def plan_zeroing(self, storage: Storage) -> Step | None:
         """The same for zeroing a new buffer, which waits behind no queue's kernels."""
         nbytes = storage.layout.nbytes
         if storage.memory.host is None:
             calls = fill_calls(storage.memory, 0, nbytes, b"\0")
-            return Calls(calls, self._lanes[storage.device, True])
+            return Calls(calls, self._lane_for(storage, nbytes, True))
         zeros = np.broadcast_to(np.uint8(0), nbytes)
         return self.plan(Move(storage, Layout((nbytes,), zeros.dtype), zeros, True))
 
     def run(self, move: Move) -> None:
         """On a worker, do a whole move."""
-        storage, layout, array, up, checked = move
+        storage, layout, array, up, checked, _ = move
         memory = storage.memory
         if not layout.nbytes:
             return
@@ -217,7 +271,9 @@ class Transfers:
                 direct = block.pin is not None
         if layout.dense and array.flags.c_contiguous and memory.row is None:
             layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
-        size = min(max(layout.nbytes // 4, _SMALLEST_PIECE), PIECE)
+        # Each piece costs turns at the GIL, so transfers that overlap each other stay whole.
+        parts = max(_PARTS // max(self._limit.running, 1), 1)
+        size = min(max(-(-layout.nbytes // parts), _SMALLEST_PIECE), PIECE)
         pieces = layout.pieces(array, layout.nbytes if direct else size)
         move_piece = partial(self._move_piece, memory, storage.device, up, direct)
         ParallelCopy(self.staging, self._dispatcher, pieces, move_piece).run()

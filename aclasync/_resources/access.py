@@ -28,7 +28,7 @@ class _Turn(Action):
 
     __slots__ = ()
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         return Grant()
 
 

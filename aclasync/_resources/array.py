@@ -73,8 +73,8 @@ class Array(Resource):
 
         ``out`` may have any layout or byte order, and any dtype that the values fit.
 
-        Cancellation: a read that has not begun is withdrawn; one that has is finished first.
-        Either way ``out`` is not touched after the call has raised.
+        Cancellation: ``out`` is not touched after the call has raised. A read that is writing it
+        is finished first.
         """
         view, runtime = self._view, self._runtime
         use = view.use(runtime, READ)
@@ -88,7 +88,9 @@ class Array(Resource):
             array = _same_shape(view, out, "out")
             checked = cast_may_overflow(self.dtype, array.dtype)
         await runtime.loop.check_cancelled()
-        action = view.transfer("read", use, view.move(array, up=False, checked=checked))
+        action = view.transfer(
+            "read", use, view.move(array, up=False, checked=checked, is_ours=out is None)
+        )
         await runtime.waiter.wait_or_withdraw(place_on(view, action))
         return array if out is None else out
 
@@ -242,7 +244,7 @@ class _LazyWrite(Action):
         self._view = view
         self._array = array
 
-    def begin(self, command: Command) -> Step:
+    def begin(self) -> Step:
         return Job(self._view.runtime.host_tasks, self._write)
 
     def _write(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from .._backend.calls import Call, CopyCall, MarkCall
 from .._backend.opencl.public import ClArray
@@ -12,7 +13,7 @@ from .._core.command import Command, Completion
 from .._core.layout import Box
 from .._core.lifetime import OpenAccess
 from .._engine.lanes import Lane
-from .._engine.steps import SLOW, DeviceStep, Grant, Once
+from .._engine.steps import QUICK, SLOW, DeviceStep, Grant, Once
 from .._memory.allocator import Allocator
 from .._memory.pool import Block
 from .._memory.steps import Calls
@@ -23,7 +24,7 @@ from .queue_state import queue_of
 class _HandBack(DeviceStep):
     """Follows all of the library's work, and then makes ``calls``. It takes over from ``grant``."""
 
-    __slots__ = ("_calls", "_events", "_grant", "_lanes", "lane")
+    __slots__ = ("_calls", "_events", "_grant", "_lanes", "_way", "lane")
 
     def __init__(
         self,
@@ -37,13 +38,21 @@ class _HandBack(DeviceStep):
         self._events = events
         self._calls = calls
         self._grant = grant
+        self._way = QUICK
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        return SLOW
+        return self._way
+
+    def tries_again(self) -> bool:
+        """If no marker can follow the work, a thread must wait for it."""
+        way, self._way = self._way, SLOW
+        return way == QUICK
 
     def submit(self, lane: Lane, after: Events) -> Completion:
         queues = [other.open() for other in self._lanes if not other.is_released]
-        event = lane.submit([MarkCall(self._events, queues), *self._calls], after)
+        event = lane.submit(
+            [MarkCall(self._events, queues, self._way == SLOW), *self._calls], after
+        )
         self._events = ()  # Dropping an event is gated.
         return event
 
@@ -88,12 +97,17 @@ class Borrowing(Access[ClArray]):
         if (block := self._scratch or storage.block) is not None:
             block.never_reuse()
 
-        def lend() -> ClArray:
+        lend = partial(driver.lend, window, layout.shape, layout.dtype, lane.expose())
+        with runtime.dispatcher.gate_if_open() as has_gate:
+            if has_gate and driver.has_lent:
+                return lend()
+
+        def lend_slowly() -> ClArray:
             with runtime.dispatcher.exclusive():
-                return driver.lend(window, layout.shape, layout.dtype, lane.open())
+                return lend()
 
         label = f"array for {self.ticket.label}"
-        return await runtime.waiter.offload_to_the_end(runtime.driver_threads, label, lend)
+        return await runtime.waiter.offload_to_the_end(runtime.driver_threads, label, lend_slowly)
 
     def _copies(self, *, back: bool) -> list[CopyCall]:
         if self._scratch is None or (back and not self._writes):

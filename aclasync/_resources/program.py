@@ -12,12 +12,13 @@ from types import MappingProxyType
 from typing import NoReturn, TypeAlias
 
 from .._backend.protocol import Compiled, DriverKernel, DriverProgram
-from .._backend.source import gather
+from .._backend.source import Source, gather
 from .._core.errors import InvalidArgumentError, NoSuchKernelError
 from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
 from .._core.signature import LOCAL, Grid, KernelInfo, Parameter, check_grid
 from .._memory.runtime import Runtime
+from .offset_entry import OffsetEntry
 from .resource import HandleLifetime, Resource
 
 _log = logging.getLogger("aclasync")
@@ -30,7 +31,9 @@ class KernelState:
     """What is behind a `Kernel`."""
 
     __slots__ = (
+        "_entry",
         "_grids",
+        "_source",
         "handle",
         "info",
         "label",
@@ -41,7 +44,12 @@ class KernelState:
     )
 
     def __init__(
-        self, runtime: Runtime, life: Lifetime, info: KernelInfo, handle: DriverKernel
+        self,
+        runtime: Runtime,
+        life: Lifetime,
+        source: Source,
+        info: KernelInfo,
+        handle: DriverKernel,
     ) -> None:
         self.runtime = runtime
         self.life = life
@@ -51,6 +59,12 @@ class KernelState:
         self.parameters = [Parameter(declared) for declared in info.parameters]
         self.takes_local = any(parameter.kind == LOCAL for parameter in self.parameters)
         self._grids: dict[object, Grid] = {}
+        self._source = source
+        self._entry: OffsetEntry | None = None
+
+    def offset_entry(self) -> OffsetEntry:
+        self._entry = self._entry or OffsetEntry(self.runtime, self.life, self._source, self.info)
+        return self._entry
 
     @property
     def signature(self) -> str:
@@ -117,12 +131,17 @@ class Program(Resource):
     """Compiled source. Its kernels are ``program.name`` and ``program["name"]``."""
 
     def __init__(
-        self, runtime: Runtime, owner: ScopeState, compiled: Compiled, handle: DriverProgram
+        self,
+        runtime: Runtime,
+        owner: ScopeState,
+        source: Source,
+        compiled: Compiled,
+        handle: DriverProgram,
     ) -> None:
         super().__init__(runtime, HandleLifetime(runtime, owner, "program", None, handle))
         self._log = compiled.log
         self._kernels = {
-            info.name: Kernel(KernelState(runtime, self._life, info, kernel))
+            info.name: Kernel(KernelState(runtime, self._life, source, info, kernel))
             for info, kernel in zip(compiled.kernels, handle.kernels, strict=True)
         }
         for name, kernel in self._kernels.items():
@@ -186,17 +205,17 @@ async def build(
     defines = dict(defines) if isinstance(defines, Mapping) else defines
     source = list(source) if isinstance(source, list) else source
 
-    def compile() -> Compiled:
+    def compile() -> tuple[Source, Compiled]:
         gathered = gather(source, options, defines, [*folders, *driver.include_dirs])
         if runtime.settings.fast_math:
             gathered = gathered._replace(options=f"{gathered.options} -cl-fast-relaxed-math")
-        return driver.compile(gathered)
+        return gathered, driver.compile(gathered)
 
     await runtime.loop.check_cancelled()
-    compiled = await runtime.waiter.offload(runtime.compilers, "compile a program", compile)
+    text, compiled = await runtime.waiter.offload(runtime.compilers, "compile a program", compile)
     if driver is not runtime.driver:  # set_cl_context() came in between.
         return await build(runtime, owner, source, options, defines, folders)
     handle = await runtime.create(owner, "load a program", partial(driver.load, compiled))
-    program = Program(runtime, owner, compiled, handle)
+    program = Program(runtime, owner, text, compiled, handle)
     _log.debug("built %r: %s", program, compiled.log)
     return program

@@ -10,21 +10,21 @@ from .._core.command import Command, Join
 from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
 from .._core.states import DONE
-from .._engine.lanes import Kind, Lane, LanePool
+from .._engine.lanes import Kind, Lane, LanePool, LaneUser
 from .._memory.releases import Releaser
 from .._memory.runtime import Runtime
 
 
-class QueueState(Lifetime):
+class QueueState(LaneUser):
     """What is behind a `Queue`, and behind a scope's own."""
 
-    __slots__ = ("_called", "_lanes", "_serial", "kind", "lane", "runtime")
+    __slots__ = ("_called", "_lanes", "_serial", "kind", "runtime")
 
     def __init__(self, runtime: Runtime, owner: ScopeState, kind: Kind, origin: str) -> None:
         Lifetime.__init__(self, owner, "queue", None, origin)
         self.runtime = runtime
         self.kind = kind
-        self.lane: Lane | None = None
+        self.lane = None
         # Each lane that it has yet to give back, to the pool or, over a user's queue, for release.
         self._lanes: list[tuple[Lane, LanePool | Releaser]] = []
         self._called: Sequence[Command] = ()  # These stand for its commands up to `_serial`.

@@ -140,7 +140,10 @@ class Tensor(Array):
         return self._derive(Layout(shape, target, self._view.layout.offset))
 
     def __getitem__(self, key: object) -> Tensor:
-        layout = self._view.layout.select(key)
+        view = self._view
+        if type(key) is int and view.layout.shape:
+            return Tensor(view.row(key))
+        layout = view.layout.select(key)
         if not layout.dense:
             raise InvalidArgumentError(
                 f"the index {key!r} of shape {self.shape} is not contiguous, as a view must be: "

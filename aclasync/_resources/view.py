@@ -16,6 +16,8 @@ from .._memory.runtime import Runtime
 from .._memory.storage import Storage
 from .._memory.transfer import Move, Transfer
 
+_KEPT_ROWS = 1024
+
 
 class Operand(NamedTuple):
     """A view that has passed the checks of one pointer parameter, and how a kernel gets it."""
@@ -28,7 +30,17 @@ class Operand(NamedTuple):
 class View:
     """The elements at ``layout``. ``lives`` has its lifetime, then that of any tensor under it."""
 
-    __slots__ = ("image", "layout", "life", "lives", "operands", "readonly", "runtime", "storage")
+    __slots__ = (
+        "image",
+        "layout",
+        "life",
+        "lives",
+        "operands",
+        "readonly",
+        "rows",
+        "runtime",
+        "storage",
+    )
 
     def __init__(
         self,
@@ -47,6 +59,19 @@ class View:
         self.readonly = readonly
         self.image = image
         self.operands: dict[Parameter, Operand] = {}  # Launches need not check these again.
+        self.rows: dict[int, View] | None = None
+
+    def row(self, index: int) -> View:
+        """Return ``self[index]``. Loops come back to the same rows, so their checks are kept."""
+        self.rows = rows = self.rows or {}
+        row = rows.get(index)
+        if row is None:
+            row = self.derive(self.layout.row(index))
+            if len(rows) < _KEPT_ROWS:
+                rows[index] = row
+        else:
+            self.runtime.check_open(self.life)
+        return row
 
     def derive(self, layout: Layout, *, readonly: bool = False) -> View:
         self.runtime.check_open(self.life)
@@ -66,8 +91,10 @@ class View:
                 mode = PATCH
         return storage, layout.offset, layout.end, mode
 
-    def move(self, array: NDArray, *, up: bool, checked: bool = False) -> Move:
-        return Move(self.storage, self.layout, array, up, checked)
+    def move(
+        self, array: NDArray, *, up: bool, checked: bool = False, is_ours: bool = False
+    ) -> Move:
+        return Move(self.storage, self.layout, array, up, checked, is_ours)
 
     def transfer(self, verb: str, use: Use, move: Move) -> Transfer:
         label = f"{verb} of {self.life.label}"

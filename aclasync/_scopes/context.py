@@ -155,7 +155,7 @@ class Context(Scope):
             live_resources=runtime.census.live,
             open_scopes=runtime.census.scopes,
             waiting_scopes=len(pool.root.waiting),
-            pending_commands=len(runtime.order.pending),
+            pending_commands=len(runtime.order.pending) - len(runtime.order.detached),
             threads=len(runtime.dispatcher.workers.threads),
         )
 

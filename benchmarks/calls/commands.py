@@ -17,6 +17,7 @@ from .case import LARGE, PYOPENCL, TO_THREAD, Bench, Case, Entry, Work, repeat, 
 
 _TENSORS = 7
 _ROWS = 64
+_BUILD_SECONDS = 2
 
 
 async def launch(bench: Bench) -> Case:
@@ -103,6 +104,9 @@ async def launch_on_rows(bench: Bench, *, aligned: bool) -> Case:
     def expect(count: int) -> np.ndarray:
         return np.outer(np.bincount(np.resize(rows, count), minlength=_ROWS), data)
 
+    if not aligned:  # The row times a long job, in which the second entry point has been built.
+        await ours(300)
+        await anyio.sleep(_BUILD_SECONDS)
     peers = {f"{PYOPENCL} with an offset": with_offset}
     if aligned:
         parts = [table.buffer.get_sub_region(row * data.nbytes, data.nbytes) for row in rows]

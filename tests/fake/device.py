@@ -34,6 +34,7 @@ class Op:
         self.bit = 0
         self.flushed = False
         self.doomed = False
+        self.is_tracked = True  # If it has no event, the next command of its queue fails with it.
         self.ended = False
         self.failed = False
         self.times = (0, 0, 0)
@@ -90,6 +91,7 @@ class Device:
         op = self._fake.random.choice(ready)
         op.times = (op.times[0], self._tick(), self._tick())
         caught = self._fake.contagious and any(other.failed for other in op.waits)
+        caught |= any(other.failed and not other.is_tracked for other in op.follows)
         op.failed = op.doomed or caught or bool(op.work())
         for touch in op.touches if op.failed else ():
             if touch.writes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl.api import failure
-from aclasync._backend.protocol import Compiled, DeviceInfo, Window
+from aclasync._backend.protocol import UNTRACKED, Compiled, DeviceInfo, Window
 from aclasync._core.layout import Box
 from aclasync._core.signature import SCALARS, KernelInfo
 
@@ -59,6 +59,7 @@ class FakeDriver:
 
     shared = False
     include_dirs = ()
+    has_lent = False
 
     def __init__(self, fake):
         self.fake = fake
@@ -267,7 +268,11 @@ class FakeDriver:
     def _event(self, *args):
         if not self.events.issuperset(args[3] or ()):
             self.fake.violate(f"use after release: {args[0]} behind an event")
-        self.events.add(event := FakeEvent(self, self._enqueue(*args)))
+        op = self._enqueue(*args)
+        op.is_tracked = args[3] is not UNTRACKED
+        if not op.is_tracked:
+            return None
+        self.events.add(event := FakeEvent(self, op))
         return event
 
     def _touch(self, memory, box, writes):
@@ -435,8 +440,9 @@ class FakeDriver:
     share_queue = share_buffer
 
     def lend(self, window, shape, dtype, queue):
-        with self._slow("lend"):
-            self._check_gate("lend", threading.current_thread())
+        with self._gated("lend") if self.has_lent else self._slow("lend"):
+            self._check_gate("lend", "loop", threading.current_thread())
+            self.has_lent = True
             self._check_alive("lend", queue, *[window.memory] if window.nbytes else [])
             self.fake.count("lend")
             return Lent(self, window, dtype, queue)

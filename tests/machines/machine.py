@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from aclasync import Context, Target
 from aclasync._backend import protocol as _backend
 from aclasync._core import hazards as _hazards
+from aclasync._engine import dispatch
 from aclasync._engine import lanes as _lanes
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
@@ -112,6 +114,11 @@ class Machine(RuleBasedStateMachine):
         self.devices = options["devices"]
         if self.flavour == "fake":
             self._exits.enter_context(fake_driver(seed=options["seed"], devices=self.devices))
+        # A failure spreads over a whole run, which the model does not follow. Only the fake fails.
+        streak = 1 << 60 if self.flavour == "fake" else options["seed"] % 3 * 4
+        patch = self._exits.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr(dispatch, "_STREAK", streak)
+        patch.setattr(dispatch, "_PAUSE", math.inf)
         if options["cramped"]:
             self._shrink_thresholds()
         self._tasks = self._exits.enter_context(self._task_group())
@@ -121,6 +128,7 @@ class Machine(RuleBasedStateMachine):
         """Send small tensors and short programs down the paths of large and long ones."""
         patch = self._exits.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(_transfer, "INLINE", ROW_BYTES)
+        patch.setattr(_transfer, "INLINE_ALONE", 2 * ROW_BYTES)
         patch.setattr(_transfer, "PIECE", ROW_BYTES // 2)
         patch.setattr(_pinned, "_RECYCLED_FROM", ROW_BYTES)
         patch.setattr(_lanes, "SHARE", 2)

@@ -14,6 +14,7 @@ def _small_scale(monkeypatch):
     for module, name in (
         (_array, "INLINE"),
         (_transfer, "INLINE"),
+        (_transfer, "INLINE_ALONE"),
         (_transfer, "PIECE"),
         (_pinned, "PIECE"),
         (_pinned, "_RECYCLED_FROM"),

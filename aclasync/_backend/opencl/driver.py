@@ -17,6 +17,7 @@ from ..._core.signature import Grid
 from ..._core.types import DType, NDArray, Shape
 from .. import protocol
 from ..protocol import (
+    UNTRACKED,
     Compiled,
     DeviceInfo,
     Events,
@@ -54,6 +55,7 @@ _LAST_RELEASE_SECONDS = 3.0
 # A GPU driver enlarges every thread's stack at the first launch of a kernel that needs more
 # private memory than it has set aside, and waits for all running kernels to do so.
 _ROOMY_STACK = 256
+_NO_EVENT = RawEvent()
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 
@@ -104,7 +106,7 @@ class ClDriver:
         self._lingering: deque[ClMemory] = deque()
         self._pooled: set[int] = set()  # the buffers that are not for users to import
         self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
-        self._has_lent = False
+        self.has_lent = False
         # PoCL 3 allocates memory at its first use, and crashes if two threads get there at once.
         self._first_use = threading.Lock()
         self._flags = cl.mem_flags.READ_WRITE
@@ -173,7 +175,7 @@ class ClDriver:
             attempt(self.finish, queue)
         for event in events:
             event.release()
-        if self._has_lent:  # pyopencl.array keeps kernels for each context that it has seen
+        if self.has_lent:  # pyopencl.array keeps kernels for each context that it has seen
             cl.tools.clear_first_arg_caches()
         if self._quirks.keeps_queues_after_finish:
             attempt(wait_until_let_go, self._queues)
@@ -320,17 +322,25 @@ class ClDriver:
     def launch(
         self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Events
     ) -> RawEvent:
-        if values != kernel.values:
-            kernel.set_arguments(values)
+        kernel.set_arguments(values)
         if grid is not kernel.grid:
             kernel.set_grid(grid)
         axes, offset, total, local = kernel.grid_arguments
-        event, waits = RawEvent(), _wait_list(after) if after else None
+        event = _NO_EVENT if after is UNTRACKED else RawEvent()
         if code := (SLOW if kernel.cold else QUICK)["EnqueueNDRangeKernel"](
-            queue.value, kernel.value, axes, offset, total, local, len(after), waits, byref(event)
+            queue.value,
+            kernel.value,
+            axes,
+            offset,
+            total,
+            local,
+            len(after),
+            _wait_list(after) if after else None,
+            None if after is UNTRACKED else byref(event),
         ):
             raise failure("clEnqueueNDRangeKernel", code)
-        kernel.cold.discard(queue.device)
+        if kernel.cold:
+            kernel.cold.discard(queue.device)
         return event
 
     def copy(
@@ -445,7 +455,7 @@ class ClDriver:
     def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> ClArray:
         import pyopencl.array  # noqa: F401  (It is slow, and few programs need it.)
 
-        self._has_lent = True
+        self.has_lent = True
         if isinstance(window.memory, ClMemory):
             window.memory.prune()
         data = self.cl_buffer(window) if window.nbytes else None
@@ -463,8 +473,10 @@ def _wait_list(events: Sequence[Any]) -> Any:
 
 
 def _enqueue(library: dict[str, Any], name: str, after: Events, *args: Any) -> RawEvent:
-    event = RawEvent()
-    call(library, name, *args, len(after), _wait_list(after) if after else None, byref(event))
+    event = _NO_EVENT if after is UNTRACKED else RawEvent()
+    place = None if after is UNTRACKED else byref(event)
+    if code := library[name](*args, len(after), _wait_list(after) if after else None, place):
+        raise failure(f"cl{name}", code)
     return event
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query, s
 
 _MAX_WINDOWS = 1024  # sub-buffers that one buffer keeps for reuse
 _POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
+_size = functools.lru_cache(c_size_t)
 _REGION = 0x1220  # CL_BUFFER_CREATE_TYPE_REGION, for which pyopencl has no name
 
 
@@ -171,17 +173,16 @@ class ClKernel(DriverKernel):
     def set_arguments(self, values: Sequence[Any]) -> None:
         current, set_argument = self.values, QUICK["SetKernelArg"]
         for index, value in enumerate(values):
-            kind = type(value)
-            if kind is Window:
+            if (kind := type(value)) is Window:
                 value.memory.prune()
                 value = value.memory.window(value.offset, value.nbytes)
             if value == current[index]:
                 continue
             current[index] = self
             if kind is bytes:
-                code = set_argument(self.value, index, c_size_t(len(value)), value)
+                code = set_argument(self.value, index, _size(len(value)), value)
             elif kind is int:
-                code = set_argument(self.value, index, c_size_t(value), None)
+                code = set_argument(self.value, index, _size(value), None)
             else:
                 code = set_argument(self.value, index, _POINTER_SIZE, value and value.argument)
             if code:

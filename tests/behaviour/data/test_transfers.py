@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aclasync import Context, InvalidArgumentError
-from aclasync._memory.pinned import INLINE, PIECE
+from aclasync._memory.pinned import INLINE, INLINE_ALONE, PIECE
 from aclasync._memory.transfer import _SMALLEST_PIECE
 
 from ...helpers.checks import assert_holds, assert_same, refused
@@ -25,7 +25,7 @@ SHAPES = {
     "rows longer than a piece": (2, 1, _SMALLEST_PIECE // 4 + 3),
 }
 sizes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-small_and_large = pytest.mark.parametrize("size", [5, INLINE + 5])
+small_and_large = pytest.mark.parametrize("size", [5, INLINE + 5, INLINE_ALONE + 5])
 
 
 def misaligned(shape):
@@ -87,7 +87,7 @@ async def test_arrays_with_no_axes_or_no_elements(scope, shape):
     await assert_holds(tensor, np.full(shape, 6, "i4"))
 
 
-@pytest.mark.parametrize("border", [1 << 16, INLINE, _SMALLEST_PIECE, 4 * PIECE])
+@pytest.mark.parametrize("border", [1 << 16, INLINE, _SMALLEST_PIECE, INLINE_ALONE, 4 * PIECE])
 async def test_sizes_at_the_border_of_two_paths(scope, border):
     array = noise(border + 5, np.uint8)
     for nbytes in (border - 1, border, border + 1, border + 5):

@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 
 from aclasync import BuildError, Local
-from aclasync._backend.entry_points import OFFSET_ENTRY, with_offsets
+from aclasync._backend.entry_points import OFFSET_ENTRY, assumed_alignment, with_offsets
 from aclasync._backend.opencl import compiler
 from aclasync._backend.opencl.quirks import quirks_of
 from aclasync._backend.source import gather
+from aclasync._commands import launch
 from aclasync._core.signature import Declaration, KernelInfo
+from aclasync._resources import offset_entry
+from aclasync._resources.program import kernel_of
 
 from ...helpers.contexts import one_context
 from ...helpers.device import DEVICE, needs_images
+from ...helpers.waiting import until
 
 anyio_backend, root, scope = one_context()
 
@@ -214,3 +218,85 @@ def test_sources_whose_meaning_could_change():
     assert not is_offered("#include HEADER")
     assert not is_offered(f"int {OFFSET_ENTRY}_p0;")
     assert not is_offered("__attribute__((intel_reqd_sub_group_size(8)))")
+
+
+@pytest.mark.parametrize(
+    ("text", "alignment"),
+    [
+        ("__global const float *x; global unsigned short * y; get_global_id(0)", 4),
+        ("__global float *x; (__global float4 *)x", 16),
+        ("__global uchar *x; typedef global volatile double3 *wide;", 32),
+        ("__global float *x; /* __global float8 *y */", 4),
+        ("__global float *x; (float4 __global *)x", None),
+        ("__global float *x; (__global struct wide *)x", None),
+        ("#define float float4\n__global float *x", None),
+        ("#define G __global\nG float *x; (G float4 *)x", None),
+        ("__global float *x; (__typeof__(y))x", None),
+    ],
+)
+def test_the_alignment_is_that_of_the_widest_type_that_could_be_pointed_to(text, alignment):
+    kernel = KernelInfo("k", "k", [], (0, 0, 0), [1], [0], 0)
+    assert assumed_alignment(gather(text, (), None, ()), kernel) == alignment
+
+
+async def _until_built(kernel):
+    state = kernel_of(kernel)
+    await until(lambda: not state.runtime.order.internal)
+    return state.offset_entry().handle is not None
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Have the second launch on copies start the build, and list all such launches."""
+    made, begin = [], launch._LaunchOnCopies.begin
+    monkeypatch.setattr(offset_entry, "_WORTH_A_BUILD", 2)
+    monkeypatch.setattr(launch._LaunchOnCopies, "begin", lambda it: made.append(1) or begin(it))
+    return made
+
+
+ADD = "__kernel void add(__global const float *x, __global float *y) { y[I] += x[I]; }"
+ADD = ADD.replace("I", "get_global_id(0)")
+
+
+async def test_launches_on_unaligned_rows_stop_copying_and_give_the_same(scope, copies):
+    kernel = (await scope.build(ADD)).add
+    data = np.arange(35, dtype="f4").reshape(5, 7)
+    rows, expected = await scope.upload(data), data.copy()
+    for _ in range(3):
+        for row in range(4):
+            scope.launch(kernel, rows[row], rows[row + 1], global_size=7)
+            expected[row + 1] += expected[row]
+        np.testing.assert_array_equal(await rows.read(), expected)
+        assert await _until_built(kernel)
+        assert len(copies) == 4
+
+
+async def test_a_view_that_overlaps_what_is_written_is_still_a_copy(scope, copies):
+    kernel = (await scope.build(ADD)).add
+    tensor, expected = await scope.upload(DATA), DATA.copy()
+    for _ in range(4):
+        scope.launch(kernel, tensor[1:20], tensor[2:21], global_size=19)
+        expected[2:21] += expected[1:20].copy()
+        await _until_built(kernel)
+    np.testing.assert_array_equal(await tensor.read(), expected)
+    assert len(copies) == 4
+
+
+async def test_an_offset_that_a_cast_could_not_take_is_still_a_copy(scope, copies):
+    source = "__kernel void k(__global float *x) { *(__global float4 *)x += 1; }"
+    kernel, tensor = (await scope.build(source)).k, await scope.zeros(8, "f4")
+    for _ in range(4):
+        scope.launch(kernel, tensor[1:5], global_size=1)
+        await _until_built(kernel)
+    assert (await tensor.read()).tolist() == [0, 4, 4, 4, 4, 0, 0, 0]
+    assert len(copies) == 4
+
+
+async def test_a_program_may_close_while_its_entry_point_is_built(scope, copies):
+    program, tensor = await scope.build(ADD), await scope.zeros(8, "f4")
+    kernel = program.add
+    for _ in range(2):
+        scope.launch(kernel, tensor[1:3], tensor[5:7], global_size=2)
+    await program.aclose()
+    await until(lambda: not kernel_of(kernel).runtime.order.internal)
+    assert program.closed

@@ -164,7 +164,7 @@ async def test_a_buffer_that_comes_again_out_of_turn_is_an_error_if_it_changed(c
 @pytest.mark.parametrize("ending", ["break", "error", "cancel"])
 @pytest.mark.parametrize("has_tasks", [False, True])
 async def test_a_generator_that_holds_a_scope_is_closed(any_ctx, has_tasks, ending):
-    log = []
+    log, given = [], []
 
     async def items():
         task = anyio.get_current_task().id
@@ -174,7 +174,8 @@ async def test_a_generator_that_holds_a_scope_is_closed(any_ctx, has_tasks, endi
                     scope.start_soon(anyio.sleep_forever)
                 tensor = await ints(scope, 1)
                 while True:
-                    yield (await values(tensor))[0]
+                    given.append((await values(tensor))[0])
+                    yield given[-1]
         finally:
             log.append(anyio.get_current_task().id == task)
             await anyio.lowlevel.checkpoint()
@@ -183,8 +184,7 @@ async def test_a_generator_that_holds_a_scope_is_closed(any_ctx, has_tasks, endi
     with contextlib.suppress(Boom), anyio.CancelScope() as cancelled:
         async with any_ctx.stream(echo, items(), depth=2) as results:
             await anext(results)
-            await until(lambda: any_ctx.statistics().open_scopes == 1)
-            await settled()
+            await until(lambda: len(given) == 3 and any_ctx.statistics().open_scopes == 1)
             if ending == "error":
                 raise Boom
             if ending == "cancel":

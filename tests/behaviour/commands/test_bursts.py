@@ -1,0 +1,135 @@
+"""Commands that share one event, and reads that go behind their kernel, on the fake driver."""
+
+import math
+
+import anyio
+import numpy as np
+import pytest
+
+from aclasync import BuildError, DeviceError, InvalidObjectStateError
+from aclasync._engine import dispatch
+
+from ...helpers import gpu as helpers
+from ...helpers.gpu import START, equals, open_gpu
+from ...helpers.waiting import until
+
+fake, gpu = helpers.fake, helpers.gpu
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(dispatch, "_PAUSE", math.inf)
+
+
+def burst(gpu, tensor, count):
+    return [gpu.bump(tensor, k) for k in range(count)]
+
+
+def bumped(count, data=START):
+    for k in range(count):
+        data = 3 * data + np.uint32(k)
+    return data
+
+
+async def events_for(gpu, count):
+    """Make a burst, and return how many events the driver had to make for it."""
+    before = set(gpu.driver.events)
+    await burst(gpu, gpu.x, count)[-1]
+    return len(gpu.driver.events - before)
+
+
+async def test_a_burst_needs_few_events_and_keeps_its_order(gpu):
+    assert await events_for(gpu, 100) < 20
+    assert await equals(gpu.x, bumped(100))
+
+
+async def test_a_failed_build_does_not_slow_later_bursts(gpu):
+    with pytest.raises(BuildError):
+        await gpu.ctx.build("__kernel void unknown() {}")
+    assert await events_for(gpu, 100) < 20
+
+
+async def test_calls_with_pauses_between_them_each_start_at_once(gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "_PAUSE", -1)
+    burst(gpu, gpu.x, 20)
+    assert all(op.flushed for op in gpu.driver.device.pending)
+
+
+async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu):
+    before = len(gpu.fake.ran)
+    burst(gpu, gpu.x, 20)
+    await until(lambda: [name for name, _ in gpu.fake.ran[before:]].count("bump") == 20)
+
+
+async def test_a_burst_waits_for_a_map_of_what_it_comes_to_use(gpu):
+    y = await gpu.ctx.upload(START)
+    async with y.map() as array:
+        burst(gpu, gpu.x, 20)
+        gpu.bump(y, 0)
+        array[:] = 1
+    assert await equals(y, np.full(256, 3))
+
+
+async def test_another_queue_follows_the_end_of_a_burst(gpu):
+    queue, y = await gpu.ctx.queue(), await gpu.ctx.empty(256, np.uint32)
+    burst(gpu, gpu.x, 20)
+    queue.copyto(y, gpu.x)
+    burst(gpu, gpu.x, 20)
+    assert await equals(y, bumped(20))
+    assert await equals(gpu.x, bumped(20, bumped(20)))
+
+
+async def test_a_tensor_that_joins_a_burst_closes_only_after_it(gpu):
+    y = await gpu.ctx.upload(START)
+    with gpu.fake.hold("bump"):
+        burst(gpu, gpu.x, 20)
+        gpu.ctx.fill(y, 7)
+        gpu.ctx.start_soon(y.aclose)
+        await until(lambda: "closing" in repr(y))
+        assert not y.closed
+    await until(lambda: y.closed)
+
+
+async def test_a_failure_in_a_burst_spoils_what_it_wrote(gpu):
+    y, untouched = await gpu.ctx.upload(START), await gpu.ctx.upload(START)
+    burst(gpu, gpu.x, 20)
+    event = gpu.ctx.launch(gpu.kernels.crash, y, global_size=1)
+    with pytest.raises(DeviceError):
+        await event
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await y.read()
+    assert await equals(untouched, START)
+
+
+async def test_a_small_read_goes_to_the_driver_before_its_kernel_has_ended(gpu):
+    async def check():
+        assert await equals(gpu.x, 3 * START + 1)
+
+    async with anyio.create_task_group() as tasks:
+        with gpu.fake.hold("bump"):
+            gpu.bump(gpu.x)
+            tasks.start_soon(check)
+            await until(lambda: len(gpu.driver.device.pending) == 2)
+
+
+async def test_a_read_behind_a_kernel_can_be_left_and_never_writes_its_array(fake):
+    out = np.zeros(256, np.uint32)
+    async with open_gpu(fake) as gpu:
+        with fake.hold("bump"):
+            gpu.bump(gpu.x)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(gpu.x.read, out)
+                await until(lambda: len(gpu.driver.device.pending) == 2)
+                tasks.cancel_scope.cancel()
+            assert gpu.x.refcount == 1
+    assert not out.any()
+
+
+async def test_a_read_behind_a_kernel_that_fails_leaves_its_array_alone(gpu):
+    out = np.zeros(256, np.uint32)
+    event = gpu.ctx.launch(gpu.kernels.crash, gpu.x, global_size=1)
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await gpu.x.read(out)
+    with pytest.raises(DeviceError):
+        await event
+    assert not out.any()
