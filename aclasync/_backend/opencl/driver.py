@@ -246,17 +246,15 @@ class ClDriver:
         base: Any = None if backing is None else backing.memory
         part = None
         if backing is not None and backing.offset:
-            part = ClMemory(base.sub_buffer(backing.offset, backing.nbytes))
+            part = base.window(backing.offset, backing.nbytes)
+            part.has_image = True
         buffer = 0 if base is None else (part or base).pointer
         try:
             described = images.format_and_descriptor(spec, buffer)
             flags = self._flags if base is None else 0
             pointer = create(SLOW, "CreateImage", self._context.pointer, flags, *described, None)
         except AclError as error:
-            if part is None:
-                raise
-            part.release()
-            if getattr(error, "code", None) != cl.status_code.INVALID_MEM_OBJECT:
+            if part is None or getattr(error, "code", None) != cl.status_code.INVALID_MEM_OBJECT:
                 raise
             raise UnsupportedConfigError(
                 f"{self.devices[0].name} makes images only from the start of a tensor, not of a "
@@ -269,8 +267,6 @@ class ClDriver:
         image.pixel = spec.channels * spec.dtype.itemsize
         image.row = spec.shape[-1] * image.pixel
         image.height = spec.shape[-2] if len(spec.shape) > 1 else 1
-        if part is not None:
-            image.windows[0, 0] = part
         return self._own(image)
 
     def create_sampler(self, normalized: bool, addressing: str, filter: str) -> ClHandle:

@@ -51,12 +51,17 @@ class _HostKeeper:
 
 
 class ClMemory(Memory):
-    """A buffer or an image. ``base`` is where a user's sub-buffer starts in ``root``."""
+    """A buffer or an image. ``base`` is where a user's sub-buffer starts in ``root``.
+
+    Its ``windows`` are sub-buffers, and are only ever released from the newest down. NVIDIA crashes
+    in the release of a sub-buffer that a newer one overlaps.
+    """
 
     __slots__ = (
         "argument",
         "base",
         "exported",
+        "has_image",
         "height",
         "keepers",
         "pointer",
@@ -70,6 +75,7 @@ class ClMemory(Memory):
         self.pointer = self.root = pointer
         self.base = 0
         self.used = False  # by a transfer on a worker
+        self.has_image = False  # It is a window that an image was made of.
         self.height = 1
         self.argument = byref(c_void_p(pointer))
         self.exported = exported
@@ -77,20 +83,33 @@ class ClMemory(Memory):
         self.keepers: weakref.WeakSet[_HostKeeper] | None = None
         self.windows: dict[tuple[int, int], ClMemory] = {}
 
-    def sub_buffer(self, offset: int, nbytes: int) -> int:
-        region = sizes([self.base + offset, nbytes])
-        return create(QUICK, "CreateSubBuffer", self.root, 0, _REGION, region)
-
     def window(self, offset: int, nbytes: int) -> ClMemory:
-        window = self.windows.pop((offset, nbytes), None)
-        window = window or ClMemory(self.sub_buffer(offset, nbytes), self.host)
-        self.windows[offset, nbytes] = window  # It is now the most recently used.
+        if (window := self.windows.get((offset, nbytes))) is None:
+            region = sizes([self.base + offset, nbytes])
+            pointer = create(QUICK, "CreateSubBuffer", self.root, 0, _REGION, region)
+            window = self.windows[offset, nbytes] = ClMemory(pointer, self.host)
         return window
 
     def prune(self) -> None:
         """Gated. The driver keeps a sub-buffer for as long as a command uses it."""
         while len(self.windows) > _MAX_WINDOWS:
-            self.windows.pop(next(iter(self.windows))).release(QUICK)
+            newest = next(reversed(self.windows.values()))
+            if newest.has_image or newest.is_held():
+                return
+            self.windows.popitem()[1].release(QUICK)
+
+    def is_held(self) -> bool:
+        """Whether a user still has this window of device memory, and so will release it last."""
+        if self.exported is None or self.host is not None:
+            return False
+        self.exported = None
+        if is_held := self._references() > 1:
+            self.export()
+        return is_held
+
+    def _references(self) -> int:
+        answer = query("GetMemObjectInfo", self.pointer, cl.mem_info.REFERENCE_COUNT)
+        return int.from_bytes(answer, sys.byteorder)
 
     def export(self, window: ClMemory | None = None) -> Any:
         """Return the pyopencl object for this memory, or for one of its windows."""
@@ -104,20 +123,21 @@ class ClMemory(Memory):
         return part.exported
 
     def foreign_references(self) -> int:
-        """Let go of exported host memory but for the handle, and count who else still holds it."""
-        if self.keepers is None:
-            return 0
+        """Let go of all but the handle, and count who else holds memory that must wait for them."""
         self._drop_parts()
-        answer = query("GetMemObjectInfo", self.pointer, cl.mem_info.REFERENCE_COUNT)
-        return int.from_bytes(answer, sys.byteorder) - 1
+        return len(self.windows) if self.keepers is None else self._references() - 1
 
     def keep_host_if_held(self) -> None:
         """As its context closes, keep the host memory for any holder that has no keeper."""
-        if self.foreign_references() > len(self.keepers or ()):
+        if self.keepers is not None and self.foreign_references() > len(self.keepers):
             keep_for_ever(self.host)
 
     def _drop_parts(self) -> None:
         while self.windows:
+            (start, size), newest = next(reversed(self.windows.items()))
+            overlapping = (a < start + size and start < a + n for a, n in self.windows)
+            if newest.is_held() and sum(overlapping) > 1:
+                break
             self.windows.popitem()[1].release()
         self.exported = None
 
@@ -174,7 +194,10 @@ class ClKernel(DriverKernel):
         current, set_argument = self.values, QUICK["SetKernelArg"]
         for index, value in enumerate(values):
             if (kind := type(value)) is Window:
-                value.memory.prune()
+                if len(value.memory.windows) > _MAX_WINDOWS:
+                    earlier = [other.memory for other in values[:index] if type(other) is Window]
+                    if value.memory not in earlier:  # Its newest window would be an argument.
+                        value.memory.prune()
                 value = value.memory.window(value.offset, value.nbytes)
             if value == current[index]:
                 continue
