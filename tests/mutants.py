@@ -1,6 +1,6 @@
 """Checks the power of the state machines: ``python -m tests.mutants [part of a name ...]``.
 
-Plants one bug at a time in a copy of the package, and runs the quick state machines against it.
+Plants one bug at a time in a copy of the package, and runs the tests in `CATCHERS` against it.
 The exit status is 1 if they pass with any bug in place, or fail with none.
 """
 
@@ -15,6 +15,12 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 600  # seconds for one run of the machines
+# The machines seldom make a burst, since each of their steps yields, or fill the pool.
+CATCHERS = (
+    "tests/behaviour/commands/test_bursts.py",
+    "tests/behaviour/scopes/test_memory_limit_and_pool.py",
+    "tests/machines",
+)
 PATIENCE = 10  # seconds after which a machine calls a wait a hang
 
 
@@ -210,7 +216,7 @@ MUTANTS = [Mutant(name, module, *edit) for module, bugs in _BUGS.items() for nam
 
 def run_machines(root):
     """Return why the machines fail in the tree at ``root``, or ``None`` if they pass."""
-    command = [sys.executable, "-B", "-m", "pytest", "tests/machines", "-xq", "--tb=no", "-rf"]
+    command = [sys.executable, "-B", "-m", "pytest", *CATCHERS, "-xq", "--tb=no", "-rf"]
     env = os.environ | {"MACHINE_PATIENCE": str(PATIENCE), "COLUMNS": "200"}
     try:
         run = subprocess.run(

@@ -31,8 +31,10 @@ _MAY_DECLARE_LOCAL = re.compile(
 )
 _GLOBAL = re.compile(r"\b(?:__)?global\b(?:([\w\s]{1,200})\*)?")
 _QUALIFIERS = ("const", "volatile")
-_MACRO = re.compile(r"(?:\bdefine\s+|-D\s*)(\w+)")
-_HIDES_A_TYPE = re.compile(r"typeof|address_space|opencl_global|\b(?:__)?asm|##|%:%:|\?\?=")
+_MACRO = re.compile(r"(?:\bdefine\s+|-D\s*)(\w+(?:\([\w\s,.]*)?)")
+_HIDES_A_TYPE = re.compile(
+    r"typeof|address_space|opencl_global|vloada_|vstorea_|assume|\b(?:__)?asm|##|%:%:|\?\?="
+)
 _RESERVED_MACRO = re.compile(r"\bdefine\s+(__\w+)")
 _TYPE_NAME = re.compile(r"\w+( \w+)*")
 # From OpenCL C 2.0 on, a program may have variables, which a second program would not share.
@@ -73,15 +75,23 @@ def assumed_alignment(source: Source, kernel: KernelInfo) -> int | None:
     code = "\n".join(map(_without_comments, [source.text, *source.headers, source.options]))
     if _HIDES_A_TYPE.search(code):
         return None
-    macros = set(_MACRO.findall(code))
+    macros = set(re.findall(r"\w+", " ".join(_MACRO.findall(code))))  # with their parameters
     known = {declared.type_name: declared.alignment for declared in kernel.parameters}
+    for name, alignment in known.items():  # A block may give the name to another type.
+        declared = rf"\b{re.escape(name)}\s*(?:[;,\[{{]|__attribute)"
+        if alignment and len(re.findall(declared, code)) > 1:
+            return None
     widest = 1
     for match in _GLOBAL.finditer(code):
         words = [word for word in (match[1] or "").split() if word not in _QUALIFIERS]
         name = " ".join(words)
         if words[:1] == ["unsigned"]:
             name = " ".join(words[1:]) or "int"
-        if not (name and known.get(name)) and (needs_probe(name) or macros.intersection(words)):
+        if (
+            macros.intersection(words)
+            or name == "void"
+            or (needs_probe(name) and not known.get(name))
+        ):
             return None
         plain = Parameter(Declaration("", name, "global", False))
         widest = max(widest, known.get(name) or plain.size)

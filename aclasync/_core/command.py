@@ -155,13 +155,14 @@ class Run(Command):
     whole of each allocation, which is harmless because the driver has all of it already.
     """
 
-    __slots__ = ("claims",)
+    __slots__ = ("claims", "parts")
 
     def __init__(self, first: Action, queue: Lifetime, lane: Place) -> None:
         super().__init__(
             Action(f"a run of commands from {first.label} on"), queue.owner, queue, lane
         )
         self.claims: dict[Lifetime, int] = {}  # the mode of each use; 0 for what is only held
+        self.parts: list[Action] = []  # Failures spread by the bytes that these really use.
 
 
 _JOIN = Action("many earlier commands")

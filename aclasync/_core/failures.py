@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import traceback
 
-from .action import READS, REPLACES, WRITES
-from .command import Command, Failure
+from .action import READS, REPLACES, WRITES, Action
+from .command import Command, Failure, Run
 from .errors import AclError, DeviceError, DeviceLostError, InvalidObjectStateError
 from .states import FAILED
 
@@ -21,12 +21,18 @@ class Refusal(Exception):
 
 def cause(command: Command) -> tuple[Failure, str] | None:
     """Return the failure that spoils something the command needs, and what that is."""
-    for allocation, lo, hi, mode in command.action.uses:
-        if mode & READS and allocation.invalid and (failure := allocation.invalid.cause(lo, hi)):
-            return failure, f"the contents of {allocation.label} are invalid"
+    if found := _invalid_input(command.action):
+        return found
     for other in () if command.must_run else command.after:
         if other.state == FAILED and other.failure is not None:
             return other.failure, _FAILED_EVENT
+    return None
+
+
+def _invalid_input(action: Action) -> tuple[Failure, str] | None:
+    for allocation, lo, hi, mode in action.uses:
+        if mode & READS and allocation.invalid and (failure := allocation.invalid.cause(lo, hi)):
+            return failure, f"the contents of {allocation.label} are invalid"
     return None
 
 
@@ -43,20 +49,29 @@ def record_outcome(command: Command, loss: Failure | None) -> bool:
     """Decide whether a command that has ended failed, and mark the bytes that it wrote."""
     if loss is not None:
         command.failure, command.error = loss, loss_error(loss)
-    elif inherited := cause(command):
+    elif not isinstance(command, Run) and (inherited := cause(command)):
         command.failure, command.error = inherited[0], _consequence(command, *inherited)
     elif command.error is not None:
         command.failure = Failure(command.error, command.label, command.owner)
         if isinstance(command.error, AclError):
             command.error.add_note(f"in {command.label}")
-    for allocation, lo, hi, mode in command.action.uses:
-        if mode & (REPLACES if command.failure is None else WRITES):
-            allocation.invalid.mark(lo, hi, command.failure)
+    failure = command.failure
+    for action in command.parts if isinstance(command, Run) else [command.action]:
+        inherited = None if failure else _invalid_input(action)
+        if inherited and command.failure is None:
+            command.failure, command.error = inherited[0], _consequence(command, *inherited)
+        _mark(action, inherited[0] if inherited else failure)
+    return command.failure is not None
+
+
+def _mark(action: Action, failure: Failure | None) -> None:
+    for allocation, lo, hi, mode in action.uses:
+        if mode & (REPLACES if failure is None else WRITES):
+            allocation.invalid.mark(lo, hi, failure)
             spoiled = allocation.census.spoiled
             (spoiled.add if allocation.invalid else spoiled.discard)(allocation)
-        if command.failure is not None:
-            allocation.hazards.sweep_soon()  # the error's traceback may hold a host task's arrays
-    return command.failure is not None
+        if failure is not None:
+            allocation.hazards.sweep_soon()  # The error's traceback may hold a host task's arrays.
 
 
 def lighten(error: BaseException, *, keep_traceback: bool) -> None:

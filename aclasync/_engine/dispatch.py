@@ -82,7 +82,7 @@ class Dispatcher:
         self.left_running: list[Completion] = []  # The driver had these at the loss.
         self.called_before_ctrl_c = 0  # This is the serial of the last such command.
         self._supervisor = supervisor
-        self._inbox: deque[Callable[[], None]] = deque()
+        self._inbox: deque[Callable[[], object]] = deque()
         self._later: deque[Callable[[], None]] = deque()
         self._finished: deque[Command] = deque()  # These still have their event.
         self._gated: dict[Lane, None] = {}
@@ -150,7 +150,7 @@ class Dispatcher:
         if command.place is not None:
             return command.place is lane and not command.waits_for_completion
         is_last = lane.inflight[-1] in found and not lane.backlog and lane.load < lane.share
-        if is_last and not (self.order.spoiled or command.after or self.trace):
+        if is_last and not (lane.is_exposed or self.order.spoiled or command.after or self.trace):
             command.step = command.action.begin_behind(lane)
             command.waits_for_completion = command.step is None
         return not command.waits_for_completion
@@ -182,6 +182,7 @@ class Dispatcher:
             except AclError:  # The usual way will meet the refusal too, or get past it.
                 return None
             count.weight += 1
+            run.parts.append(action)
         except BaseException as fault:
             self._fault = fault
             self.poll()
@@ -207,11 +208,24 @@ class Dispatcher:
         try:
             self._submitted(run, step, lane, step.submit(lane, ()))
         except AclError as error:
-            self.lose(_stuck(error))
+            _log.warning("a thread waits for %s, after %r", run.label, error)
+            self._wait_on_a_thread(run, lane)
         finally:
             self.gate.release()
         if self._gated:
             self.post(self._reopen)
+
+    def _wait_on_a_thread(self, run: Run, lane: Lane) -> None:
+        """End a run that has no event. What is ahead of it in its lane must still retire first."""
+
+        def finish() -> None:
+            self._flush_by_waiting(lane)
+            self.post(partial(self._collect, lane))
+
+        run.step, run.must_run = Job(self._flushers, finish), True
+        run.place = self._flushers
+        self._flushers.backlog.append(run)
+        self._feed_threads(self._flushers)
 
     def run_on_thread(self, label: str, step: ThreadStep) -> Command:
         """Place a command of aclasync's own."""
@@ -465,7 +479,7 @@ class Dispatcher:
 
     # Other threads' way in
 
-    def post(self, fn: Callable[[], None] | None = None) -> None:
+    def post(self, fn: Callable[[], object] | None = None) -> None:
         """Have the loop call ``fn``, and poll. Safe in any thread."""
         if fn is not None:
             self._inbox.append(fn)
@@ -633,6 +647,8 @@ class Dispatcher:
             command.signal.wake()
         action, step, queue = command.action, command.step, command.queue
         command.action, command.step = NOTHING, None
+        if type(command) is Run:
+            command.claims, command.parts = {}, []
         for lifetime in action.holds:
             if lifetime.state and not lifetime.commands:
                 self._later.append(lifetime.settle)

@@ -202,6 +202,7 @@ class Waiter:
         # aclasync's own commands may use memory that nothing holds.
         if is_detached := command.owner is not None and step.detach():
             self.dispatcher.order.detached.add(command)
+            command.owner = None  # Its failure is nobody's concern any more.
         return is_detached
 
     async def _wait_shielded(self, command: Command, interruption: BaseException) -> None:

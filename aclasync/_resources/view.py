@@ -59,16 +59,15 @@ class View:
         self.readonly = readonly
         self.image = image
         self.operands: dict[Parameter, Operand] = {}  # Launches need not check these again.
-        self.rows: dict[int, View] | None = None
+        self.rows: dict[int, View] | None = {}  # A row that is kept keeps none of its own.
 
     def row(self, index: int) -> View:
         """Return ``self[index]``. Loops come back to the same rows, so their checks are kept."""
-        self.rows = rows = self.rows or {}
-        row = rows.get(index)
+        row = None if self.rows is None else self.rows.get(index)
         if row is None:
             row = self.derive(self.layout.row(index))
-            if len(rows) < _KEPT_ROWS:
-                rows[index] = row
+            if self.rows is not None and len(self.rows) < _KEPT_ROWS:
+                self.rows[index], row.rows = row, None
         else:
             self.runtime.check_open(self.life)
         return row

@@ -162,6 +162,7 @@ class Context(Scope):
     def describe(self) -> str:
         """Return the tree of scopes, resources, holders and held commands."""
         self._runtime.check_thread()
+        self._runtime.dispatcher.seal_run()
         return "\n".join(describe(self._state))
 
     def dump(self, file: TextIO | None = None) -> None:

@@ -47,7 +47,8 @@ def imports_of_private_modules(*, for_types=True):
 
 
 def test_every_private_module_is_in_one_of_the_packages():
-    names = {path.stem for path in (ROOT / "aclasync").glob("_[a-z]*")}
+    paths = (ROOT / "aclasync").glob("_[a-z]*")
+    names = {path.stem for path in paths if path.is_file() or any(path.rglob("*.py"))}
     assert names == set(PACKAGES)
 
 

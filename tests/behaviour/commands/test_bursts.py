@@ -8,6 +8,7 @@ import pytest
 
 from aclasync import BuildError, DeviceError, InvalidObjectStateError
 from aclasync._engine import dispatch
+from aclasync._resources.array import view_of
 
 from ...helpers import gpu as helpers
 from ...helpers.gpu import START, equals, open_gpu
@@ -133,3 +134,57 @@ async def test_a_read_behind_a_kernel_that_fails_leaves_its_array_alone(gpu):
     with pytest.raises(DeviceError):
         await event
     assert not out.any()
+
+
+async def test_an_earlier_failure_spoils_only_what_depends_on_it_in_a_burst(gpu):
+    rows, y = await gpu.ctx.zeros((3, 256), np.uint32), await gpu.ctx.zeros(256, np.uint32)
+    with gpu.fake.hold("crash"):
+        events = [gpu.ctx.launch(gpu.kernels.crash, rows[:2], global_size=1)]
+        burst(gpu, gpu.x, 12)
+        gpu.ctx.copyto(y, rows[0])
+        gpu.ctx.fill(rows[0], 5)
+        events.append(gpu.bump(rows[2], 4))
+    for event in events:
+        with pytest.raises((DeviceError, InvalidObjectStateError)):
+            await event
+    assert await equals(gpu.x, bumped(12))
+    assert await equals(rows[0], np.full(256, 5))
+    assert await equals(rows[2], np.full(256, 4))
+    for spoiled in (y, rows[1]):
+        with pytest.raises(InvalidObjectStateError, match="invalid"):
+            await spoiled.read()
+
+
+async def test_a_burst_whose_event_is_refused_still_ends_well(gpu):
+    events = burst(gpu, gpu.x, 20)
+    injection = gpu.fake.inject("memory", call="mark")
+    await events[-1]
+    assert injection.hit
+    assert await equals(gpu.x, bumped(20))
+
+
+async def test_a_read_that_was_left_reports_no_failure(gpu):
+    async with gpu.ctx.open_scope() as scope:
+        with gpu.fake.hold("crash"):
+            event = scope.launch(gpu.kernels.crash, gpu.x, global_size=1)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(gpu.x.read)
+                await until(lambda: len(gpu.driver.device.pending) == 2)
+                tasks.cancel_scope.cancel()
+        with pytest.raises(DeviceError):
+            await event
+    await gpu.x.aclose()
+    assert "nobody has seen" not in gpu.ctx.describe()
+
+
+async def test_rows_of_rows_are_not_kept(gpu):
+    tensor = await gpu.ctx.empty((2, 2, 2), np.uint32)
+    assert view_of(tensor[0]) is view_of(tensor[0])
+    assert view_of(tensor[0][1]) is not view_of(tensor[0][1])
+
+
+async def test_a_burst_on_an_unordered_queue_keeps_its_order(gpu):
+    queue = await gpu.ctx.queue(out_of_order=True)
+    for k in range(20):
+        gpu.bump(gpu.x, k, queue)
+    assert await equals(gpu.x, bumped(20))

@@ -116,3 +116,19 @@ async def test_a_device_without_out_of_order_queues_says_so(monkeypatch):
     async with Context() as ctx:
         with refused(ctx, UnsupportedConfigError, "no out-of-order"):
             await ctx.queue(out_of_order=True)
+
+
+async def test_a_read_does_not_wait_behind_a_users_own_work_on_the_queue(scope):
+    kernel = (await scope.build("__kernel void one(__global int *x) { x[0] = 1; }")).one
+    tensor, queue = await scope.zeros(1, np.int32), scope.cl_queue
+    await tensor.read()
+    gate = cl.UserEvent(queue.context)
+    # A launch that is held, as a first one may be, would itself come after the barrier.
+    while (event := scope.launch(kernel, tensor, global_size=1)).cl_event is None:
+        await event
+    barrier = cl.enqueue_barrier(queue, wait_for=[gate])
+    try:
+        assert (await tensor.read()).tolist() == [1]
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+        barrier.wait()

@@ -232,10 +232,15 @@ def test_sources_whose_meaning_could_change():
         ("#define float float4\n__global float *x", None),
         ("#define G __global\nG float *x; (G float4 *)x", None),
         ("__global float *x; (__typeof__(y))x", None),
+        ("__global half *x; vloada_half8(0, x)", None),
+        ("typedef double T; __global T *x; __global char *y", 8),
+        ("typedef double T; __global T *x; { typedef double4 T; }", None),
+        ("typedef double T; __global T *x;\n#define AS(U, T) (__global T *)U", None),
     ],
 )
 def test_the_alignment_is_that_of_the_widest_type_that_could_be_pointed_to(text, alignment):
-    kernel = KernelInfo("k", "k", [], (0, 0, 0), [1], [0], 0)
+    typedef = Declaration("x", "T", "global", False, "double", 8, 8)
+    kernel = KernelInfo("k", "k", [typedef], (0, 0, 0), [1], [0], 0)
     assert assumed_alignment(gather(text, (), None, ()), kernel) == alignment
 
 
