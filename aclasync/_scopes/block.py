@@ -318,10 +318,16 @@ class ScopeBlock(Commands):
 def _check_stack() -> None:
     """Stop a runaway recursion here, while the scopes around it still have room to end."""
     try:
-        sys._getframe(sys.getrecursionlimit() - _TEARDOWN_FRAMES)
+        sys._getframe(sys.getrecursionlimit() // 4)
     except ValueError:
         return
-    raise RecursionError("maximum recursion depth exceeded while opening a scope")
+    # Under a tracer a frame may count twice, so the room on a deep stack is found by trying it.
+    _descend(_TEARDOWN_FRAMES)
+
+
+def _descend(frames: int) -> None:
+    if frames:
+        _descend(frames - 1)
 
 
 def _only_member(error: BaseException) -> BaseException:
