@@ -78,7 +78,7 @@ _BUGS = {
         ("invalid bytes can be read", "if mode & READS and allocation.invalid and", "if False and"),
         (
             "a region's write mends its gaps",
-            "(REPLACES if command.failure is None else WRITES)",
+            "(REPLACES if failure is None else WRITES)",
             "WRITES",
         ),
         ("a failed event can be followed", "if other.state == FAILED and", "if False and"),

@@ -70,6 +70,7 @@ class Command:
     __slots__ = (
         "action",
         "after",
+        "culprit",
         "deps",
         "duration",
         "error",
@@ -121,6 +122,7 @@ class Command:
         # A hold lasts for as long as the user likes: a map, a borrow or a pyopencl event. This is
         # the command itself while it is one, and otherwise a hold that it was placed behind.
         self.hold: Command | None = None
+        self.culprit: Command | None = None  # `behind_holds` last found it to wait for this hold.
 
         # Its progress.
         self.place = lane

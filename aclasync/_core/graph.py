@@ -87,7 +87,10 @@ def behind_holds(
     stack, met_a_hold = list(asked), False
     while stack:
         command = stack.pop()
-        hold = command.hold
+        hold, known = command.hold, command.culprit
+        if known is not None and known.hold is known and counts(known):
+            culprits[command], met_a_hold = known, True
+            continue
         if hold is not None and hold.hold is hold:
             met_a_hold = True
             if (hold is command or any(_clashes(claims(command), hold))) and counts(hold):
@@ -105,11 +108,22 @@ def behind_holds(
     stack = list(culprits)
     while stack:
         command = stack.pop()
+        command.culprit = culprits[command]
         for follower in followers[command]:
             if follower not in culprits:
                 culprits[follower] = culprits[command]
                 stack.append(follower)
     return {command: culprits[command] for command in asked if command in culprits}
+
+
+def forget_culprits(withdrawn: Command) -> None:
+    """The commands behind a withdrawn one may have waited for a hold only by way of it."""
+    stack = [withdrawn]
+    while stack:
+        command = stack.pop()
+        if command.culprit is not None:
+            command.culprit = None
+            stack += command.followers or ()
 
 
 def holds_ahead(command: Command) -> list[Command]:

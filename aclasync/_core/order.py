@@ -14,7 +14,7 @@ from . import failures, hazards
 from .action import READ, UPDATE, WRITES, Action, Use
 from .command import Command, Failure, Join, Run
 from .errors import DeviceLostError, InvalidObjectStateError
-from .graph import conflicting, still_ahead
+from .graph import conflicting, forget_culprits, still_ahead
 from .scope_state import Census, ScopeState
 from .states import DONE, FAILED, HELD, SUBMITTED, WITHDRAWN
 
@@ -168,7 +168,7 @@ class Order:
             del lifetime.commands[command]
         if command.followers:
             self._let_go(command, was_submitted)
-        command.deps = command.hold = None
+        command.deps = command.hold = command.culprit = None
         command.after = ()
         self.detached.discard(command)
         self.ended.append(command)
@@ -192,6 +192,7 @@ class Order:
         The bytes of ``spoiled`` become invalid when its turn would have come.
         """
         command.error = None  # The driver may have refused it while it waited for others.
+        forget_culprits(command)
         if any(use[3] & WRITES for use in command.action.uses):
             # Later commands rely on a writer to follow the earlier ones, so they inherit its
             # edges: its followers now, and new commands as they meet it among the hazards.

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from aclasync._core import hazards as _hazards
 from aclasync._core.action import READ, REPLACE, UPDATE, WRITES, Action
 from aclasync._core.command import Command, Join
+from aclasync._core.graph import behind_holds
 from aclasync._core.hazards import Hazards
 from aclasync._core.order import Order
 from aclasync._core.states import DONE, HELD
@@ -123,3 +124,15 @@ def test_edges_do_not_grow_with_the_square_of_the_commands(pattern):
         return books.edges()
 
     assert edges(3000) < 25 * edges(300)
+
+
+def test_what_waited_for_a_hold_only_through_a_withdrawn_command_is_known_to_be_free():
+    books, mapped, other = Books(), Storage(SIZE), Storage(SIZE)
+    hold = books.call((mapped, 0, SIZE, UPDATE))
+    hold.hold = hold
+    copy = books.call((mapped, 0, SIZE, READ), (other, 0, SIZE, REPLACE))
+    chain = [books.call((other, 0, SIZE, UPDATE)) for _ in range(3)]
+    assert behind_holds(chain[-1:], lambda _: True) == {chain[-1]: hold}
+    assert behind_holds(chain[-1:], lambda _: False) == {}
+    books.end(copy, withdrawn=True)
+    assert behind_holds(chain[-1:], lambda _: True) == {}

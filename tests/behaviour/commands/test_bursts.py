@@ -12,7 +12,7 @@ from aclasync._resources.array import view_of
 
 from ...helpers import gpu as helpers
 from ...helpers.gpu import START, equals, open_gpu
-from ...helpers.waiting import until
+from ...helpers.waiting import settled, until
 
 fake, gpu = helpers.fake, helpers.gpu
 
@@ -56,10 +56,14 @@ async def test_calls_with_pauses_between_them_each_start_at_once(gpu, monkeypatc
     assert all(op.flushed for op in gpu.driver.device.pending)
 
 
-async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu):
+async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu, monkeypatch):
+    await gpu.bump(gpu.x)
+    monkeypatch.setattr(dispatch, "_STREAK", 0)  # No earlier command is then there to be polled.
     before = len(gpu.fake.ran)
-    burst(gpu, gpu.x, 20)
-    await until(lambda: [name for name, _ in gpu.fake.ran[before:]].count("bump") == 20)
+    burst(gpu, gpu.x, 5)
+    await settled()
+    assert all(op.flushed for op in gpu.driver.device.pending)
+    await until(lambda: [name for name, _ in gpu.fake.ran[before:]].count("bump") == 5)
 
 
 async def test_a_burst_waits_for_a_map_of_what_it_comes_to_use(gpu):
