@@ -45,7 +45,7 @@ class Event:
         if runtime.closed and command.state >= DONE:
             await Loop().checkpoint()  # Its own loop may be gone.
         else:
-            await runtime.waiter.wait_for_outcome(command)
+            await runtime.waiter.wait(command, would_raise=True)
         if command.state != DONE:
             raise_outcome(command)
 

@@ -170,7 +170,8 @@ class Order:
             self._let_go(command, was_submitted)
         command.deps = command.hold = command.culprit = None
         command.after = ()
-        self.detached.discard(command)
+        if owner is None:
+            self.detached.discard(command)
         self.ended.append(command)
         # This comes last, so that `end_unconditionally` finds a command that was cut short.
         del (self.pending if action.holds or queue else self.internal)[command]

@@ -131,7 +131,7 @@ class Dispatcher:
             raise
         self._busy = was_busy
         if not len(order.pending) & 15:
-            self._poll(None)  # A loop that never awaits must still make progress.
+            self.poll(ends_streak=False)  # A loop that never awaits must still make progress.
         elif order.ready or order.ended:
             self._allowance = max(self._allowance, 1)
             self._settle()
@@ -188,7 +188,7 @@ class Dispatcher:
             self.poll()
             raise
         if count.weight >= _RUN_LENGTH or lane.load + count.weight >= lane.share:
-            self._poll(None)
+            self.poll(ends_streak=False)
         return run
 
     def _begin_run(self, first: Action, queue: Lifetime, lane: Lane) -> None:
@@ -537,12 +537,10 @@ class Dispatcher:
 
     # Ending them
 
-    def poll(self, only: Lane | None = None) -> None:
-        """Retire what has finished, and start what that sets free. This ends a burst."""
-        self._streak = 0
-        self._poll(only)
-
-    def _poll(self, only: Lane | None) -> None:
+    def poll(self, only: Lane | None = None, ends_streak: bool = True) -> None:
+        """Retire what has finished, and start what that sets free."""
+        if ends_streak:
+            self._streak = 0
         if self._busy:
             return
         if self._fault is not None:

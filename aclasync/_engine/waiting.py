@@ -50,23 +50,37 @@ class Waiter:
         return CloseDeadline(self.dispatcher, self.close_timeout)
 
     async def wait(
-        self, command: Command, goal: int = DONE, deadline: CloseDeadline | None = None
+        self,
+        command: Command,
+        goal: int = DONE,
+        deadline: CloseDeadline | None = None,
+        would_raise: bool = False,
     ) -> None:
-        """Wait until ``command`` has reached the state ``goal``. Always a checkpoint."""
-        await self.loop.checkpoint()
-        if command.state < goal:
+        """Wait until ``command`` has reached the state ``goal``. Always a checkpoint.
+
+        With ``would_raise``, the caller raises the command's error, so that need not be logged.
+        """
+        command.waiters += would_raise
+        try:
+            await self.loop.checkpoint()
+            if command.state >= goal:
+                return
             dispatcher = self.dispatcher
             place = command.place if command.state == SUBMITTED and not command.deps else None
-            lane = place if isinstance(place, Lane) else None
+            lane = place if type(place) is Lane else None
             dispatcher.poll(lane)
             if command.state == SUBMITTED and len(dispatcher.order.pending) == 1:
                 until = perf_counter() + _TIGHT_SPIN
                 while command.state < goal and perf_counter() < until:
                     dispatcher.poll(lane)
-            if command.hold is not None and command.state < goal and self.blocks.of_task:
+            if command.state >= goal:
+                return
+            if command.hold is not None and self.blocks.of_task:
                 await self._linger_in_a_block(command, goal, deadline)
-            elif command.state < goal:
+            else:
                 await self._linger(command, goal, deadline)
+        finally:
+            command.waiters -= would_raise
 
     async def _linger_in_a_block(
         self, command: Command, goal: int, deadline: CloseDeadline | None
@@ -129,14 +143,6 @@ class Waiter:
         for command in reversed(tuple(commands)):
             if command.state < DONE:
                 await self.wait(command, DONE, deadline)
-
-    async def wait_for_outcome(self, command: Command, goal: int = DONE) -> None:
-        """`wait`, for a caller who would raise the command's error."""
-        command.waiters += 1
-        try:
-            await self.wait(command, goal)
-        finally:
-            command.waiters -= 1
 
     def stuck_on_caller(self, commands: Iterable[Command]) -> dict[Command, Command]:
         """Return those that cannot end before this task leaves a map, each with the one ahead."""

@@ -74,7 +74,7 @@ class Access(Generic[A]):
         ticket.owner, ticket.hold = life.owner, ticket
         runtime.place(ticket)
         try:
-            await runtime.waiter.wait_for_outcome(ticket, RUNNING)
+            await runtime.waiter.wait(ticket, RUNNING, would_raise=True)
             if ticket.state != RUNNING:
                 raise_outcome(ticket)
             runtime.check_open(life)

@@ -318,7 +318,8 @@ class ClDriver:
     def launch(
         self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Events
     ) -> RawEvent:
-        kernel.set_arguments(values)
+        if values != kernel.values:
+            kernel.set_arguments(values)
         if grid is not kernel.grid:
             kernel.set_grid(grid)
         axes, offset, total, local = kernel.grid_arguments
