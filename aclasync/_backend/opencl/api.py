@@ -79,6 +79,7 @@ _RETURN_AN_ERROR: dict[str, tuple[Any, ...]] = {
     "GetProgramBuildInfo": (_Object, _Object, *_ANSWER),
     "GetProgramInfo": (_Object, *_ANSWER),
     "SetKernelArg": (_Object, _UInt, _Size, _Address),
+    "SetMemObjectDestructorCallback": (_Object, _Address, _Address),
     "WaitForEvents": (_UInt, _Address),
     **{f"Enqueue{name}": (*types, *_WAIT_LIST) for name, types in _ENQUEUES.items()},
     **{verb + kind: (_Object,) for verb in ("Retain", "Release") for kind in _KINDS},
@@ -165,6 +166,25 @@ def sizes(values: Sequence[int]) -> Any:
 def keep_for_ever(thing: object) -> None:
     """Never free ``thing``, not even at exit: work that cannot be stopped may still use it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+_kept: dict[int, tuple[c_void_p, object]] = {}  # Each flag is set once its buffer has gone.
+keep_for_ever(_kept)
+
+
+def keep_with_buffer(buffer: int, thing: object) -> None:
+    """Keep ``thing`` until the driver has destroyed ``buffer``, and `drop_kept` is called."""
+    flag = c_void_p()
+    _kept[id(flag)] = (flag, thing)
+    # A driver may call back after Python has ended, so the callback must be C's. `strtod` finds no
+    # number at the handle, and stores that address in the flag.
+    call(SLOW, "SetMemObjectDestructorCallback", buffer, ctypes.CDLL(None).strtod, byref(flag))
+
+
+def drop_kept() -> None:
+    for key, (flag, _) in _kept.copy().items():
+        if flag.value:
+            _kept.pop(key, None)
 
 
 def skip_exit_handlers_if(is_stuck: Callable[[], bool]) -> None:

@@ -36,8 +36,10 @@ from .api import (
     call,
     cl,
     create,
+    drop_kept,
     failure,
     keep_gil_in_all_calls,
+    keep_with_buffer,
     pointers,
     skip_exit_handlers_if,
 )
@@ -160,7 +162,16 @@ class ClDriver:
                 self._lingering.append(candidate)
             else:
                 del self._live[candidate]
-                candidate.release()
+                self._let_go(candidate)
+
+    def _let_go(self, handle: Any) -> None:
+        is_exported = isinstance(handle, ClMemory) and handle.keepers is not None
+        try:
+            if is_exported and self._quirks.hides_sub_buffers:
+                keep_with_buffer(handle.pointer, handle.host)
+        finally:
+            handle.release()
+            drop_kept()
 
     def close(self, events: Events) -> None:
         errors = []
@@ -183,7 +194,7 @@ class ClDriver:
             handle = self._live.popitem()[0]
             if isinstance(handle, ClMemory):
                 attempt(handle.keep_host_if_held)
-            attempt(handle.release)
+            attempt(self._let_go, handle)
         # NVIDIA never lets go of a context in which a user dropped a user event without setting it.
         last = threading.Thread(target=attempt, args=[self._live.popitem()[0].release], daemon=True)
         last.start()

@@ -21,6 +21,8 @@ class Quirks:
     """The driver's threads hold references to a queue for a moment after ``clFinish`` returns."""
     exit_waits_for_kernels: bool = False
     """The driver's exit handler waits for every kernel, so an endless one hangs the process."""
+    hides_sub_buffers: bool = False
+    """A buffer's reference count leaves out its sub-buffers, which still use its host memory."""
     needs_kernel_parameter: bool = False
     """The assembler fails on the argument info of a kernel that has no parameters."""
     renames_kernels: bool = False
@@ -67,5 +69,5 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
     if name == "Oclgrind":
         return Quirks(crashes_with_two_threads=True)
     if "Intel" in name:
-        return Quirks(exit_waits_for_kernels=True)
+        return Quirks(exit_waits_for_kernels=True, hides_sub_buffers=True)
     return Quirks()
