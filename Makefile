@@ -46,8 +46,10 @@ soak: $(VENV)/.test
 mutants: $(VENV)/.test
 	$(BIN)/python -m tests.mutants $(ARGS)
 
+# The oldest pyopencl ships no types, so a program that uses it cannot be type-checked.
 test-oldest: $(OLDEST)/.test
 	$(OLDEST)/bin/python -m pytest $(OPTIONS) --ignore=tests/project/test_examples.py \
+		--ignore=tests/project/test_user_types.py \
 		$(patsubst %,--ignore=tests/integrations/test_%.py,dask notebook service)
 
 # uv turns the lower bounds of the library's own dependencies into exact versions. Everything else
