@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
+from typing import TypeVar
 
 from .._backend.calls import last_of
 from .._backend.protocol import UNTRACKED, Events
@@ -35,6 +36,7 @@ from .steps import PUT_OFF, SLOW, DeviceStep, Job, Once, RunStep, ThreadStep
 from .threads import Watcher, Workers
 from .trace import Trace
 
+T = TypeVar("T")
 _log = logging.getLogger("aclasync")
 
 _BURST = 48  # After this many driver calls for held commands, other tasks get a turn.
@@ -518,6 +520,11 @@ class Dispatcher:
                 yield
         finally:
             self.post(self._reopen)
+
+    def call_exclusively(self, fn: Callable[[], T]) -> T:
+        """On a worker, make one call under `exclusive`."""
+        with self.exclusive():
+            return fn()
 
     @contextlib.contextmanager
     def gate_if_open(self) -> Iterator[bool]:

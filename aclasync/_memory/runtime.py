@@ -186,11 +186,7 @@ class Runtime(Supervisor):
     async def create(self, owner: ScopeState, label: str, fn: Callable[[], HandleT]) -> HandleT:
         """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""
         backend, discard = self.backend, self.releaser.discard
-
-        def call() -> HandleT:
-            with self.dispatcher.exclusive():
-                return fn()
-
+        call = partial(self.dispatcher.call_exclusively, fn)
         self.check()
         try:
             handle = await self.waiter.offload(self.driver_threads, label, call, discard)

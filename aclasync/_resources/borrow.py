@@ -101,11 +101,7 @@ class Borrowing(Access[ClArray]):
         with runtime.dispatcher.gate_if_open() as has_gate:
             if has_gate and driver.has_lent:
                 return lend()
-
-        def lend_slowly() -> ClArray:
-            with runtime.dispatcher.exclusive():
-                return lend()
-
+        lend_slowly = partial(runtime.dispatcher.call_exclusively, lend)
         label = f"array for {self.ticket.label}"
         return await runtime.waiter.offload_to_the_end(runtime.driver_threads, label, lend_slowly)
 

@@ -91,12 +91,10 @@ class OffsetEntry:
 
     def _load(self, compiled: Compiled) -> None:
         runtime = self._runtime
-
-        def load() -> DriverProgram:
-            with runtime.dispatcher.exclusive():
-                return self._driver.load(compiled)
-
         if not self._program.state:
+            load = partial(
+                runtime.dispatcher.call_exclusively, partial(self._driver.load, compiled)
+            )
             index = [info.name for info in compiled.kernels].index(OFFSET_ENTRY)
             job = _Background(runtime.driver_threads, load, partial(self._adopt, index))
             runtime.dispatcher.run_on_thread("load an entry point", job)
