@@ -66,6 +66,10 @@ class OpenBlocks:
             if not self._waiting[command]:
                 del self._waiting[command]
 
+    def awaited(self) -> list[Command]:
+        """Return the commands behind a hold for which tasks wait now."""
+        return list(self._waiting)
+
     def refuse_if_stuck(self, task: object, commands: Iterable[Command] | None = None) -> None:
         """Raise if ``task`` would wait for ever: for ``commands``, or for what it awaits now."""
         if commands is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
@@ -19,6 +20,13 @@ class OpenAccess(Protocol):
 
     def revoke(self) -> object:
         """Take the array from the user."""
+
+
+class Watch(weakref.ref[object]):
+    """Refers to the object through which users reach a lifetime. All its views refer to that."""
+
+    __slots__ = ("life",)
+    life: Lifetime
 
 
 class Lifetime:
@@ -44,6 +52,7 @@ class Lifetime:
         "serial",
         "state",
         "used",
+        "watch",
     )
 
     def __init__(self, owner: ScopeState, kind: str, name: object, origin: str) -> None:
@@ -62,6 +71,7 @@ class Lifetime:
         self.charged = 0  # bytes of the memory limit
         self.reported = False  # as a leak
         self.callbacks: list[Callable[[], object]] | None = None
+        self.watch: Watch | None = None
         owner.lives[self] = None
         census.live += bool(origin)
 
@@ -93,6 +103,16 @@ class Lifetime:
             self.census.closing[self] = ((self,), None)
 
     @property
+    def is_noticed(self) -> bool:
+        """Whether a user who has dropped it could still tell that it is there."""
+        return bool(self.retains or self.maps or self.callbacks or self.dependents)
+
+    def close_unreachable(self) -> None:
+        """Close it soon, unless a user can still tell that it is there."""
+        if not (self.state or self.is_noticed):
+            self.close_soon()
+
+    @property
     def will_close(self) -> bool:
         """Whether one that is closing waits for nothing but commands."""
         return not (self.retains or (self.dependents and self.state == DOOMED))
@@ -106,6 +126,7 @@ class Lifetime:
         """Close one that is doomed, whatever holds it."""
         self.become(CLOSED)
         self.retains.clear()
+        self.watch = None
         del self.owner.lives[self]
         self.census.live -= bool(self.origin)
         self.census.closing.pop(self, None)
@@ -120,6 +141,8 @@ class Lifetime:
         """One of its dependents needs it no more."""
         self.dependents -= 1
         self.settle()
+        if self.watch is not None and self.watch() is None:
+            self.census.dropped.append(self.watch)
 
     def dispose(self) -> None:
         """Give back what it has of the context's."""

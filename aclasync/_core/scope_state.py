@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -11,7 +12,7 @@ from .command import Command, Failure, Waker
 from .errors import ClosedError
 
 if TYPE_CHECKING:
-    from .lifetime import Allocation, Lifetime, OpenAccess
+    from .lifetime import Allocation, Lifetime, OpenAccess, Watch
 
 
 class Census:
@@ -25,6 +26,7 @@ class Census:
         self.spoiled: set[Lifetime] = set()  # These have invalid bytes.
         self.away: set[Lifetime] = set()  # These lack memory of their own on the device, for now.
         self.detached: set[Command] = set()  # Their call has returned, so users do not count them.
+        self.dropped: deque[Watch] = deque()  # Users cannot reach these. Any thread may add one.
         # Lifetimes that are closing together, with the account whose reservation ends with them.
         self.closing: dict[object, tuple[Collection[Lifetime], Account | None]] = {}
 

@@ -14,6 +14,7 @@ from .._core.states import DONE, HELD, RUNNING, SUBMITTED
 from .deadline import CloseDeadline
 from .dispatch import Dispatcher
 from .lanes import Lane, ThreadLimit
+from .long_waits import LongWaits
 from .loop import Signal, will_repeat
 from .steps import DeviceStep, Job
 
@@ -42,6 +43,7 @@ class Waiter:
         self.spin = CPU_SPIN
         self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
         self.blocks = OpenBlocks()
+        self._long_waits = LongWaits(dispatcher, self.blocks)
         self._poller: object = None  # the one wait that polls between checkpoints, for all
         self._standing_by: dict[object, Signal] = {}  # waits that can take over from it
 
@@ -76,18 +78,19 @@ class Waiter:
                     dispatcher.poll(lane)
             if command.state >= goal:
                 return
-            if command.hold is not None and self.blocks.of_task:
-                await self._linger_in_a_block(command, goal, deadline)
-            else:
+            if command.hold is None:
                 await self._linger(command, goal, deadline)
+            else:
+                await self._linger_behind_a_hold(command, goal, deadline)
         finally:
             command.waiters -= would_raise
 
-    async def _linger_in_a_block(
+    async def _linger_behind_a_hold(
         self, command: Command, goal: int, deadline: CloseDeadline | None
     ) -> None:
         """Of the tasks in a circle, the last to begin its wait finds that it is one."""
         self.refuse_if_stuck([command])
+        self._long_waits.look_later()
         with self.blocks.waiting(self.loop.task(), command):
             await self._linger(command, goal, deadline)
 

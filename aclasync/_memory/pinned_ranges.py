@@ -11,6 +11,7 @@ from .._core.lifetime import Lifetime
 from .._core.scope_state import ScopeState
 from .._core.types import NDArray
 from .pinned import HostPool
+from .reach import has_shared_base
 from .releases import Releaser
 
 _START = attrgetter("start")
@@ -19,10 +20,11 @@ _START = attrgetter("start")
 class PinnedRange(Lifetime):
     """The lifetime of a pinning. Transfers that use it hold it."""
 
-    __slots__ = ("_ranges", "end", "handle", "start")
+    __slots__ = ("_ranges", "end", "handle", "memory", "start")
 
     def __init__(self, ranges: PinnedRanges, owner: ScopeState, origin: str, memory: NDArray):
         super().__init__(owner, "pinning", None, origin)
+        self.memory = memory
         self.start = address_of(memory)
         self.end = self.start + memory.nbytes
         self.handle: Handle | None = None  # It has none if the bytes need no pinning of their own.
@@ -33,8 +35,16 @@ class PinnedRange(Lifetime):
         start = address_of(array)
         return self.handle is not None and self.start <= start <= self.end - array.nbytes
 
+    def close_unreachable(self) -> None:
+        """A pinning that was dropped still serves its array, for as long as the user has that."""
+        if self.handle is not None and not self.state and has_shared_base(self.memory):
+            self._ranges.unnamed[self] = None
+        else:
+            super().close_unreachable()
+
     def dispose(self) -> None:
         self._ranges.remove(self)
+        del self.memory
 
 
 class PinnedRanges:
@@ -42,11 +52,18 @@ class PinnedRanges:
 
     def __init__(self, host: HostPool, releaser: Releaser) -> None:
         self.all: list[PinnedRange] = []
+        self.unnamed: dict[PinnedRange, None] = {}  # Users have only the arrays of these.
+        self._new_pins = 0  # since those were last looked at
         self._host = host
         self._releaser = releaser
 
     def add(self, new: PinnedRange) -> PinnedRange | None:
         """List a range, or else return the one that has all of its bytes already."""
+        self._new_pins += 1
+        if 8 * self._new_pins >= len(self.unnamed):  # Each pin then costs at most eight looks.
+            unnamed, self.unnamed, self._new_pins = self.unnamed, {}, 0
+            for pinned in unnamed:
+                pinned.close_unreachable()
         index = bisect_right(self.all, new.end - 1, key=_START)
         if not index or (other := self.all[index - 1]).end <= new.start:
             self.all.insert(index, new)
@@ -67,6 +84,7 @@ class PinnedRanges:
         return found if found and not found.state and found.covers(array) else None
 
     def remove(self, pinned: PinnedRange) -> None:
+        self.unnamed.pop(pinned, None)
         if pinned in self.all:
             self.all.remove(pinned)
         if pinned.handle is not None:

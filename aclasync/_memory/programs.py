@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Hashable
 
 from .._backend.protocol import Compiled, DriverProgram
 from .._backend.source import Source, Stamps, are_unchanged
-from .._core.lifetime import Lifetime
 from .._core.signature import Parameter
 from .releases import Releaser
 
@@ -24,7 +23,6 @@ class Loaded:
         self.handle = handle
         self.indices = {info.name: index for index, info in enumerate(compiled.kernels)}
         self.users = 0
-        self.unreachable: deque[Lifetime] = deque()  # Any thread may add one of its users.
         self._parameters: dict[int, list[Parameter]] = {}
 
     def parameters(self, index: int) -> list[Parameter]:

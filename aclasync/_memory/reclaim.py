@@ -7,15 +7,14 @@ pending. Its own commands then follow those.
 from __future__ import annotations
 
 import logging
-import weakref
-from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from .._backend.protocol import Events
 from .._core.action import PATCH, Action, Step
 from .._core.by_size import BySize
 from .._core.command import Command, Completion
+from .._core.lifetime import Lifetime, Watch
 from .._core.scope_state import Census, ScopeState
 from .._core.states import DOOMED, SUBMITTED
 from .._engine.dispatch import Dispatcher
@@ -29,14 +28,6 @@ if TYPE_CHECKING:
 
 # Once a scope has this many closing tensors, new ones inherit. That costs a command each time.
 _FEW = 2
-
-
-class Watch(weakref.ref[object]):
-    """Refers to the tensor through which users reach a storage. All its views refer to that."""
-
-    __slots__ = ("storage",)
-    storage: Storage
-
 
 _log = logging.getLogger("aclasync")
 
@@ -63,7 +54,7 @@ class _Handover(DeviceAction, DeviceStep):
 
 
 class Reclaimer:
-    """``on_drop`` is called in any thread when a tensor becomes unreachable."""
+    """``on_drop`` is called in any thread when a resource becomes unreachable."""
 
     def __init__(
         self, dispatcher: Dispatcher, census: Census, pool: Pool, on_drop: Callable[[], None]
@@ -73,22 +64,23 @@ class Reclaimer:
         self._census = census
         self._pool = pool
         self._on_drop = on_drop
-        self._dropped: deque[Watch] = deque()
         self._unreachable: BySize[Storage] = BySize()
         self._unreachable_bytes = 0
         self._closing: dict[ScopeState, BySize[Storage]] = {}
         self._heirs: dict[Storage, Storage] = {}
 
-    # Tensors that nobody can reach
+    # Resources that nobody can reach
 
-    def watch(self, tensor: object, storage: Storage) -> None:
-        storage.watch = Watch(tensor, self._note_drop)
-        storage.watch.storage = storage
+    def watch(self, face: object, life: Lifetime) -> None:
+        """Close a new resource early if users drop ``face``, and close those that they have."""
+        life.watch = Watch(face, self._note_drop)
+        life.watch.life = life
+        self._collect()
 
     @atomic
     def _note_drop(self, watch: Watch) -> None:
         """This is called in any thread, at any moment."""
-        self._dropped.append(watch)
+        self._census.dropped.append(watch)
         self._on_drop()
 
     def close_unreachable(self, nbytes: int) -> None:
@@ -107,29 +99,31 @@ class Reclaimer:
 
     def close_all_unreachable(self) -> bool:
         """Say whether there were any."""
-        self._collect()
-        return any([self._close(storage) for storage in tuple(self._unreachable)])  # noqa: C419
+        had_some = self._collect()
+        return any([had_some, *map(self._close, tuple(self._unreachable))])
 
-    def _collect(self) -> None:
-        while self._dropped:
-            storage = self._dropped.popleft().storage
-            if not storage.state and storage not in self._unreachable:
+    def _collect(self) -> bool:
+        """List the buffers that were dropped, close all the rest, and say whether any had memory.
+
+        A buffer stays open until it can spare a new one, so that its commands can end meanwhile.
+        """
+        has_freed = False
+        while self._census.dropped:
+            storage = cast("Storage", life := self._census.dropped.popleft().life)
+            if not (life.charged and storage.is_buffer):
+                had_memory = bool(life.charged)
+                life.close_unreachable()
+                has_freed |= had_memory and bool(life.state)
+            elif not storage.state and storage not in self._unreachable:
                 self._unreachable.add(storage, storage.capacity)
                 self._unreachable_bytes += storage.layout.nbytes
+        return has_freed
 
     def _close(self, storage: Storage) -> bool:
-        """Close an unreachable tensor, unless a user can still tell that it is there."""
         self._unlist(storage)
-        is_seen = storage.retains or storage.maps or storage.callbacks or storage.is_exported
-        if storage.state or is_seen or storage.is_imported or storage.dependents:
-            return False
-        storage.close_soon()
-        return True
-
-    def look_again_at(self, storage: Storage) -> None:
-        """An image or a recording has let go of it."""
-        if storage.watch is not None and storage.watch() is None:
-            self._dropped.append(storage.watch)
+        was_open = not storage.state
+        storage.close_unreachable()
+        return was_open and bool(storage.state)
 
     def _unlist(self, storage: Storage) -> None:
         if storage in self._unreachable:

@@ -18,7 +18,6 @@ from .._core.types import NDArray
 from .allocator import Allocator
 from .pinned import Lease
 from .pool import NO_MEMORY, Block
-from .reclaim import Watch
 
 _NO_BYTES: Final = Memory(np.empty(0, np.uint8))  # Drivers refuse buffers of no bytes.
 
@@ -48,7 +47,6 @@ class Storage(Allocation):
         "layout",
         "memory",
         "skew",
-        "watch",
     )
 
     def __init__(
@@ -70,7 +68,6 @@ class Storage(Allocation):
         self.skew = 0  # Imported memory starts this far past the device's alignment.
         self.is_exported = False  # A user has its `cl_mem`, so it can neither move nor close early.
         self.images = 0  # This many images are over its memory.
-        self.watch: Watch | None = None
         self._allocator = allocator
         self._claim: tuple[int, Claim] | None = None
 
@@ -107,10 +104,14 @@ class Storage(Allocation):
         if self.commands:
             self._allocator.reclaimer.note_closing(self)
 
-    def let_go(self) -> None:
-        super().let_go()
-        if not self.dependents:
-            self._allocator.reclaimer.look_again_at(self)
+    @property
+    def is_buffer(self) -> bool:
+        """Whether it has a block that could serve any tensor."""
+        return self.block is not None and self.block.key is None
+
+    @property
+    def is_noticed(self) -> bool:
+        return self.is_exported or self.is_imported or super().is_noticed
 
     def export(self) -> None:
         """A user is about to get its driver object."""
@@ -135,7 +136,7 @@ class Storage(Allocation):
         self._allocator.reclaimer.forget(self)
         self._allocator.spiller.forget(self)
         block, memory = self.block, self.memory
-        self.block, self.memory, self.charged, self.watch = None, NO_MEMORY, 0, None
+        self.block, self.memory, self.charged = None, NO_MEMORY, 0
         if block is not None:
             self._allocator.give(block)
         elif self._claim is not None:

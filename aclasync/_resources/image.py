@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import cast
 
 from numpy.typing import DTypeLike
 
@@ -82,6 +83,10 @@ class Image(Array):
 
 class _ImageOverTensor(HandleLifetime):
     __slots__ = ()
+
+    @property
+    def is_noticed(self) -> bool:
+        return super().is_noticed or cast("Storage", self.needs[0]).is_exported
 
     def dispose(self) -> None:
         super().dispose()
@@ -188,7 +193,9 @@ async def make_image(runtime: Runtime, owner: ScopeState, spec: ImageSpec, name:
             raise
     storage = Storage(allocator, owner, "image", name, caller(), layout)
     storage.fill_with(block)
-    return Image(View(runtime, (storage,), storage, layout, image=(block.memory, spec)))
+    image = Image(View(runtime, (storage,), storage, layout, image=(block.memory, spec)))
+    allocator.reclaimer.watch(image, storage)
+    return image
 
 
 async def make_image_over(
@@ -231,7 +238,9 @@ async def make_image_over(
         raise
     life = _ImageOverTensor(runtime, owner, "image", name, handle)
     life.needs = (storage,)
-    return Image(View(runtime, (life, storage), storage, layout, view.readonly, (handle, spec)))
+    image = Image(View(runtime, (life, storage), storage, layout, view.readonly, (handle, spec)))
+    runtime.allocator.reclaimer.watch(image, life)
+    return image
 
 
 def _check_backing(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -31,21 +30,14 @@ class _Reach:
 
 
 class _ProgramLifetime(Lifetime):
-    __slots__ = ("_loaded", "_programs", "_watch")
+    __slots__ = ("_loaded", "_programs")
 
-    def __init__(self, runtime: Runtime, owner: ScopeState, loaded: Loaded, reach: _Reach) -> None:
+    def __init__(self, runtime: Runtime, owner: ScopeState, loaded: Loaded) -> None:
         super().__init__(owner, "program", None, caller())
         self._programs, self._loaded = runtime.programs, loaded
-        self._watch = weakref.ref(reach, lambda _: loaded.unreachable.append(self))
         self._programs.take(loaded)
-        # Otherwise a library that builds in every call would fill a scope that lasts.
-        while loaded.unreachable:
-            other = loaded.unreachable.popleft()
-            if not (other.state or other.retains or other.callbacks or other.dependents):
-                other.close_soon()
 
     def dispose(self) -> None:
-        del self._watch
         self._programs.give(self._loaded)
 
 
@@ -55,7 +47,7 @@ class Program(Resource, HasKernels):
     def __init__(self, runtime: Runtime, owner: ScopeState, loaded: Loaded) -> None:
         self._loaded, self._reach = loaded, _Reach()
         self._kernels: dict[str, Kernel] = {}  # Each is made when it is first asked for.
-        super().__init__(runtime, _ProgramLifetime(runtime, owner, loaded, self._reach))
+        super().__init__(runtime, _ProgramLifetime(runtime, owner, loaded), self._reach)
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:

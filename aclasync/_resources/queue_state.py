@@ -30,6 +30,10 @@ class QueueState(LaneUser):
         self._called: Sequence[Command] = ()  # These stand for its commands up to `_serial`.
         self._serial = 0
 
+    @property
+    def is_noticed(self) -> bool:
+        return super().is_noticed or bool(self.lane and self.lane.is_exposed)
+
     def take_lane(self) -> Lane:
         lanes = self.runtime.lanes
         assert lanes is not None

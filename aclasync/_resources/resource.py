@@ -68,9 +68,11 @@ class Resource:
 
     __slots__ = ("__weakref__", "_life", "_runtime")
 
-    def __init__(self, runtime: Runtime, life: Lifetime) -> None:
+    def __init__(self, runtime: Runtime, life: Lifetime, reach: object = None) -> None:
+        """It may close early once users have dropped ``reach``, which is itself by default."""
         self._runtime = runtime
         self._life = life
+        runtime.allocator.reclaimer.watch(self if reach is None else reach, life)
 
     @property
     def refcount(self) -> int:

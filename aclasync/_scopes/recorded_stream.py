@@ -62,6 +62,8 @@ class RecordedStream(Stream[R]):
         depth = depth or best_depth(state, DEPTH, is_inert=is_inert(items))
         super().__init__(runtime, scope, items, depth, devices)
         self._state = state
+        # A recording that nothing else refers to must stay open for the stream's sake.
+        self._recording = state.watch and state.watch()
         self._group: Playback | None = None  # It has room for more items, and is not yet placed.
         self._running: dict[Playback, list[_GroupItem[R]]] = {}
         self._groups = 0

@@ -11,7 +11,6 @@ import array as typed_arrays
 import ctypes
 import itertools
 import mmap
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ import numpy as np
 from .._core.scope_state import ScopeState
 from .._core.types import NDArray
 from .._memory.pinned import Lease
+from .._memory.reach import has_shared_base, other_references, under
 from .._resources.array import Array, view_of
 
 # Iterating over these runs none of the user's code.
@@ -52,22 +52,15 @@ def members(value: object) -> list[object]:
     return [member for part in parts if isinstance(part, dict) for member in part.values()]
 
 
-def _references(box: list[object]) -> int:
-    return sys.getrefcount(box[-1])
-
-
-_ONLY_THE_BOX = _references([object()])
-
-
 def _shared_buffers(
     box: list[object], is_shared: bool, nesting: int = _NESTING
 ) -> Iterator[object]:
     """Yield the buffers in the last member of ``box`` that something else may reach too."""
-    is_shared = is_shared or _references(box) > _ONLY_THE_BOX + (nesting < _NESTING)
+    is_shared = is_shared or other_references(box) > (nesting < _NESTING)
     if isinstance(box[-1], Array):
         yield from box[-1:] if not view_of(box[-1]).readonly else ()
     elif isinstance(box[-1], _BUFFERS):
-        if is_shared or _has_shared_base(box[-1]):
+        if is_shared or has_shared_base(box[-1]):
             yield box[-1]
     elif nesting:
         inner = members(box[-1])
@@ -75,19 +68,6 @@ def _shared_buffers(
             if not isinstance(inner[-1], (int, float, str)):
                 yield from _shared_buffers(inner, is_shared, nesting - 1)
             inner.pop()
-
-
-def _under(value: object) -> object:
-    return value.obj if isinstance(value, memoryview) else getattr(value, "base", None)
-
-
-def _has_shared_base(value: object) -> bool:
-    box = [value]
-    while _under(box[-1]) is not None:
-        box = [_under(box[-1])]
-        if _references(box) > _ONLY_THE_BOX + 1:
-            return True
-    return not isinstance(box[-1], (np.ndarray, np.void, bytearray, Lease))
 
 
 class _HostBuffer:
@@ -157,8 +137,8 @@ Buffer: TypeAlias = _HostBuffer | _DeviceBuffer
 
 
 def _root_of(value: object) -> object:
-    while _under(value) is not None:
-        value = _under(value)
+    while under(value) is not None:
+        value = under(value)
     return value
 
 

@@ -116,6 +116,9 @@ class Device:
         """The host has learnt that ``op`` has ended."""
         if not op.bit & self._seen:
             self._seen |= op.past
+            for other in self._unseen:
+                if other.bit & self._seen:
+                    other.touches = ()  # A driver keeps no reference to an array.
             self._unseen = [other for other in self._unseen if not other.bit & self._seen]
 
     def wait(self, op):

@@ -4,10 +4,11 @@ import anyio
 import pytest
 
 from aclasync import InvalidObjectStateError
+from aclasync._engine import long_waits
 
 from ...helpers.data import ints, values
 from ...helpers.host_tasks import nothing
-from ...helpers.waiting import other_tasks, settled
+from ...helpers.waiting import other_tasks, settled, until
 
 
 async def run_in_a_ring(tensors, hold, wait):
@@ -124,3 +125,26 @@ async def test_a_consumer_cannot_wait_inside_a_map_for_an_item_that_it_holds_up(
             await settled()
         with pytest.raises(InvalidObjectStateError, match="for ever"):
             await anext(results)
+
+
+@pytest.mark.parametrize("way", ["an unscoped map", "a plain task group"])
+async def test_the_log_names_a_map_that_holds_up_a_wait_for_long(cpu_ctx, caplog, monkeypatch, way):
+    monkeypatch.setattr(long_waits, "PATIENCE", 0.001)
+    tensor = await cpu_ctx.zeros(4, "int32", name="frame")
+
+    async def wait_in_vain():
+        async with other_tasks() as tasks:
+            tasks.start_soon(tensor.read)
+            await until(lambda: caplog.records)
+            tasks.cancel_scope.cancel()
+
+    if way == "an unscoped map":
+        array = await tensor.map("w")
+        await wait_in_vain()
+        await tensor.unmap(array)
+    else:
+        async with tensor.map("w"):
+            await wait_in_vain()
+    (message,) = caplog.messages
+    assert "read of tensor 'frame', which is held by the \"w\" map of tensor 'frame' at" in message
+    assert __file__ in message
