@@ -198,7 +198,11 @@ async def test_a_context_that_cannot_open_says_why_and_leaves_no_thread(options,
     with pytest.raises(error) as caught:
         await Context(**options).__aenter__()
     assert words in str(caught.value)
-    await until(lambda: set(threading.enumerate()) <= before)
+    # Under anyio's plugin, trio sleeps on a thread of its own, and starts one if it has none. The
+    # sleeps of this very wait keep that thread in use, so it must not count. Any other does.
+    await until(
+        lambda: all(t.name.startswith("Trio thread") for t in set(threading.enumerate()) - before)
+    )
 
 
 async def test_the_cpu_target_refuses_all_that_needs_a_driver(cpu_ctx):
