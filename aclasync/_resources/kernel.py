@@ -6,6 +6,7 @@ import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from operator import index
+from threading import get_ident
 from typing import NoReturn
 
 from .._core.errors import AclError, InvalidArgumentError
@@ -105,7 +106,11 @@ class KernelState:
         ) from None
 
     def bind(self, named: Mapping[str, object]) -> KernelState:
-        self.runtime.check_open(self.life)
+        # Any thread may bind, such as an executor's caller. Only the context's own thread may look
+        # at resources, so on another their checks are left to each launch.
+        is_elsewhere = self.runtime.thread not in (None, get_ident())
+        if not is_elsewhere:
+            self.runtime.check_open(self.life)
         bound = copy.copy(self)
         bound.parameters, bound.free = self.parameters.copy(), self.free.copy()
         bound.count, bound._template = -1, self._template.copy()
@@ -113,6 +118,8 @@ class KernelState:
             if name not in self.free:
                 self._refuse_name(name)
             bound._template[position := bound.free.pop(name)] = arg
+            if is_elsewhere and self.parameters[position].kind != VALUE:
+                continue
             if not interceptor_of(self.runtime):  # A recorder checks its stand-ins at the launch.
                 try:
                     bound._check(position, arg)
@@ -222,7 +229,11 @@ class Kernel:
         return max(self._state.info.local_bytes)
 
     def bind(self, /, **arguments: object) -> Kernel:
-        """Return the kernel with these arguments fixed. They are checked now, and only once."""
+        """Return the kernel with these arguments fixed. They are checked now, and only once.
+
+        Any thread may call it. On another than the context's, only values are checked now, and
+        tensors and the like at the launch.
+        """
         return Kernel(self._state.bind(arguments))
 
     def __reduce__(self) -> NoReturn:

@@ -1,8 +1,11 @@
 """A context for code that is not async."""
 
 import concurrent.futures
+import gc
+import itertools
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +15,8 @@ from aclasync import AclError, Executor, InvalidArgumentError, InvalidObjectStat
 
 from ...helpers.data import ramp
 from ...helpers.errors import Boom
-from ...helpers.processes import run_python
+from ...helpers.programs import SOURCE
+from ...helpers.streams import echo
 
 
 async def round_trip(scope, array, add=0):
@@ -137,14 +141,151 @@ def test_ctrl_c_in_map_ends_all_its_jobs(monkeypatch):
     assert len(ended) == 2
 
 
-def test_exit_without_shutdown_finishes_the_jobs_and_is_silent():
-    done = run_python("""
-import aclasync, threading, trio
-async def late(scope):
-    await trio.to_thread.run_sync(threading.main_thread().join)
-    print(await (await scope.upload([7])).read())
-gpu = aclasync.Executor()
-gpu.run(lambda ctx: ctx.zeros(4, "f4"))
-gpu.submit(late)
-""")
-    assert (done.returncode, done.stdout, done.stderr) == (0, "[7]\n", "")
+def test_ctrl_c_while_map_reads_its_input_ends_the_jobs_so_far():
+    started, ended = threading.Event(), []
+
+    async def sleep(scope, n):
+        started.set()
+        try:
+            await trio.sleep_forever()
+        finally:
+            ended.append(n)
+
+    def items():
+        yield from range(3)
+        started.wait()
+        raise KeyboardInterrupt
+
+    with Executor("cpu", max_workers=1) as gpu:
+        with pytest.raises(KeyboardInterrupt):
+            gpu.map(sleep, items())
+        assert ended == [0]
+    assert ended == [0]
+
+
+@pytest.mark.parametrize("place", ["block", "shutdown"])
+def test_ctrl_c_in_the_block_or_its_shutdown_cancels_every_job(place, monkeypatch):
+    def interrupted(event):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    started, never = threading.Event(), threading.Event()
+    with pytest.raises(KeyboardInterrupt), Executor("cpu", max_workers=1) as gpu:
+        running, waiting = [gpu.submit(wait_for, started, never) for _ in range(2)]
+        started.wait()
+        if place == "block":
+            raise KeyboardInterrupt
+        home, wait = threading.current_thread(), threading.Event.wait
+        monkeypatch.setattr(
+            threading.Event,
+            "wait",
+            lambda *args: (interrupted if threading.current_thread() is home else wait)(*args),
+        )
+    never.set()
+    assert isinstance(running.exception(), concurrent.futures.CancelledError)
+    assert waiting.cancelled()
+
+
+@pytest.mark.parametrize("buffersize", [1, 2, 50])
+def test_map_with_a_buffersize_gives_all_results_and_reads_only_that_far_ahead(buffersize):
+    taken = []
+
+    async def add(scope, a, b):
+        return a + b
+
+    def items():
+        for n in range(10):
+            taken.append(n)
+            yield n
+
+    # Nothing but the iterator refers to the executor.
+    results = Executor("cpu").map(add, items(), itertools.count(), buffersize=buffersize)
+    for n in range(10):
+        assert len(taken) == min(10, n + buffersize)
+        assert next(results) == 2 * n
+    assert list(results) == []
+
+
+def test_a_map_that_cannot_finish_raises_and_cancels_its_other_jobs():
+    may_end, begun = threading.Event(), []
+
+    async def held(scope, n):
+        begun.append(n)
+        await wait_for(scope, threading.Event(), may_end)
+
+    with Executor("cpu", max_workers=1) as gpu:
+        with pytest.raises(InvalidArgumentError, match="buffersize"):
+            gpu.map(echo, [1], buffersize=0)
+        with pytest.raises(TimeoutError):
+            next(gpu.map(held, range(5), timeout=0, chunksize=2))
+        may_end.set()
+        late = gpu.map(echo, range(5), buffersize=2)
+    assert begun in ([], [0])
+    with pytest.raises(InvalidObjectStateError, match="shut down"):
+        list(late)
+
+
+def test_map_keeps_no_result_that_was_taken():
+    with Executor("cpu") as gpu:
+        results = gpu.map(round_trip, [ramp(8)] * 3)
+        first = weakref.ref(next(results))
+        gpu.run(echo, 0)  # The loop has let go of the job by the end of this.
+        assert first() is None
+
+
+def test_cancel_futures_has_cancelled_them_when_it_returns_though_the_loop_is_busy():
+    started, may_end, begun = threading.Event(), threading.Event(), []
+
+    async def block_the_loop(scope, n):
+        begun.append(n)
+        started.set()
+        may_end.wait()
+
+    gpu = Executor("cpu", max_workers=2)
+    first = gpu.submit(block_the_loop, 0)
+    started.wait()
+    others = [gpu.submit(block_the_loop, n) for n in range(1, 20)]
+    gpu.shutdown(wait=False, cancel_futures=True)
+    cancelled = [job.cancelled() for job in others]
+    may_end.set()
+    gpu.shutdown()
+    assert (all(cancelled), begun, first.result()) == (True, [0], None)
+    assert not concurrent.futures.wait(others, timeout=0).not_done
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_dropped_executor_finishes_its_jobs_and_closes(in_a_cycle):
+    before, may_end = set(threading.enumerate()), threading.Event()
+    gpu = Executor(max_workers=1)
+    tensor = gpu.run(lambda ctx: ctx.zeros(4, "f4"))
+    jobs = [gpu.submit(wait_for, threading.Event(), may_end), gpu.submit(round_trip, 1)]
+    gpu.itself = gpu if in_a_cycle else None
+    del gpu
+    if in_a_cycle:
+        gc.collect()
+    may_end.set()
+    assert [job.result() for job in jobs] == [None, 1]
+    for thread in set(threading.enumerate()) - before:
+        # One thread waits for the exit on behalf of all executors.
+        if thread.name.startswith("aclasync") and thread.name != "aclasync exit":
+            thread.join()
+    assert tensor.closed
+
+
+def test_the_calling_thread_may_bind_a_kernel():
+    async def launch(scope, kernel):
+        scope.launch(kernel, global_size=1)
+        return (await x.read()).tolist()
+
+    with Executor() as gpu:
+        affine = gpu.run(lambda ctx: ctx.build(SOURCE)).affine
+        x, floats = [gpu.run(lambda ctx, t: ctx.upload(np.ones(1, t)), t) for t in ("i4", "f4")]
+        tensor, factor, term = affine.parameters
+        numbers = affine.bind(**{factor: 3, term: 2})
+        assert gpu.submit(launch, numbers.bind(**{tensor: x})).result() == [5]
+        with pytest.raises(InvalidArgumentError, match="not a whole number"):
+            affine.bind(**{factor: 1.5})
+        with pytest.raises(InvalidArgumentError, match="holds float32"):
+            gpu.submit(launch, numbers.bind(**{tensor: floats})).result()
+    with pytest.raises(InvalidObjectStateError, match="closed"):
+        affine.bind(**{factor: 3})

@@ -1,11 +1,14 @@
 """Streams whose input blocks."""
 
+import contextlib
 import threading
 
+import anyio
 import numpy as np
 import pytest
 
 from aclasync import InvalidArgumentError
+from aclasync._scopes import blocking_input
 
 from ...helpers.errors import Boom
 from ...helpers.streams import collect, echo, slowly
@@ -50,6 +53,42 @@ async def test_results_come_while_it_blocks_and_the_block_waits_for_the_read(cpu
         await until(is_reading.is_set)
         steps.append("leaving")
     assert steps == ["leaving", "read"]
+
+
+@pytest.mark.parametrize("way_out", ["break", "error", "cancellation"])
+async def test_a_read_that_does_not_return_is_left_to_its_thread(
+    cpu_ctx, way_out, monkeypatch, caplog
+):
+    monkeypatch.setattr(blocking_input, "_PATIENCE", 0.01)
+    may_go_on, threads = threading.Event(), []
+
+    def items():
+        try:
+            yield 1
+            threads.append(threading.current_thread())
+            may_go_on.wait()
+            yield 2
+        finally:
+            threads.append(threading.current_thread())
+            raise Boom
+
+    expected = pytest.raises(KeyError) if way_out == "error" else contextlib.nullcontext()
+    with expected, anyio.CancelScope() as scope:
+        async with cpu_ctx.stream(echo, items(), in_thread=True) as results:
+            assert await anext(results) == 1
+            await until(lambda: threads)
+            if way_out == "error":
+                raise KeyError
+            if way_out == "cancellation":
+                scope.cancel()
+                await anext(results)
+    [thread] = threads
+    assert scope.cancelled_caught == (way_out == "cancellation")
+    assert "its input still blocks" in caplog.text
+    may_go_on.set()
+    await until(lambda: not thread.is_alive())
+    assert threads == [thread, thread]
+    assert isinstance(caplog.records[-1].exc_info[1], Boom)
 
 
 async def test_its_error_comes_in_its_place(cpu_ctx):
