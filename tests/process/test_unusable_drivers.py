@@ -7,10 +7,10 @@ import pyopencl
 import pytest
 
 import aclasync
-from aclasync import UnsupportedTargetError, cli
+from aclasync import InvalidArgumentError, UnsupportedTargetError, cli
 from aclasync._backend.opencl import discovery
 
-GPU = pyopencl.device_type.GPU
+CPU, GPU = pyopencl.device_type.CPU, pyopencl.device_type.GPU
 
 
 class Stub(SimpleNamespace):
@@ -49,6 +49,31 @@ def install(monkeypatch):
 def test_a_usable_device_is_chosen_before_a_larger_old_one(install, choice):
     install(CLOVER, RUSTICL)
     assert discovery.choose(choice) == RUSTICL.get_devices()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cpus", "choice", "positions"),
+    [
+        (1, 1, CPU, [1]),
+        (2, 1, CPU, [2]),  # It is the same device either way.
+        (4, 0, GPU, [0, 1, 2, 3]),
+        (3, 0, CPU, None),
+        (3, 1, CPU, None),
+        (0, 3, CPU, None),
+        (5, 0, GPU, None),
+        (4, 1, [GPU], None),
+    ],
+)
+def test_a_type_that_is_also_a_position_is_refused(install, gpus, cpus, choice, positions):
+    platform = platform_of("Many", *[(f"chip {n}", "3.0", 1) for n in range(gpus + cpus)])
+    for device in platform.get_devices()[gpus:]:
+        device.type = CPU
+    install(platform)
+    if positions is None:
+        with pytest.raises(InvalidArgumentError, match=r"ambiguous.*devices\(\)\[\d\].*d\.type &"):
+            discovery.choose(choice)
+    else:
+        assert discovery.choose(choice) == [aclasync.devices()[n] for n in positions]
 
 
 def test_an_old_gpu_is_listed_after_the_real_devices(install):

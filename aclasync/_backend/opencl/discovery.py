@@ -123,6 +123,8 @@ def _match(choice: object, available: list[cl.Device]) -> list[cl.Device]:
         # A refused device is kept only if it is the sole kind of match, for its error says why.
         found = [d for d in found if not refusal(d)] or found
         found = [d for d in found if d.platform == found[0].platform]
+        if choice < len(available) and found != [available[choice]]:
+            raise _ambiguous(choice, available[choice])
         if not found:
             meaning = f"pyopencl.device_type.{_TYPES[choice]}, not aclasync.devices()[{choice}]"
             raise _no_match(f"device={choice}, which means {meaning}", available)
@@ -139,6 +141,15 @@ def _match(choice: object, available: list[cl.Device]) -> list[cl.Device]:
     if not found:
         raise _no_match(f"device={choice!r}", available)
     return found
+
+
+def _ambiguous(choice: int, at_position: cl.Device) -> InvalidArgumentError:
+    kind = f"pyopencl.device_type.{_TYPES[choice]}"
+    return InvalidArgumentError(
+        f"device={choice} is ambiguous on this machine: it is {kind}, and also the position of "
+        f"{at_position.name.strip()!r}. For the position, pass aclasync.devices()[{choice}]; for "
+        f"the type, a list such as [d for d in aclasync.devices() if d.type & {kind}]"
+    )
 
 
 def _no_match(what: str, available: list[cl.Device]) -> UnsupportedTargetError:
