@@ -17,6 +17,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
@@ -25,7 +26,7 @@ import numpy as np
 import pyopencl
 import trio
 
-from . import Context, __version__, devices
+from . import AclError, Context, __version__, devices
 from ._backend.opencl import advice, discovery, pocl
 from ._backend.opencl.advice import Finding
 
@@ -37,6 +38,7 @@ _TYPES = {
 }
 _MIB = 1 << 20
 _OUTPUT_LINES = 10  # A failure shows this much of the end of the child's output.
+_FIRST_STEP = "starting Python"
 
 _SOURCE = """
 __kernel void check(__global const uint *x, __global uint *y)
@@ -44,6 +46,10 @@ __kernel void check(__global const uint *x, __global uint *y)
 """
 
 _CHANGE_DRIVER = "Update or reinstall this driver, or choose another with Context(device=...)."
+_CHECK_PYTHON = (
+    "The driver has reported no error: this comes from Python, the system or aclasync. Unless the "
+    "output shows what to correct, try the newest release of this Python, and report the fault."
+)
 # An error about PoCL's settings states the problem, and after a colon the variable to set.
 _POCL_ADVICE = re.compile(r"(PoCL (?:cannot|is installed).*): ([\w ]+ POCL_.*)")
 _LINKER_MISSES = re.compile(r"(?:cannot find|unable to find library) (-l[\w+]+|\S*crt\w+\.o)")
@@ -146,6 +152,7 @@ class _Notes(TypedDict, total=False):
     idle: dict[str, list[str]]  # Each is a `Finding`, by the name of a platform with no device.
     refusals: list[list[str] | None]  # Each device has a `Finding` here if it cannot be used.
     error: str
+    blames_driver: bool
     wrong: str | None
 
 
@@ -210,14 +217,17 @@ def _run_child(job: str, timeout: float) -> _Run:
                 ).returncode
             except subprocess.TimeoutExpired:
                 status = None
-        noted: _Notes = {"step": "starting Python"}
+        noted: _Notes = {"step": _FIRST_STEP}
         for line in notes.read_text().splitlines():
             noted.update(json.loads(line))
         return _Run(status, noted, log.read_text(errors="backslashreplace"))
 
 
 def _judge_ending(run: _Run, timeout: float, fix: str) -> Finding | None:
+    """``fix`` is the advice for a fault of the driver's."""
     step = run.notes["step"]
+    if step == _FIRST_STEP or not run.notes.get("blames_driver", True):
+        fix = _CHECK_PYTHON
     if run.status is None:
         return Finding(
             f"it hung while {step}: no answer in {timeout:g} s",
@@ -289,9 +299,22 @@ def _child(job: str, path: str) -> None:
         else:
             trio.run(_check, None if job == "default" else devices()[int(job)], note)
     except Exception as error:
-        note("error", f"{type(error).__name__}: {error}")
+        cause = _first_cause(error)
+        note("error", f"{type(cause).__name__}: {cause}")
+        note("blames_driver", blames_driver := isinstance(cause, (AclError, pyopencl.Error)))
+        if not blames_driver:
+            traceback.print_exception(cause)
     else:
         note("step", "exiting")
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Look behind groups, and behind the errors that only report an earlier one."""
+    if isinstance(error, BaseExceptionGroup):
+        return _first_cause(error.exceptions[0])
+    if isinstance(error, AclError) and error.__cause__ is not None:
+        return _first_cause(error.__cause__)
+    return error
 
 
 async def _check(device: pyopencl.Device | None, note: Callable[[str, object], None]) -> None:

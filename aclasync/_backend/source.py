@@ -34,6 +34,8 @@ from .._core.signature import FILLER
 _STAND_IN = "aclasync_file_{}_"
 _HEADER_FOLDER = "@aclasync_headers@"
 _DESCRIPTORS = "/proc/self/fd"
+# O_PATH also opens a folder that may not be listed, but some builds of Python for Linux lack it.
+_OPEN_FOLDER = getattr(os, "O_PATH", os.O_RDONLY)
 _SHARED_TEMP = "/tmp"
 _PLAIN_PATH = re.compile(r"[\w/:.~+-]+", re.ASCII)
 # The sources, headers and defines of one build may have this many characters together.
@@ -158,7 +160,7 @@ def make_scratch() -> Iterator[Path]:
         folders = _temporary_folders()
         if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
             parent = folders[0]
-            stack.callback(os.close, descriptor := os.open(parent, os.O_PATH))
+            stack.callback(os.close, descriptor := os.open(parent, _OPEN_FOLDER))
             alias = Path(_DESCRIPTORS, str(descriptor))
         else:
             plain = (f for f in folders if _PLAIN_PATH.fullmatch(f.as_posix()))

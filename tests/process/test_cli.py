@@ -184,6 +184,26 @@ def test_doctor_explains(doctor, fault, expected):
         assert words in report
 
 
+@pytest.mark.parametrize(
+    ("error", "is_the_drivers"),
+    [
+        ("AttributeError('no O_PATH')", False),
+        ("ExceptionGroup('', [aclasync.DeviceError('refused')])", True),
+        ("aclasync.DeviceLostError('lost') from KeyError('a bug')", False),
+    ],
+)
+def test_doctor_blames_the_driver_only_for_its_own_errors(doctor, error, is_the_drivers):
+    fault = f"""
+        def fail(*args, **kwargs):
+            raise {error}
+        aclasync.Context.__aenter__ = fail
+    """
+    status, report = doctor(fault=fault)
+    assert status == 1
+    assert ("reinstall this driver" in report) == is_the_drivers
+    assert ("release of this Python" in report) != is_the_drivers
+
+
 def test_doctor_ends_a_child_that_hangs(doctor):
     status, report = doctor("--timeout=1", fault="aclasync.devices = signal.pause")
     assert status == 1

@@ -27,7 +27,8 @@ import numpy as np, platformdirs, psutil, pyopencl, pyopencl.array, pytest, trio
 total = psutil.virtual_memory()
 psutil.virtual_memory = lambda: total
 sys.platform = os.environ["SYSTEM"]
-del os.sched_getaffinity, os.O_PATH, mmap.MADV_HUGEPAGE
+for module, name in (os, "sched_getaffinity"), (os, "O_PATH"), (mmap, "MADV_HUGEPAGE"):
+    vars(module).pop(name, None)
 del pyopencl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE
 del pyopencl.device_info.IMAGE_PITCH_ALIGNMENT
 
@@ -82,6 +83,19 @@ def test_a_program_runs(system, name, tmp_path_factory):
     result = run_python(SIMULATION, env=env, cwd=folder)
     assert result.returncode == 0, result.stderr
     assert not list(temporary.glob("aclasync*"))
+
+
+def test_a_linux_python_that_was_built_without_o_path_builds(tmp_path):
+    code = """
+        import os
+        vars(os).pop("O_PATH", None)
+        import aclasync
+
+        with aclasync.Executor() as gpu:
+            print(*gpu.run(lambda ctx: ctx.build("__kernel void k(__global int *x) {}")))
+    """
+    result = run_python(code, env={"ACLASYNC_CACHE_DIR": str(tmp_path)})
+    assert result.stdout == "k\n", result.stderr
 
 
 def test_windows_keeps_the_backslashes_of_an_option(monkeypatch):
