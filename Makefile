@@ -1,5 +1,6 @@
 # Every target sets up what it needs, in .venv and .drivers. Pass pytest options as ARGS="...".
 PYTHON ?= python3
+PYTHONS ?= 3.11 3.12 3.13 3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 DRIVERS := $(CURDIR)/.drivers
@@ -11,6 +12,7 @@ PYTEST := $(BIN)/python -m pytest $(OPTIONS)
 
 .PHONY: demo test test-quick coverage lint docs bench stalls soak mutants clean
 .PHONY: test-pocl3 test-pocl7 test-intel test-intel-gpu test-rusticl test-oclgrind test-oldest
+.PHONY: test-pythons $(PYTHONS:%=test-python%)
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/frames.py $(ARGS)
@@ -62,6 +64,22 @@ $(OLDEST)/.test: pyproject.toml
 		--extra asyncio pyproject.toml -o $(OLDEST)/versions.txt
 	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) -c $(OLDEST)/versions.txt -e '.[pocl,test]'
 	touch $@
+
+# Exit and fork differ between Pythons, so the executor's tests of those run too.
+test-pythons: $(PYTHONS:%=test-python%)
+
+$(PYTHONS:%=test-python%): test-python%: $(DRIVERS)/python%/.test
+	$(DRIVERS)/python$*/bin/python -m pytest $(OPTIONS) tests/behaviour \
+		tests/process/test_executor_lifecycle.py
+
+$(PYTHONS:%=$(DRIVERS)/python%/.test): %/.test: pyproject.toml | %/bin/python
+	$*/bin/python -m pip install -q -e '.[pocl,test]'
+	touch $@
+
+# The system's Python is used if it has this version and can make a venv, and else conda-forge's.
+$(PYTHONS:%=$(DRIVERS)/python%/bin/python): $(DRIVERS)/python%/bin/python:
+	if python$* -c 'import ensurepip' 2> /dev/null; then python$* -m venv $(DRIVERS)/python$*; else \
+		micromamba create -q -y -p $(DRIVERS)/python$* --override-channels -c conda-forge python=$* pip; fi
 
 # One driver each. OCL_ICD_VENDORS, set to one file, hides all the others.
 
