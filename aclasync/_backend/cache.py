@@ -10,16 +10,18 @@ import os
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from .._core.signature import Declaration, KernelInfo
+from .._core.structs import Member, Struct
 from .protocol import Compiled
 
 _log = logging.getLogger("aclasync")
 # This number is part of each entry's key. Raise it whenever the same source would be inspected or
 # stored differently, so that older entries are no longer found.
-_FORMAT = 5
+_FORMAT = 6
 _MAX_ENTRIES = 512
 
 
@@ -39,7 +41,7 @@ def load(entry: Path) -> Compiled | None:
         if name != entry.name:
             return None
         infos = [
-            KernelInfo(kernel[0], kernel[1], [Declaration(*d) for d in kernel[2]], *kernel[3:])
+            KernelInfo(kernel[0], kernel[1], list(map(_declaration, kernel[2])), *kernel[3:])
             for kernel in kernels
         ]
     except Exception as error:
@@ -48,6 +50,19 @@ def load(entry: Path) -> Compiled | None:
     with contextlib.suppress(OSError):
         entry.touch()  # `store` removes the oldest entries, and this one is still in use.
     return Compiled(infos, binaries, log, options, has_variables)
+
+
+def _declaration(fields: list[Any]) -> Declaration:
+    struct = fields.pop()
+    return Declaration(*fields)._replace(struct=struct and _struct(*struct))
+
+
+def _struct(size: int, stored: list[list[Any]]) -> Struct:
+    members = [
+        Member(name, offset, nbytes, _struct(*element) if isinstance(element, list) else element)
+        for name, offset, nbytes, element in stored
+    ]
+    return Struct(size, members)
 
 
 def store(entry: Path, compiled: Compiled) -> None:

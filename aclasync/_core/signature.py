@@ -11,6 +11,7 @@ import numpy as np
 
 from .errors import InvalidArgumentError
 from .layout import Layout
+from .structs import Struct, find_mismatch, may_hold
 from .types import DType, Shape, as_ints
 from .values import has_fields, packer, part_of_complex
 
@@ -69,6 +70,8 @@ class Declaration(NamedTuple):
     """The size of a type that is not built in, if the compiler tells it."""
     alignment: int | None = None
     """The alignment of such a type."""
+    struct: Struct | None = None
+    """The struct that the type is, or is an array of, if the source shows its members."""
 
 
 class KernelInfo(NamedTuple):
@@ -84,6 +87,8 @@ class KernelInfo(NamedTuple):
     local_bytes: Sequence[int]
     private_bytes: int
     preferred_multiples: Sequence[int] = (1,)
+    cuts_large_grids: bool = False
+    """With no local size, its driver may run only a part of an axis of 2**32 items or more."""
 
     @property
     def parameters(self) -> list[Declaration]:
@@ -98,6 +103,12 @@ def needs_probe(type_name: str) -> bool:
         or type_name in ("void", "sampler_t", *_ALIASES)
         or _IMAGE.fullmatch(type_name)
     )
+
+
+def numbers_in(type_name: str) -> tuple[DType, int] | None:
+    """Return the dtype and the number of lanes of a built-in scalar or vector."""
+    match = _BUILT_IN.fullmatch(_ALIASES.get(type_name, type_name))
+    return None if match is None else (SCALARS[match[1]], int(match[2] or 1))
 
 
 def _vector_size(scalar: DType, lanes: int) -> int:
@@ -120,6 +131,7 @@ class Parameter:
         "read_only",
         "scalar",
         "size",
+        "struct",
         "text",
         "type_name",
     )
@@ -130,15 +142,15 @@ class Parameter:
         self.element = declared.type_name  # Messages name the type as the user wrote it.
         self.read_only = declared.read_only
         self.constant = declared.space == "constant"
-        # A dtype that has passed `_check_dtype` is remembered, so that later launches skip it.
+        # A dtype that has passed its check is remembered, so that later launches skip it.
         self.accepted: set[DType] = set()
         self.scalar: DType | None = None
         self.lanes = 1
         self.size = declared.size or 1
         self.alignment = declared.alignment  # It is None for a type with no size, such as void.
-        if match := _BUILT_IN.fullmatch(_ALIASES.get(name, name)):
-            self.scalar = SCALARS[match[1]]
-            self.lanes = int(match[2] or 1)
+        self.struct = declared.struct
+        if numbers := numbers_in(name):
+            self.scalar, self.lanes = numbers
             self.size = declared.size or _vector_size(self.scalar, self.lanes)
         # It is easy to forget the padding of a 3-vector or a struct. The sign of that mistake is a
         # tensor whose rows do not line up with the elements, so such a tensor is refused.
@@ -211,13 +223,14 @@ class Parameter:
         return dtype == self.scalar
 
     def _misfit(self, dtype: DType, alignment: int) -> str | None:
-        """Say why ``dtype`` cannot make up a type whose fields the compiler does not tell."""
+        """Say why ``dtype`` cannot make up a type that is not built in."""
         if dtype.names is not None:
             # A record may be smaller than the type if it is a vector of pyopencl.cltypes, which can
             # be one field of a struct, or if the type is an array of several records.
             is_part = dtype.names[:1] == ("s0",) or self.type_name.endswith("]")
             if dtype.itemsize == self.size or (is_part and not self.size % dtype.itemsize):
-                return None
+                mismatch = self._find_mismatch(dtype)
+                return mismatch and f", but the tensor's {mismatch}"
             return f", but the tensor's records have {dtype.itemsize}; {self._advise(dtype)}"
         # No field is wider than its struct's alignment, unless the struct is packed, which makes
         # the alignment 1. Unsigned integers are exempt, since they often carry raw bits.
@@ -227,7 +240,15 @@ class Parameter:
                 f" and an alignment of {alignment}, so it is not made of the tensor's "
                 f"{dtype.itemsize}-byte {dtype}; convert the data"
             )
+        is_raw = dtype.kind == "u" or width == 1
+        if self.struct is not None and not (is_raw or may_hold(self.struct, dtype)):
+            return f", none of which belong to a {dtype}; convert the data"
         return None
+
+    def _find_mismatch(self, dtype: DType) -> str | None:
+        if self.struct is None or dtype.itemsize % self.struct.size:
+            return None
+        return find_mismatch(self.struct, dtype)
 
     def _advise(self, dtype: DType) -> str:
         """Say how to bring records of ``dtype`` to the struct's size."""
@@ -273,6 +294,13 @@ class Parameter:
                 f"it has {self.size} bytes, but the value has {value.nbytes}; "
                 f"{self._advise(value.dtype)}"
             )
+        if value.dtype not in self.accepted:
+            if mismatch := self._find_mismatch(value.dtype):
+                raise ValueError(
+                    f"the value's {mismatch}, or pass np.void(value.tobytes()) to use its bytes as "
+                    "they are"
+                )
+            self.accepted.add(value.dtype)
         return bytes(np.asarray(value).astype(value.dtype.newbyteorder("=")).tobytes())
 
 
@@ -305,6 +333,11 @@ def check_grid(
         local = local or required[: len(total)]
         if (*local, 1, 1)[:3] != required:
             raise refuse(f"local_size {local} is not its reqd_work_group_size {required}")
+    if local is None and kernel.cuts_large_grids and items and max(total) >= 1 << 32:
+        raise refuse(
+            f"global_size {total} has 2**32 items or more on one axis, of which this driver may "
+            "run only a part: launch pieces with global_offset, or let each item do more"
+        )
     if local is not None:
         rounded = tuple(size + -size % group for size, group in zip(total, local, strict=True))
         if rounded != total and not round_up:

@@ -7,8 +7,14 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from aclasync import BuildError, Context, OutOfMemoryError, UnsupportedConfigError
-from aclasync._backend.opencl import api, driver, moves
+from aclasync import (
+    BuildError,
+    Context,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnsupportedConfigError,
+)
+from aclasync._backend.opencl import api, compiler, driver, moves
 from aclasync._backend.opencl.events import MarkedEvent, RawEvent
 from aclasync._backend.opencl.quirks import quirks_of
 from aclasync._core.layout import Box
@@ -28,7 +34,10 @@ def anyio_backend():
 
 
 def add_quirks(monkeypatch, **quirks):
-    monkeypatch.setattr(driver, "quirks_of", lambda d: dataclasses.replace(quirks_of(d), **quirks))
+    for module in (driver, compiler):
+        monkeypatch.setattr(
+            module, "quirks_of", lambda d: dataclasses.replace(quirks_of(d), **quirks)
+        )
 
 
 def watch(monkeypatch, name):
@@ -51,6 +60,8 @@ def watch(monkeypatch, name):
         ("Intel(R) OpenCL HD Graphics", "GPU", "hides_resets", "hides_sub_buffers"),
         ("Intel(R) OpenCL", "CPU", "hides_sub_buffers", "copies_host_buffers"),
         ("AMD Accelerated Parallel Processing", "GPU", "printf_blocks", "copies_host_buffers"),
+        ("AMD Accelerated Parallel Processing", "GPU", "cuts_large_grids", "hides_resets"),
+        ("Unheard of", "GPU", "cuts_large_grids", "hides_resets"),
         ("Unheard of", "GPU", "copies_host_buffers", "may_count_offsets_in_pixels"),
     ],
 )
@@ -130,6 +141,32 @@ async def test_a_program_that_prints_is_always_launched_as_a_slow_call(monkeypat
         await assert_holds(x, np.array([43], np.int32))
         await ctx.launch((await ctx.build(SOURCE)).affine, x, 1, 1, global_size=1)
     assert launches == ["slow"] * 43 + ["quick"]
+
+
+@pytest.mark.parametrize("cuts", [False, True])
+async def test_a_grid_that_the_driver_would_cut_is_refused(monkeypatch, cuts):
+    def launch(queue, kernel, axes, offset, total, *rest, real=api.QUICK["EnqueueNDRangeKernel"]):
+        """Stand for a driver that takes any size, and run one item."""
+        launches.append(axes)
+        return real(queue, kernel, 1, None, api.sizes([1]), None, *rest[1:])
+
+    add_quirks(monkeypatch, cuts_large_grids=cuts)
+    launches = []
+    for library in (api.QUICK, api.SLOW):
+        monkeypatch.setitem(library, "EnqueueNDRangeKernel", launch)
+    async with Context() as ctx:
+        idle = (await ctx.build("__kernel void idle(int n) {}")).idle
+        for total in (1 << 32, (1 << 32) + 5, (2, 1 << 32), (1, 1, 1 << 32)):
+            if cuts:
+                with refused(ctx, InvalidArgumentError, r"2\*\*32 items.*global_offset"):
+                    await ctx.launch(idle, 0, global_size=total)
+            else:
+                await ctx.launch(idle, 0, global_size=total)
+        await ctx.launch(idle, 0, global_size=(1 << 32) - 1)
+        await ctx.launch(idle, 0, global_size=(1 << 16, 1 << 16))
+        await ctx.launch(idle, 0, global_size=(1 << 32, 0))
+        await ctx.launch(idle, 0, global_size=1 << 32, local_size=1)
+    assert len(launches) == (3 if cuts else 7)
 
 
 async def test_a_finished_command_is_waited_for(ctx, monkeypatch):

@@ -17,19 +17,20 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import pyopencl as cl
 
 from ..._core.errors import BuildError, DeviceError, DeviceLostError, OutOfMemoryError
-from ..._core.signature import SCALARS, WIDTHS, Declaration, KernelInfo, needs_probe
+from ..._core.signature import Declaration, KernelInfo, needs_probe
 from .. import cache
+from ..definitions import find_structs
 from ..entry_points import OFFSET_ENTRY
 from ..protocol import Compiled
-from ..source import Source, make_scratch, undefine
+from ..source import Source, make_scratch
 from ..system import after_fork
 from .api import SLOW, call, create, failure, pointers, query, sizes
 from .pocl import check_cache, check_linker, check_typedefs, keeps_builds
+from .probes import ProbedType, Probes
 from .quirks import Quirks, quirks_of
 
 # Every build may include pyopencl's own headers, such as pyopencl-complex.h.
@@ -48,28 +49,6 @@ _FLAG_VARIABLES = (
 )
 # pyopencl lacks this name where it was built for OpenCL 1.2, as it is for macOS.
 _CL_PROGRAM_BUILD_GLOBAL_VARIABLE_TOTAL_SIZE = 0x1185
-_PROBE = "aclasync_probe"
-# A typedef may stand for any of these. Each maps from its spelling in C to its name in a signature.
-_NUMBERS = {
-    scalar + width: scalar + width
-    for scalar in SCALARS
-    for width in (WIDTHS[:1] if scalar == "bool" else WIDTHS)
-} | {"signed char": "char"}
-_OTHERS = ("sampler_t", "cfloat_t", "cdouble_t")
-# A probe answers with the length of an array, which cannot be 0. So 1 means that no type matched,
-# and the types of `_NUMBERS` and `_OTHERS` are numbered from 2.
-_NO_MATCH = 1
-_FIRST_MATCH = 2
-# A probe names pyopencl's complex types, so they are defined as char in a source that lacks them.
-# A real char is not mistaken for one, because it comes earlier and the first match is the answer.
-_COMPLEX_TYPES = """
-#ifndef PYOPENCL_DECLARE_COMPLEX_TYPE
-#define cfloat_t char
-#endif
-#if !defined(PYOPENCL_DECLARE_COMPLEX_TYPE) || !defined(PYOPENCL_DEFINE_CDOUBLE)
-#define cdouble_t char
-#endif
-"""
 _compiling: set[threading.Event] = set()
 
 
@@ -123,7 +102,10 @@ def compile_for(devices: Sequence[cl.Device], source: Source) -> Compiled:
             _Scratch(devices, quirks, source, stack, False).fill_drivers_cache()
     log = source.restore_names(compiled.log)
     may_print = bool(source.folders) or any("printf" in t for t in (source.text, *source.headers))
-    return compiled._replace(log=log, may_print=may_print, source=source if loads_source else None)
+    kernels = [k._replace(cuts_large_grids=quirks.cuts_large_grids) for k in compiled.kernels]
+    return compiled._replace(
+        kernels=kernels, log=log, may_print=may_print, source=source if loads_source else None
+    )
 
 
 def _check_for_memory(code: int) -> None:
@@ -171,48 +153,6 @@ def _number(raw: bytes) -> int:
     return int.from_bytes(raw, sys.byteorder)
 
 
-def _name_numbers() -> str:
-    """Return a typedef for each of `_NUMBERS`, to go where no macro of the user's is defined."""
-    lines = [
-        f"#ifdef {extension}\n#pragma OPENCL EXTENSION {extension} : enable\n#endif"
-        for extension in ("cl_khr_fp16", "cl_khr_fp64")
-    ]
-    for n, number in enumerate(_NUMBERS):
-        line = f"typedef {number} {_PROBE}_t{n};"
-        if number.startswith(("double", "half")) and number != "half":
-            extension = "cl_khr_fp16" if number.startswith("half") else "cl_khr_fp64"
-            line = f"#ifdef {extension}\n{line}\n#else\ntypedef char {_PROBE}_t{n};\n#endif"
-        lines.append(line)
-    return "\n".join(lines)
-
-
-def _with_probes(text: str, names: Sequence[str]) -> str:
-    """Add three kernels for each type, which tell its size, its alignment and what it matches."""
-    lengths = []
-    for name in names:
-        same = f"__builtin_types_compatible_p({name}, "
-        tests = [f"{same}{_PROBE}_t{n}) + {same}{_PROBE}_t{n}[])" for n in range(len(_NUMBERS))]
-        tests += [f"{same}{other})" for other in _OTHERS]
-        cases = [f"{test} ? {n} : " for n, test in enumerate(tests, _FIRST_MATCH)]
-        match = "".join(cases) + str(_NO_MATCH)
-        lengths += [f"sizeof({name})", f"__alignof__({name})", match]
-    probes = [
-        f"__kernel void {_PROBE}{n}(__global char (*{_PROBE}_p)[{length}]) {{}}"
-        for n, length in enumerate(lengths)
-    ]
-    # The compiler reports names with macros expanded, so no macro may apply to them again.
-    undefines = undefine(" ".join([*names, *_OTHERS, "char sizeof void"]))
-    return "\n".join([_name_numbers(), text, undefines, _COMPLEX_TYPES, *probes])
-
-
-class _ProbedType(NamedTuple):
-    """What the probes tell about a type. The fields are those of `Declaration`."""
-
-    size: int
-    alignment: int
-    resolved: str | None
-
-
 class _Scratch:
     """One build. ``stack`` releases all that it makes."""
 
@@ -241,10 +181,10 @@ class _Scratch:
         return pointer
 
     def fill_drivers_cache(self) -> None:
-        self._build(self._text)
+        self._build(self._text, self._options)
 
     def compile(self) -> Compiled:
-        program, log = self._build(self._text)
+        program, log = self._build(self._text, self._options)
         symbols = ""
         if self._has_kernels(program):
             symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
@@ -284,10 +224,9 @@ class _Scratch:
             _number(query("GetProgramBuildInfo", program, d.int_ptr, code)) for d in self._devices
         )
 
-    def _build(self, text: str) -> tuple[int, str]:
+    def _build(self, text: str, options: str) -> tuple[int, str]:
         program = self._own("Program", _create_from_text(self._context, text))
-        options = _with_argument_info(self._options)
-        code = SLOW["BuildProgram"](program, 0, None, options, None, None)
+        code = SLOW["BuildProgram"](program, 0, None, _with_argument_info(options), None, None)
         _check_for_memory(code)
         log = (_log_if_any if code else _log_of)(program, self._devices)
         if code:
@@ -353,34 +292,33 @@ class _Scratch:
             declarations.append(declared)
         return declarations
 
-    def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, _ProbedType]]:
-        """Have the compiler tell each type's size and alignment, and its built-in type.
-
-        It reports no more than a typedef's name, but it does evaluate the length of an array that
-        a parameter points to. So a kernel is appended whose array lengths are the answers.
-        """
+    def _resolve(self, names: Sequence[str]) -> Iterator[tuple[str, ProbedType]]:
+        """Have the compiler tell what each of these types is."""
         if not names:
             return
+        definitions = find_structs([self._source.text, *self._source.headers], names)
         try:
-            program, _ = self._build(_with_probes(self._text, names))
+            yield from self._ask(Probes(self._source, names, definitions))
         except BuildError:
             # A type with no size, such as an incomplete struct, fails the whole build. Asking about
             # each half in turn finds the answers for the other types.
             if len(names) > 1:
                 yield from self._resolve(names[::2])
                 yield from self._resolve(names[1::2])
-            return
-        answers = []
-        for n in range(3 * len(names)):
-            kernel = self._create("Kernel", program, f"{_PROBE}{n}".encode())
+            elif definitions:  # A macro may have made something else look like a member.
+                with contextlib.suppress(BuildError):
+                    yield from self._ask(Probes(self._source, names, ()))
+
+    def _ask(self, probes: Probes) -> Iterator[tuple[str, ProbedType]]:
+        scratch = self._stack.enter_context(make_scratch())
+        program, _ = self._build(*probes.source.write_headers(scratch))
+        lengths = []
+        for symbol in probes.kernels:
+            kernel = self._create("Kernel", program, symbol.encode())
             reported = query("GetKernelArgInfo", kernel, 0, cl.kernel_arg_info.TYPE_NAME)
             match = re.search(rb"\[(\d+)\]", reported)
-            answers.append(int(match[1]) if match else 0)
-        choices = dict(enumerate([*_NUMBERS.values(), *_OTHERS], _FIRST_MATCH))
-        for index, name in enumerate(names):
-            size, alignment, choice = answers[3 * index : 3 * index + 3]
-            if size:
-                yield name, _ProbedType(size, alignment, choices.get(choice))
+            lengths.append(int(match[1]) if match else 0)
+        return probes.read(lengths)
 
     def _binaries(self, program: int) -> list[bytes]:
         raw = query("GetProgramInfo", program, cl.program_info.BINARY_SIZES)

@@ -61,6 +61,8 @@ class Quirks:
     """Reading a command's status blocks while the driver's thread works on that command."""
     may_count_offsets_in_pixels: bool = False
     """Some versions take the offset of a copy from an image to a buffer as pixels, not bytes."""
+    cuts_large_grids: bool = False
+    """With no local size, the driver may cut a global size to 32 bits, and report success."""
 
 
 def quirks_of(device: pyopencl.Device) -> Quirks:
@@ -90,12 +92,13 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             makes_queues_slowly=True,
             printf_blocks=True,
             hides_resets=True,
+            cuts_large_grids=True,
             copies_host_buffers=True,
         )
     if "Intel" in name:
         return Quirks(exit_waits_for_kernels=True, hides_sub_buffers=True)
     if name == "AMD Accelerated Parallel Processing":
-        return Quirks(makes_queues_slowly=True, printf_blocks=True)
+        return Quirks(makes_queues_slowly=True, printf_blocks=True, cuts_large_grids=True)
     if name == "rusticl":
         return Quirks(
             locks_running_events=True,
@@ -103,6 +106,12 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             copies_host_buffers=True,
             misplaces_sub_buffers_for_images=True,
             may_count_offsets_in_pixels=True,
+            cuts_large_grids=True,
         )
-    # Any other driver gets every precaution that costs only time.
-    return Quirks(makes_queues_slowly=True, printf_blocks=True, copies_host_buffers=True)
+    # Any other driver gets every precaution that costs only time, or that prevents a wrong result.
+    return Quirks(
+        makes_queues_slowly=True,
+        printf_blocks=True,
+        copies_host_buffers=True,
+        cuts_large_grids=True,
+    )
