@@ -153,6 +153,23 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
         row.goals.append(Goal("at 10 times as many, with the collector off", growth))
         yield row
 
+    async def recorded_rows(scope: Scope, n: int) -> None:
+        async def batch(scope: Scope, rows: list[np.ndarray], outs: list[np.ndarray]) -> None:
+            for row, out in zip(rows, outs, strict=True):
+                await (await scope.upload(row)).read(out)
+
+        rows, outs = np.ones((n, 4), np.int32), np.zeros((n, 4), np.int32)
+        args = list(rows), list(outs)
+        await (await scope.record(batch, *args))(*args)
+        check(np.array_equal(rows, outs), "recorded rows")
+
+    sizes = {"500": each(recorded_rows, 500), "5,000": each(recorded_rows, 5_000)}
+    name = "rows that one recording uploads and reads, for each"
+    row = await compare(name, "µs", 3, sizes, warm_up=1)
+    growth = row.median("5,000") / row.median("500")
+    row.goals.append(Goal("cost of each at 10 times as many", growth, most=2))
+    yield row
+
 
 def _resident_mib() -> float:
     gc.collect()

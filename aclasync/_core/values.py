@@ -58,24 +58,11 @@ def as_dtype(dtype: npt.DTypeLike | None) -> DType:
     return result.newbyteorder("=") if is_struct or not result.isnative else result
 
 
-def as_array(value: object) -> NDArray:
-    """Return ``value`` as a plain array, with no copy if it is an array already."""
-    array: NDArray
-    if type(value) is np.ndarray:
-        array = value
-    else:
-        try:
-            array = np.asanyarray(value)
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"not an array: {error}") from None
-        if isinstance(array, np.ma.MaskedArray):
-            raise InvalidArgumentError(
-                "a tensor has no mask, so a masked array would lose it: pass array.filled(value)"
-            )
-        array = np.asarray(array)
-    if array.dtype.kind not in "biufc":
-        as_dtype(array.dtype)
-    return array
+def refuse_masked(value: object) -> None:
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(
+            "a tensor has no mask, so a masked array would lose it: pass array.filled(value)"
+        )
 
 
 def check_castable(source: DType, target: DType) -> None:
@@ -161,7 +148,10 @@ def packer(dtype: DType) -> Callable[[object], bytes]:
 
 
 def _number(value: object) -> numbers.Complex:
-    if isinstance(value, (np.generic, np.ndarray)) and not value.ndim:
+    if isinstance(value, np.generic):
+        value = value.item()
+    elif isinstance(value, np.ndarray) and not value.ndim:
+        refuse_masked(value)
         value = value.item()
     if not isinstance(value, numbers.Complex):
         raise ValueError(f"{value!r} is not a number")

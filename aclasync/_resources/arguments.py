@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Final, TypeAlias
 
-import numpy as np
-
 from .._backend.protocol import Handle
 from .._core.action import READ, UPDATE, Use
 from .._core.lifetime import Lifetime
@@ -14,6 +12,7 @@ from .._core.types import Local
 from .._memory.pool import NO_MEMORY
 from .._memory.runtime import Runtime
 from .array import Region, view_of
+from .host_arrays import type_name, with_upload_hint
 from .image import Image, Sampler, handle_of
 from .resource import life_of
 from .view import Operand, View
@@ -63,20 +62,19 @@ def bind_other(
     holds: list[Lifetime],
 ) -> Bound:
     """Return the value for what is neither a number nor a tensor. Note what it uses and holds."""
-    given = type(arg).__name__
     if parameter.kind == LOCAL:
         driver = runtime.need_driver("launch")
         if (nbytes := arg.nbytes if isinstance(arg, Local) else driver.local_size(arg)) is None:
-            raise ValueError(f"it takes aclasync.Local(nbytes), not {given}")
+            raise ValueError(f"it takes aclasync.Local(nbytes), not {type_name(arg)}")
         return nbytes
     if parameter.kind == POINTER:
         if arg is None:
             return None
-        hints = {np.ndarray: "; upload() it first", Region: "; copyto() it into one first"}
-        raise ValueError(f"it takes a tensor or None, not {given}{hints.get(type(arg), '')}")
+        hint = "; copyto() it into one first" if isinstance(arg, Region) else ""
+        raise ValueError(f"it takes a tensor or None, not {with_upload_hint(arg)}{hint}")
     if parameter.kind == IMAGE:
         if not isinstance(arg, Image) or parameter.type_name not in (arg.kind, "image_t"):
-            given = f"an {arg.kind}" if isinstance(arg, Image) else given
+            given = f"an {arg.kind}" if isinstance(arg, Image) else type_name(arg)
             raise ValueError(f"it takes an image of that kind, not {given}")
         view = view_of(arg)
         uses.append(view.use(runtime, READ if parameter.read_only else UPDATE))
@@ -84,7 +82,7 @@ def bind_other(
         assert view.image is not None
         return view.image[0]
     if not isinstance(arg, Sampler):
-        raise ValueError(f"it takes a sampler, not {given}")
+        raise ValueError(f"it takes a sampler, not {type_name(arg)}")
     runtime.check_open(life_of(arg))
     holds.append(life_of(arg))
     return handle_of(arg)

@@ -5,29 +5,29 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NoReturn
+from typing import NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _backend
 from .._core.action import READ, REPLACE, Action, Step, Use
 from .._core.command import Command
 from .._core.errors import InvalidArgumentError
 from .._core.failures import Refusal
 from .._core.types import NDArray, Shape
-from .._core.values import as_array, cast_may_overflow, check_fit
+from .._core.values import cast_may_overflow, check_fit
 from .._engine.loop import atomic
 from .._engine.steps import Job
 from .._memory.pinned import INLINE
 from .._memory.transfer import Move
 from .access import HostMap
+from .host_arrays import as_array, is_lazy, with_upload_hint, writable_memory
 from .interception import interceptor_of
 from .public import HostArray, HostDType, Mode
 from .resource import Resource
 from .view import View
 
-MAX_NDIM = 32
+OutT = TypeVar("OutT", bound=ArrayLike)
 
 
 class Array(Resource):
@@ -71,11 +71,18 @@ class Array(Resource):
         """Index this, as in ``t.region[10:20, 30:40]``, for a rectangular `Region`."""
         return _Regions(self)
 
+    @overload
+    async def read(self, out: None = None) -> HostArray: ...
+
+    @overload
+    async def read(self, out: OutT) -> OutT: ...
+
     @atomic
-    async def read(self, out: HostArray | None = None) -> HostArray:
+    async def read(self, out: ArrayLike | None = None) -> ArrayLike:
         """Return the contents as a new array, which is yours to keep, or put them in ``out``.
 
-        ``out`` may have any layout or byte order, and any dtype that the values fit.
+        ``out`` is a writable array that shows its memory, such as NumPy's or torch's. It may have
+        any layout or byte order, and any dtype that the values fit.
 
         Cancellation: ``out`` is not touched after the call has raised. A read that is writing it
         is finished first.
@@ -88,7 +95,7 @@ class Array(Resource):
         if out is None:
             array, checked = runtime.host.empty(view.layout), False
         else:
-            array = as_array(check_writable(out))
+            array = writable_memory(out)
             checked = check_out(view, array)
         await runtime.loop.check_cancelled()
         action = view.transfer(
@@ -159,9 +166,17 @@ class Array(Resource):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, (numbers.Number, np.generic, np.ndarray, list, tuple)):
             raise self._not_on_the_host("cannot be compared with values")
+        if isinstance(other, Array):
+            self._note_identity()
         return self is other or NotImplemented
 
-    __hash__ = Resource.__hash__
+    def __hash__(self) -> int:
+        self._note_identity()
+        return object.__hash__(self)
+
+    def _note_identity(self) -> None:
+        if self._runtime.recorders and (recorder := interceptor_of(self._runtime)):
+            recorder.note_identity(self._view)
 
     def _not_on_the_host(self, problem: str, more: str = "") -> InvalidArgumentError:
         return InvalidArgumentError(
@@ -206,9 +221,8 @@ class _Regions:
 def view_of(value: object, what: str = "it") -> View:
     """Return what is behind a tensor, an image or a region, and refuse anything else."""
     if not isinstance(value, Array):
-        hint = "; upload() makes one of it" if isinstance(value, np.ndarray) else ""
         raise InvalidArgumentError(
-            f"{what} must be a tensor, an image or a region, not {type(value).__name__}{hint}"
+            f"{what} must be a tensor, an image or a region, not {with_upload_hint(value)}"
         )
     return value._view
 
@@ -230,13 +244,6 @@ def _same_shape(view: View, value: object, what: str) -> NDArray:
             f"{what} has shape {array.shape}, but {view.life.label} has shape {view.layout.shape}"
         )
     return array
-
-
-def check_writable(out: object) -> NDArray:
-    if not isinstance(out, np.ndarray) or not out.flags.writeable:
-        what = "a read-only one" if isinstance(out, np.ndarray) else type(out).__name__
-        raise InvalidArgumentError(f"out must be a writable NumPy array, not {what}")
-    return out
 
 
 def check_out(view: View, out: NDArray) -> bool:
@@ -279,22 +286,3 @@ class _LazyWrite(Action):
         except Exception as error:
             raise Refusal(error) from None
         self._view.runtime.transfers.run(move)
-
-
-def is_lazy(value: object) -> bool:
-    """Whether making a NumPy array of ``value`` may wait, as for a file. Refuses pyopencl's."""
-    if type(value) is np.ndarray:
-        return False
-    for _ in range(MAX_NDIM):
-        if not (isinstance(value, (list, tuple)) and value):
-            break
-        value = value[0]
-    if _backend.is_array(value):
-        raise InvalidArgumentError(
-            "that is a pyopencl array, which is not on the host: pass what its get() returns, or "
-            "share its buffer with import_memory()"
-        )
-    return not isinstance(value, _AT_HAND)
-
-
-_AT_HAND = (np.ndarray, np.generic, numbers.Number, list, tuple, bytearray, memoryview, Array)

@@ -6,24 +6,26 @@ from bisect import bisect_left
 
 import numpy as np
 
+from .._backend.opencl.public import ClBuffer
 from .._backend.protocol import address_of
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.types import NDArray, format_bytes
-from .._core.values import as_array
 from .._memory.pinned import lease_under
 from .._memory.runtime import Runtime
 from .._memory.storage import Storage
+from .host_arrays import own_memory
 
 _HOST = 0  # Claims on the host's memory are listed as those on this buffer.
 
 
 def import_into(runtime: Runtime, storage: Storage, source: object) -> None:
-    """Have ``storage`` use a NumPy array's or a pyopencl buffer's memory."""
-    if isinstance(source, np.ndarray):
-        _import_array(runtime, storage, as_array(source))
+    """Have ``storage`` use a host array's or a pyopencl buffer's memory."""
+    if not isinstance(source, ClBuffer):
+        array = own_memory(source, "import_memory", "a pyopencl.Buffer, or ")
+        _import_array(runtime, storage, array)
         return
     if runtime.driver is None:
-        raise InvalidArgumentError(f"Target.CPU imports NumPy arrays, not {source!r}")
+        raise InvalidArgumentError(f"Target.CPU imports host arrays, not {source!r}")
     shared = runtime.driver.share_buffer(source)
     try:
         if shared.nbytes < storage.layout.nbytes:
@@ -56,7 +58,7 @@ def _import_array(runtime: Runtime, storage: Storage, array: NDArray) -> None:
     if not runtime.backend.shared:
         raise UnsupportedConfigError(
             f"{runtime.devices[0].name} does not share memory with the host, so it cannot "
-            "import a NumPy array; upload() copies it"
+            "import a host array; upload() copies it"
         )
     if not array.nbytes:
         storage.fill_with(None)

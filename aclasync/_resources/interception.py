@@ -20,6 +20,15 @@ from .view import View
 _current: ContextVar[Interceptor | None] = ContextVar("aclasync recorder", default=None)
 
 
+def recorded_line() -> str:
+    """Return the file and line that the function which is being recorded has come to."""
+    return caller(("aclasync.", "numpy."))
+
+
+def cannot_record(reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the function cannot be recorded: {reason}")
+
+
 class Interceptor:
     """What resources need of a `Recorder`."""
 
@@ -41,8 +50,7 @@ class Interceptor:
 
     def refuse(self, what: str) -> InvalidArgumentError:
         """Return the error for a function that does ``what``."""
-        line = caller(("aclasync.", "numpy."))
-        error = InvalidArgumentError(f"the function cannot be recorded: at {line} it {what}")
+        error = cannot_record(f"at {recorded_line()} it {what}")
         self.refusal = self.refusal or error
         return error
 
@@ -55,7 +63,10 @@ class Interceptor:
     def check_closing(self, life: Lifetime) -> None:
         raise NotImplementedError
 
-    def assume_apart(self, one: View, other: View) -> None:
+    def note_identity(self, view: View) -> None:
+        raise NotImplementedError
+
+    def overlaps(self, one: View, other: View) -> bool:
         raise NotImplementedError
 
     def read(self, view: View, out: object) -> NDArray:

@@ -30,7 +30,6 @@ class KernelState:
     __slots__ = (
         "_entries",
         "_grids",
-        "_source",
         "_template",
         "count",
         "free",
@@ -41,6 +40,7 @@ class KernelState:
         "parameters",
         "reach",
         "runtime",
+        "source",
         "takes_local",
     )
 
@@ -60,12 +60,12 @@ class KernelState:
         self.count = len(self.parameters)  # So many arguments need no `arrange`; -1 once bound.
         self._template = [_MISSING] * self.count
         self._grids: dict[object, Grid] = {}
-        self._source = loaded.source
+        self.source = loaded.source
         self._entries: list[OffsetEntry] = []  # It gets one, which bound copies share.
 
     def offset_entry(self) -> OffsetEntry:
         if not self._entries:
-            self._entries.append(OffsetEntry(self.runtime, self.life, self._source, self.info))
+            self._entries.append(OffsetEntry(self.runtime, self.life, self.source, self.info))
         return self._entries[0]
 
     @property

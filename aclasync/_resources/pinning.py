@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from functools import partial
 
-import numpy as np
-
 from .._core.errors import InvalidArgumentError
 from .._core.scope_state import ScopeState
 from .._core.types import NDArray, format_bytes
-from .._core.values import as_array
 from .._engine.loop import atomic
 from .._memory.pinned_ranges import PinnedRange
 from .._memory.runtime import Runtime
 from .._memory.transfer import bytes_of
 from .caller import caller
+from .host_arrays import own_memory
 from .resource import Resource
 
 
@@ -42,12 +40,7 @@ class Pinning(Resource):
 
 
 def bytes_to_pin(array: object) -> NDArray:
-    if not isinstance(array, np.ndarray):
-        raise InvalidArgumentError(
-            f"pin takes a NumPy array, not {type(array).__name__}: np.frombuffer() makes one of "
-            "any buffer, with no copy"
-        )
-    plain = as_array(array)
+    plain = own_memory(array, "pin")
     if not plain.flags.forc:
         raise InvalidArgumentError(
             "pin takes a contiguous array: pin the one that this is a view of"

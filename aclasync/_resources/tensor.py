@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._backend.opencl.public import ClBuffer
 from .._backend.protocol import Window
@@ -19,12 +19,13 @@ from .._engine.loop import atomic
 from .._memory.pool import NO_MEMORY
 from .._memory.runtime import Runtime
 from .._memory.storage import Storage
-from .array import MAX_NDIM, Array, view_behind
+from .array import Array, view_behind
 from .borrow import Borrowing
 from .caller import caller
+from .host_arrays import MAX_NDIM, type_name
 from .importing import import_into
 from .interception import interceptor_of, refuse_if_recorded
-from .public import HostArray, Mode, ShapeLike
+from .public import Mode, ShapeLike
 from .view import View
 
 
@@ -86,12 +87,13 @@ class Tensor(Array):
             raise InvalidObjectStateError(f"{self._life.label} has memory already")
 
     @atomic
-    async def import_memory(self, memory: HostArray | ClBuffer) -> None:
+    async def import_memory(self, memory: ArrayLike | ClBuffer) -> None:
         """Back a tensor that was made with ``allocate=False`` by your own memory, with no copy.
 
-        ``memory`` is a C-contiguous NumPy array of the tensor's dtype and size, where host and
-        device share memory, or a ``pyopencl.Buffer`` of this context. It stays yours, and does
-        not count towards ``memory_limit``. Touch it only while no command on it is pending.
+        ``memory`` is a ``pyopencl.Buffer`` of this context or, where host and device share memory,
+        a C-contiguous array of the tensor's dtype and size that shows its memory, such as NumPy's
+        or torch's. It stays yours, and does not count towards ``memory_limit``. Touch it only
+        while no command on it is pending.
 
         Cancellation: the tensor stays without memory.
         """
@@ -121,13 +123,10 @@ class Tensor(Array):
     def overlaps(self, other: Tensor) -> bool:
         """Whether the two are, or are views of, the same tensor, and have a byte in common."""
         if not isinstance(other, Tensor):
-            raise InvalidArgumentError(f"overlaps takes a tensor, not {type(other).__name__}")
-        if self._view.storage is not view_behind(other).storage:
-            if self._runtime.recorders and (recorder := interceptor_of(self._runtime)):
-                recorder.assume_apart(self._view, view_behind(other))
-            return False
-        ours, theirs = self._view.layout, view_behind(other).layout
-        return max(ours.offset, theirs.offset) < min(ours.end, theirs.end)
+            raise InvalidArgumentError(f"overlaps takes a tensor, not {type_name(other)}")
+        if self._runtime.recorders and (recorder := interceptor_of(self._runtime)):
+            return recorder.overlaps(self._view, view_behind(other))
+        return self._view.overlaps(view_behind(other))
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
         """Return a view of another shape. One length may be -1."""
@@ -169,7 +168,10 @@ class Tensor(Array):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise InvalidArgumentError("a 0-d tensor has no length")
+            raise InvalidArgumentError(
+                "a 0-d tensor has no length. To convert a tensor to another library's, await "
+                "read() first"
+            )
         return self.shape[0]
 
     def _derive(self, layout: Layout) -> Tensor:

@@ -93,6 +93,12 @@ class View:
                 mode = PATCH
         return storage, layout.offset, layout.end, mode
 
+    def overlaps(self, other: View) -> bool:
+        """Whether two dense views have a byte in common."""
+        ours, theirs = self.layout, other.layout
+        has_common_offset = max(ours.offset, theirs.offset) < min(ours.end, theirs.end)
+        return has_common_offset and self.storage is other.storage
+
     def move(
         self, array: NDArray, *, up: bool, checked: bool = False, is_ours: bool = False
     ) -> Move:

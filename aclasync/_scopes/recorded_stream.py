@@ -7,11 +7,14 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable, S
 from time import perf_counter
 from typing import TypeVar, cast
 
+import numpy as np
+
 from .._commands.recording.groups import best_capacity, best_depth, most_groups
 from .._commands.recording.host_side import ON_LOOP, needs_a_thread
 from .._commands.recording.playback import Playback
+from .._commands.recording.recording import Recording, state_of, take
 from .._commands.recording.stand_ins import Values
-from .._commands.recording.state import RecordingState
+from .._core.command import Command
 from .._core.scope_state import ScopeState
 from .._core.states import HELD
 from .._engine.lanes import Kind
@@ -56,14 +59,14 @@ class RecordedStream(Stream[R]):
         items: Iterable[object] | AsyncIterable[object],
         depth: int | None,
         devices: Sequence[int],
-        state: RecordingState,
+        recording: Recording[R],
     ) -> None:
+        state = state_of(recording)
         recorded, script = state.recorded, state.first_script
         depth = depth or best_depth(state, DEPTH, is_inert=is_inert(items))
         super().__init__(runtime, scope, items, depth, devices)
         self._state = state
-        # A recording that nothing else refers to must stay open for the stream's sake.
-        self._recording = state.watch and state.watch()
+        self._recording = recording
         self._group: Playback | None = None  # It has room for more items, and is not yet placed.
         self._running: dict[Playback, list[_GroupItem[R]]] = {}
         self._groups = 0
@@ -74,7 +77,8 @@ class RecordedStream(Stream[R]):
         # What the loop copies as it comes, the input may refill at once.
         needs_arrays = recorded.outs or recorded.shows_arguments or script.upload_bytes > ON_LOOP
         self._is_large = script.upload_bytes >= RECYCLED_FROM
-        self._may_keep = bool(needs_arrays) or is_inert(items)
+        self._is_inert = is_inert(items)
+        self._may_keep = bool(needs_arrays) or self._is_inert
 
     def _has_room(self) -> bool:
         free = self._depth - len(self._window)
@@ -99,8 +103,11 @@ class RecordedStream(Stream[R]):
             item.use = self._refills.note(box)
         elif self._is_large:
             may_keep = is_private(box)
+        reading: Sequence[Command] = ()
         try:
-            values = self._state.take(box)
+            values = take(self._recording, box)
+            # Nothing would notice if the input refilled such an array, so it is copied first.
+            is_unwatched = not self._is_inert and self._has_foreign_array(values)
             is_lazy = needs_a_thread(values, self._state.recorded.arrays)
             if is_lazy:
                 self._note_pause()
@@ -108,7 +115,8 @@ class RecordedStream(Stream[R]):
             group = self._group or await self._new_group(values, alone=is_lazy)
             if self._closed:
                 return
-            group.add(values, may_keep=may_keep, is_lazy=is_lazy)
+            group.add(values, may_keep=may_keep and not is_unwatched, is_lazy=is_lazy)
+            reading = group.pending() if is_unwatched else ()
             item.group, item.place = group, len(group.items) - 1
             self._running[group].append(item)
         except Exception as error:
@@ -121,7 +129,14 @@ class RecordedStream(Stream[R]):
             self._note_pause()
             if self._has_room():
                 await self._runtime.loop.checkpoint()
+        if reading:
+            await self._runtime.waiter.wait_all(reading)
         self._asked = perf_counter()
+
+    def _has_foreign_array(self, values: Values) -> bool:
+        """Whether an item has an array of another library than NumPy, such as torch."""
+        positions = self._state.recorded.arrays
+        return any(not isinstance(values[at + 1], np.ndarray) for at in positions)
 
     async def _wait_for_turn(self) -> None:
         """Hold back a trickle of items, which would each cost a command, so that they gather.

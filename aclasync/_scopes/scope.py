@@ -12,18 +12,19 @@ from numpy.typing import ArrayLike, DTypeLike
 from .._backend.opencl.public import ClContext, DeviceLike
 from .._commands.copy import Zeroing
 from .._commands.queue import Queue, make_queue
-from .._commands.recording.recorder import Recorder, recorder_of
+from .._commands.recording.arguments import Parameters
+from .._commands.recording.recorder import recorder_of
 from .._commands.recording.recording import Recording, call, state_of
-from .._commands.recording.stand_ins import Getter
 from .._core.action import REPLACE, Action
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
 from .._core.types import NDArray, as_int
-from .._core.values import as_array, check_castable
+from .._core.values import check_castable
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
-from .._resources.array import is_lazy, place_on, view_behind, view_of
+from .._resources.array import place_on, view_behind, view_of
 from .._resources.caller import caller
+from .._resources.host_arrays import as_array, is_lazy
 from .._resources.image import (
     Image,
     Sampler,
@@ -41,6 +42,7 @@ from .._resources.tensor import Tensor, make_layout, make_tensor
 from .._resources.view import View
 from .block import ScopeBlock, state_behind
 from .blocking_input import read_in_thread
+from .record import Rehearsal
 from .recorded_stream import RecordedStream
 from .scoped_stream import ScopedItem, ScopedStream
 from .stream import DEPTH, Stream
@@ -179,7 +181,7 @@ class Scope(ScopeBlock):
         return array
 
     @atomic
-    async def pin(self, array: HostArray) -> Pinning:
+    async def pin(self, array: ArrayLike) -> Pinning:
         """Pin a contiguous array of your own, such as a camera's ring, until the result closes.
 
         Transfers of it, and of its contiguous parts, then need no staging. Its memory must not be
@@ -299,43 +301,24 @@ class Scope(ScopeBlock):
     async def record(
         self, fn: Callable[..., Awaitable[R]], *examples: object, name: str | None = None
     ) -> Recording[R]:
-        """Call ``await fn(child_scope, *stand_ins)`` once, and return its commands to run again.
+        """Call ``await fn(child_scope, *stand_ins)`` twice, and return its commands to run again.
 
         Nothing runs on the device meanwhile. Later calls take arrays and tensors of the examples'
-        shapes and dtypes, and any numbers, in the same tuples, lists and dicts. Whatever could make
-        them differ from a plain call, such as looking at an argument's values, is refused.
+        shapes and dtypes, and numbers, in the same tuples, lists and dicts. A function that looks
+        at an argument's values, or whose two calls differ, is refused. So is a later call, if
+        something that the function reads from its closure or its module has changed.
         """
         runtime, origin = self._runtime, caller()
         if not callable(fn) or isinstance(fn, Recording):
             raise InvalidArgumentError(f"record takes an async function, not {fn!r}")
         await self._begin()
         refuse_if_recorded(runtime, "records another function: do that before, and call the result")
-        recorder = Recorder(runtime, self._state, examples)
-        result = None
-        try:
-            async with self.open_scope(name=f"recording {getattr(fn, '__name__', 'it')}") as child:
-                with recorder.intercepting():
-                    returned = await fn(child, *recorder.stand_ins(state_behind(child)))
-                result = recorder.result(returned)
-            if result is None:
-                raise recorder.refuse("cancels its own scope")
-            return self._keep_recording(recorder, result, name, origin)
-        except Exception as error:
-            if recorder.refusal is None or recorder.refusal is error:
-                raise
-            raise recorder.refusal from None
-        finally:
-            recorder.clear_up()
-
-    @atomic
-    def _keep_recording(
-        self, recorder: Recorder, result: Getter, name: str | None, origin: str
-    ) -> Recording[R]:
-        if recorder.refusal is not None:
-            raise recorder.refusal
-        self._runtime.check()
-        self._state.check()
-        return Recording(recorder.finish(result, name, origin))
+        parameters = Parameters()
+        for example in examples:
+            await parameters.add(example, self._load)
+        open_child = partial(self.open_scope, name=f"recording {getattr(fn, '__name__', 'it')}")
+        rehearsal = Rehearsal(runtime, self._state, open_child, fn, parameters, examples)
+        return await rehearsal.record(name, origin)
 
     def stream(
         self,
@@ -372,9 +355,9 @@ class Scope(ScopeBlock):
         if in_thread:
             items = read_in_thread(self._runtime.loop, items)
         if isinstance(fn, Recording):
-            self._runtime.check_open(state := state_of(fn))
+            self._runtime.check_open(state_of(fn))
             if not reserve:
-                return RecordedStream(self._runtime, self._state, items, depth, devices, state)
+                return RecordedStream(self._runtime, self._state, items, depth, devices, fn)
 
         async def run(item: ScopedItem[R], value: T) -> None:
             scope = Scope(self, reserve, item.device, f"item {item.index}", item.books)
@@ -404,4 +387,4 @@ def call_in(
         return fn(scope, *args, **kwargs)
     if kwargs:
         raise InvalidArgumentError(f"a recording takes no arguments by name, such as {[*kwargs]}")
-    return cast("Awaitable[R]", call(state_of(fn), state_behind(scope), args))
+    return cast("Awaitable[R]", call(fn, state_behind(scope), args))

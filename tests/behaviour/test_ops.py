@@ -309,6 +309,6 @@ async def test_calls_are_recorded_with_numbers_and_temporaries(scope):
     data, y = sample("f4"), await scope.zeros(LARGE, "f4")
     x = await scope.upload(data)
     recording = await scope.record(step, x, y, 1.0, 0)
-    assert await recording(x, y, 0, 0) == (False, 0)
+    assert await recording(x, y, 0.0, 0) == (False, 0)
     assert await recording(x, y, 2.0, 0) == (True, pytest.approx(2 * data.sum()))
     await assert_holds(y, 2 * data)

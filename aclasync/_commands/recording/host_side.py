@@ -13,13 +13,14 @@ from ..._core.command import Command
 from ..._core.errors import OutOfMemoryError
 from ..._core.layout import Layout
 from ..._core.types import MIB, NDArray
-from ..._core.values import as_array, check_fit
+from ..._core.values import check_fit
 from ..._engine.lanes import ThreadLimit
 from ..._engine.steps import Once, ThreadStep
 from ..._memory.pinned import INLINE, RECYCLED_FROM
 from ..._memory.pinned_ranges import PinnedRange
 from ..._memory.runtime import Runtime
 from ..._memory.transfer import bytes_of
+from ..._resources.host_arrays import as_array
 from .plan import Detours
 from .script import HostStage, Script
 from .stand_ins import Values

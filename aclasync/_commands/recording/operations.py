@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from ..._backend.protocol import ImageSpec, Memory
 from ..._core.layout import Layout
 from ..._core.signature import Grid
+from ..._core.types import NDArray
+from ..._resources.interception import recorded_line
 from ..._resources.kernel import KernelState
 from ..._resources.view import View
 from ..event import AnyEvent
-from .arguments import Expected
 from .stand_ins import Getter, Values
 
 
@@ -60,27 +61,40 @@ class Number(NamedTuple):
     inputs: tuple[int, ...]
 
 
+class Upload(NamedTuple):
+    """A host array that is no argument: the object that the function gave, and its conversion."""
+
+    given: object
+    array: NDArray
+    line: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Noted:
+    line: str = field(default_factory=recorded_line, kw_only=True)
+
+
 @dataclass(frozen=True, slots=True)
-class Launching:
+class Launching(_Noted):
     kernel: KernelState
     args: Sequence[object]  # Each is a part, a number, or something that no call changes.
     grid: Grid
 
 
 @dataclass(frozen=True, slots=True)
-class Copying:
+class Copying(_Noted):
     target: Part
     source: Part
 
 
 @dataclass(frozen=True, slots=True)
-class Filling:
+class Filling(_Noted):
     target: Part
     value: Number
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Reading:
+class Reading(_Noted):
     """Its array goes to ``position`` among the values. That is ``out``'s, or else a new one."""
 
     source: Part
@@ -90,14 +104,14 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Writing:
+class Writing(_Noted):
     target: Part
     array: Getter
     checked: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Repeating:
+class Repeating(_Noted):
     operations: Sequence[Operation]
     times: int
 
@@ -109,15 +123,16 @@ Operation: TypeAlias = Launching | Copying | Filling | Reading | Writing | Repea
 class Recorded:
     """All that a `Recorder` has noted."""
 
-    expected: Sequence[Expected]
     numbers: Values  # These are the examples' values, with None for each array and tensor.
     arrays: Sequence[int]  # These positions among the values have the arguments' host arrays.
-    outs: Sequence[int]  # Those at these positions are read into.
+    # Those at these positions are read into, or uploaded after any such read. Each comes with the
+    # number of values that there were at its first read, or at its last upload.
+    outs: Mapping[int, int]
+    late_uploads: Mapping[int, int]
     count: int  # of the values, with those that are read
     tensors: Sequence[Origin]
     operations: Sequence[Operation]
     events: Sequence[AnyEvent]  # Every call follows these.
-    clashes: Sequence[tuple[int, int]]  # The first array is uploaded after a read into the second.
-    apart: Sequence[tuple[Part, Part]]  # The function relies on these not overlapping.
+    overlaps: Sequence[tuple[Part, Part, bool]]  # The function asked, and got these answers.
     result: Getter
     shows_arguments: bool  # The result has a view of an argument's array.

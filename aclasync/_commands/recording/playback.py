@@ -15,7 +15,6 @@ from ..._core.states import DONE, HELD
 from ..._engine.lanes import Kind, Lane
 from ..._engine.steps import DeviceAction, Preamble
 from ..._engine.waiting import raise_outcome
-from ..._resources.array import check_writable
 from .host_side import HostSide, needs_a_thread
 from .plan import Plan
 from .portions import PORTION, Feed, Portion, Portions
@@ -84,10 +83,6 @@ class Playback(Preamble):
         """Check an item and add it. Without ``may_keep``, its arrays are not needed afterwards."""
         script, recorded = self._script, self._state.recorded
         numbers = script.pack(values)
-        if script.outs:
-            for position in recorded.outs:
-                check_writable(values[position])
-            self._state.check_apart(values)
         if self.runtime.pinned_ranges.all and self._host is not None:
             self._host.note_pinnings(values)
         values += [None] * (recorded.count - len(values))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import cast
@@ -19,15 +19,16 @@ from ..._core.layout import Layout
 from ..._core.lifetime import Lifetime
 from ..._core.scope_state import ScopeState
 from ..._core.signature import VALUE, Grid
-from ..._core.states import DONE
+from ..._core.states import CLOSED, DONE
 from ..._core.types import NDArray
-from ..._core.values import as_array, cast_may_overflow, check_castable, check_fit
+from ..._core.values import cast_may_overflow, check_castable, check_fit
 from ..._engine.loop import atomic
 from ..._memory.runtime import Runtime
 from ..._memory.storage import Storage
-from ..._resources.array import Array, check_out, checked_write, is_lazy, view_of
+from ..._resources.array import Array, check_out, checked_write, view_of
 from ..._resources.caller import caller
-from ..._resources.interception import Interceptor, interceptor_of
+from ..._resources.host_arrays import as_array, is_lazy
+from ..._resources.interception import Interceptor, cannot_record, interceptor_of, recorded_line
 from ..._resources.kernel import KernelState
 from ..._resources.resource import Resource, life_of
 from ..._resources.tensor import Tensor, make_layout, make_tensor
@@ -35,7 +36,9 @@ from ..._resources.view import View
 from ..copy import make_copy, make_fill
 from ..event import AnyEvent, Event, events_to_follow, has_succeeded
 from ..launch import make_launch
-from .arguments import Expected, ExpectedArray, ExpectedTensor, expect
+from .arguments import ExpectedArray, ExpectedNumber, ExpectedTensor, Leaf, Parameters
+from .contract import check_overlaps
+from .fingerprints import fingerprint
 from .operations import (
     Argument,
     Copying,
@@ -50,9 +53,21 @@ from .operations import (
     Recorded,
     Repeating,
     Temporary,
+    Upload,
     Writing,
 )
-from .stand_ins import ArrayStandIn, Getter, Source, StandIn, Values, getter_of, outline, source_of
+from .outside import Outside
+from .stand_ins import (
+    ArrayStandIn,
+    Getter,
+    Sight,
+    Source,
+    StandIn,
+    Values,
+    getter_of,
+    outline,
+    source_of,
+)
 from .state import RecordingState
 
 _BYTE = np.dtype(np.uint8)
@@ -65,57 +80,87 @@ class _StandInStorage(Storage):
     is_allocated: bool
     recorder: Recorder
 
+    @property
+    def status(self) -> str:
+        if self.state != CLOSED:
+            return super().status
+        return "closed: it was a stand-in of a function that was recorded, and never had memory"
+
     def check_memory(self) -> None:
-        if interceptor_of(self.recorder.runtime) is not self.recorder:
+        current = interceptor_of(self.recorder.runtime)
+        if current is None:
             raise InvalidObjectStateError(
                 f"{self.label} is a stand-in, which only the task that is being recorded can use"
+            )
+        if current is not self.recorder:
+            raise current.refuse(
+                f"uses {self.label}, made at {self.origin}, which an earlier call has kept: make "
+                "what must last before, and write to that"
             )
         if not self.is_allocated:
             super().check_memory()
 
 
 class Recorder(Interceptor):
-    """The recording of one function for the scope ``owner``."""
+    """Notes one call of a function, for a recording of the scope ``owner``."""
 
-    def __init__(self, runtime: Runtime, owner: ScopeState, examples: Sequence[object]) -> None:
+    def __init__(
+        self, runtime: Runtime, owner: ScopeState, parameters: Parameters, examples: Values
+    ) -> None:
         super().__init__(runtime)
+        self.uploads: list[Upload] = []
+        self.inner: dict[Outside, None] = {}  # that of each recording which the function calls
+        self.saw_identity = False  # It has compared or hashed a tensor that is an argument.
         self._owner = owner
-        self._expected = [expect(value, f"argument {n}") for n, value in enumerate(examples)]
-        self._examples: Values = []
-        for expected, example in zip(self._expected, examples, strict=True):
-            expected.take(example, self._examples)
-        self._count = len(self._examples)  # of the values so far
+        self._parameters = parameters
+        self._examples = examples
+        self._count = len(examples)  # of the values so far
+        self._stand_ins: dict[int, object] = {}  # by their position among the values
         self._tensors: list[Origin] = []
         self._places: dict[Storage, int] = {}  # in the table of tensors
+        self._outer: dict[int, View] = {}  # the example or the live tensor at each of those places
+        self._first_uses: dict[int, str] = {}  # the line for each tensor that is an argument
         self._operations: list[Operation] = []
         self._needs: dict[Lifetime, None] = {}
         self._events: list[AnyEvent] = []
         self._reads: dict[int, tuple[Reading, ArrayStandIn]] = {}  # the latest into each value
-        self._outs: list[int] = []  # These arguments are read into.
-        self._clashes: list[tuple[int, int]] = []
-        self._apart: list[tuple[Part, Part]] = []
+        self._copies: dict[Reading, list[Copying]] = {}  # These go right before that read.
+        self._outs: dict[int, int] = {}
+        self._late_uploads: dict[int, int] = {}
+        self._overlaps: list[tuple[Part, Part, bool]] = []
         self._shows_arguments = False
         self._first_serial = runtime.census.serial
 
-    def stand_ins(self, child: ScopeState) -> list[object]:
-        """Return the arguments for the function, whose scope is ``child``."""
+    def stand_ins(self, child: ScopeState, repeats: Mapping[int, int]) -> list[object]:
+        """Return the arguments for the function, whose scope is ``child``.
+
+        ``repeats`` says which earlier array or tensor each one is, if not itself.
+        """
         self._child = child
-        positions = iter(range(self._count))
+        for leaf in self._parameters.leaves:
+            first = repeats.get(leaf.given, leaf.given)
+            is_new = first == leaf.given
+            self._stand_ins[leaf.given] = self._stand_in(leaf) if is_new else self._stand_ins[first]
+        return self._arguments()
 
-        def stand_in(expected: Expected) -> object:
-            source = Source(position := next(positions))
-            example, name = self._examples[position], expected.where
-            if isinstance(expected, ExpectedTensor):
-                view = view_of(example)
-                view.use(self.runtime, READ)
-                layout = Layout(view.layout.shape, view.layout.dtype)
-                made = self._new_tensor(child, layout, name, Argument(position))
-                return Tensor(made.derive(layout, readonly=view.readonly))
-            if isinstance(expected, ExpectedArray):
-                return ArrayStandIn(source, name, self.refuse, expected.shape, expected.dtype)
-            return StandIn(source, name, type(example), self.refuse)
+    def _stand_in(self, leaf: Leaf) -> object:
+        source, name = Source(leaf.position), leaf.where
+        if isinstance(leaf, ExpectedTensor):
+            view = view_of(self._examples[leaf.position])
+            view.use(self.runtime, READ)
+            layout = Layout(view.layout.shape, view.layout.dtype)
+            self._outer[len(self._tensors)] = view
+            made = self._new_tensor(self._child, layout, name, Argument(leaf.position))
+            return Tensor(made.derive(layout, readonly=view.readonly))
+        if isinstance(leaf, ExpectedArray):
+            return ArrayStandIn(source, name, leaf.sight, self.refuse, leaf.shape, leaf.dtype)
+        return StandIn(source, name, leaf.sight, self.refuse)
 
-        return [expected.build(stand_in) for expected in self._expected]
+    def _arguments(self) -> list[object]:
+        def stand_in(leaf: Leaf) -> object:
+            return self._stand_ins[leaf.given]
+
+        return [expected.build(stand_in) for expected in self._parameters.expected]
 
     # Tensors
 
@@ -138,10 +183,12 @@ class Recorder(Interceptor):
             raise InvalidObjectStateError(f"{storage.label} has memory already")
         storage.is_allocated = True
 
-    def check_closing(self, life: Lifetime) -> None:
+    def _is_argument(self, life: Lifetime) -> bool:
         place = self._places.get(life) if isinstance(life, Storage) else None
-        is_argument = place is not None and isinstance(self._tensors[place], Argument)
-        if is_argument or life.serial <= self._first_serial:
+        return place is not None and isinstance(self._tensors[place], Argument)
+
+    def check_closing(self, life: Lifetime) -> None:
+        if self._is_argument(life) or life.serial <= self._first_serial:
             raise self.refuse(f"closes {life.label}, which it did not make")
 
     def check_adoption(self, life: Lifetime, heir: ScopeState) -> None:
@@ -154,17 +201,34 @@ class Recorder(Interceptor):
     def _part(self, view: View) -> Part:
         storage = view.storage
         if storage not in self._places:
+            if isinstance(storage, _StandInStorage):
+                storage.check_memory()
+            whole = View(self.runtime, (storage,), storage, storage.layout)
             self._places[storage] = len(self._tensors)
-            self._tensors.append(Live(View(self.runtime, (storage,), storage, storage.layout)))
-        if not isinstance(storage, _StandInStorage):
+            self._outer[len(self._tensors)] = whole
+            self._tensors.append(Live(whole))
+        origin = self._tensors[place := self._places[storage]]
+        if isinstance(origin, Live):
             for life in view.lives:
                 self._keep(life)
-        return Part(self._places[storage], view.layout, view.readonly, view.image)
+        elif isinstance(origin, Argument) and origin.position not in self._first_uses:
+            self._first_uses[origin.position] = recorded_line()
+        return Part(place, view.layout, view.readonly, view.image)
 
-    def assume_apart(self, one: View, other: View) -> None:
-        """The function was told that they do not overlap, which later arguments could belie."""
-        if any(isinstance(view.storage, _StandInStorage) for view in (one, other)):
-            self._apart.append((self._part(one), self._part(other)))
+    def note_identity(self, view: View) -> None:
+        self.saw_identity |= self._is_argument(view.storage)
+
+    def overlaps(self, one: View, other: View) -> bool:
+        """Answer as the examples would. Each call then checks that its tensors do so too."""
+        has_argument = self._is_argument(one.storage) or self._is_argument(other.storage)
+        if one.storage is other.storage or not has_argument:
+            return one.overlaps(other)
+        first, second = self._part(one), self._part(other)
+        if first.tensor not in self._outer or second.tensor not in self._outer:
+            return False  # One is a temporary.
+        answer = first.among(self._outer).overlaps(second.among(self._outer))
+        self._overlaps.append((first, second, answer))
+        return answer
 
     def _keep(self, life: Lifetime, *, is_checked: bool = False) -> None:
         """Keep a resource alive for as long as the recording."""
@@ -277,17 +341,22 @@ class Recorder(Interceptor):
             await runtime.loop.checkpoint()
             return array
         source = array if is_lazy(array) else as_array(array)
-        return await runtime.waiter.offload_to_the_end(
-            runtime.host_tasks, "copy an array", lambda: as_array(source).copy()
+        converted, kept = await runtime.waiter.offload_to_the_end(
+            runtime.host_tasks, "copy an array", lambda: (now := as_array(source), now.copy())
         )
+        self.uploads.append(Upload(array, converted, recorded_line()))
+        return kept
 
     def _write(self, view: View, array: ArrayStandIn | NDArray, *, checked: bool) -> None:
         if not isinstance(array, ArrayStandIn):
             self._operations.append(Writing(self._part(view), partial(_constant, array), checked))
-        elif (source := source_of(array, self.refuse)).position in self._reads:
+            return
+        source = source_of(array, self.refuse)
+        if self._outs and source.position < len(self._examples):
+            self._late_uploads[source.position] = self._count
+        if source.position in self._reads:
             self._write_back(view, array, source)
         else:
-            self._clashes += [(source.position, out) for out in self._outs]
             self._operations.append(Writing(self._part(view), _getter(source), checked))
 
     def _write_back(self, view: View, array: ArrayStandIn, source: Source) -> None:
@@ -300,7 +369,7 @@ class Recorder(Interceptor):
                 "uploads a view or a conversion of what it has read: use copyto() or a kernel"
             )
         kept = self._part(self.new_tensor(self._child, layout, None, True))
-        self._operations.insert(self._operations.index(reading), Copying(kept, reading.source))
+        self._copies.setdefault(reading, []).append(Copying(kept, reading.source))
         self._operations.append(Copying(self._part(view), kept))
 
     def read(self, view: View, out: object) -> NDArray:
@@ -310,15 +379,15 @@ class Recorder(Interceptor):
     def _read(self, view: View, out: object) -> NDArray:
         position, get, checked = self._count, None, False
         if out is None:
-            source, layout = Source(position), view.layout
+            source, layout, sight = Source(position), view.layout, Sight(np.ndarray)
             name = f"what it has read from {view.life.label}"
-            out = ArrayStandIn(source, name, self.refuse, layout.shape, layout.dtype)
+            out = ArrayStandIn(source, name, sight, self.refuse, layout.shape, layout.dtype)
         elif isinstance(out, ArrayStandIn):
             source = source_of(out, self.refuse)
             if source.position >= len(self._examples):
                 raise self.refuse("reads into the result of another read: leave out= out")
             checked, get = check_out(view, outline(out)), _getter(source)
-            self._outs.append(source.position)
+            self._outs.setdefault(source.position, position)
         else:
             raise self.refuse(
                 "reads into an array that is no argument: pass that to the recording, or return "
@@ -330,6 +399,11 @@ class Recorder(Interceptor):
         return cast("NDArray", out)
 
     # Other recordings
+
+    def depend_on(self, inner: Outside) -> None:
+        """The function calls a recording, so it depends on all that this one does."""
+        self.inner[inner] = None
+        self.saw_identity |= inner.compares_identity
 
     def replay(self, inner: RecordingState, values: Values, times: int) -> object:
         """Record the operations of another recording, and return its result."""
@@ -345,9 +419,12 @@ class Recorder(Interceptor):
                 tensors.append(origin.view)
             else:
                 tensors.append(self.new_tensor(self._child, origin.layout, None, True))
+        check_overlaps(inner.label, recorded, dict(enumerate(tensors)))
         for position in recorded.arrays:
             if not isinstance(values[position], StandIn):
-                values[position] = as_array(values[position]).copy()
+                array = as_array(values[position])
+                self.uploads.append(Upload(values[position + 1], array, recorded_line()))
+                values[position] = array.copy()
         values += [None] * (recorded.count - len(values))
         self._repeat(recorded.operations, tensors, values, times)
         return recorded.result(values)
@@ -390,15 +467,57 @@ class Recorder(Interceptor):
 
     # The end
 
-    def result(self, value: object) -> Getter:
-        """Return how each call makes what the function has returned."""
-        return getter_of(value, self._result_member)
+    def finish(self, args: Sequence[object], returned: object) -> Recorded:
+        """Return all that was noted of a call that got ``args``, and has returned."""
+        self._check_untouched(args)
+        result = getter_of(returned, self._result_member)
+        leaves = self._parameters.leaves
+        numbers: Values = [None] * len(self._examples)
+        for leaf in leaves:
+            if isinstance(leaf, ExpectedNumber):
+                numbers[leaf.position] = self._examples[leaf.position]
+        operations: list[Operation] = []
+        for operation in self._operations:
+            if isinstance(operation, Reading):
+                operations += self._copies.get(operation, ())
+            operations.append(operation)
+        return Recorded(
+            numbers,
+            [leaf.position for leaf in leaves if isinstance(leaf, ExpectedArray)],
+            self._outs,
+            self._late_uploads,
+            self._count,
+            self._tensors,
+            operations,
+            self._events,
+            self._overlaps,
+            result,
+            self._shows_arguments,
+        )
+
+    def _check_untouched(self, args: Sequence[object]) -> None:
+        """A plain call would change the caller's own list or dict, and a recording would not."""
+        for expected, now, before in zip(
+            self._parameters.expected, args, self._arguments(), strict=True
+        ):
+            if fingerprint(now) != fingerprint(before):
+                uses = [
+                    f", whose tensors it uses at {line}"
+                    for position, line in self._first_uses.items()
+                    if self._parameters.where(position).startswith(f"{expected.where}[")
+                ]
+                raise cannot_record(
+                    f"it changes {expected.where}{''.join(uses[:1])}, and no call would do that "
+                    "again. If it swaps buffers, record as many steps as bring them back, such as "
+                    "two"
+                )
 
     def _result_member(self, value: object) -> Getter:
         if isinstance(value, StandIn):
             source = source_of(value, self.refuse)
-            is_argument = source.position < len(self._examples)
-            self._shows_arguments |= is_argument and isinstance(value, ArrayStandIn)
+            if source.position < len(self._examples) and isinstance(value, ArrayStandIn):
+                self._shows_arguments = True
+                source = source._replace(position=source.position + 1)  # This is as it was given.
             return _getter(source)
         if isinstance(value, np.ndarray):
             return partial(_copy, value.copy())
@@ -409,31 +528,10 @@ class Recorder(Interceptor):
             "alone or in tuples, lists and dicts"
         )
 
-    def finish(self, result: Getter, name: object, origin: str) -> RecordingState:
-        """Return the recording, which takes over the resources that were kept."""
-        examples = self._examples
-        recorded = Recorded(
-            self._expected,
-            [None if isinstance(e, (np.ndarray, Tensor)) or is_lazy(e) else e for e in examples],
-            [n for n, e in enumerate(examples) if isinstance(e, np.ndarray) or is_lazy(e)],
-            self._outs,
-            self._count,
-            self._tensors,
-            self._operations,
-            self._events,
-            self._clashes,
-            self._apart,
-            result,
-            self._shows_arguments,
-        )
+    def hand_over(self) -> tuple[Lifetime, ...]:
+        """Return the resources that were kept, for a recording that takes them over."""
         needs, self._needs = tuple(self._needs), {}
-        state = RecordingState(self.runtime, self._owner, name, origin, recorded, needs)
-        try:
-            state.check_with(list(examples))
-        except BaseException:
-            state.doom()
-            raise
-        return state
+        return needs
 
     @atomic
     def clear_up(self) -> None:
@@ -443,7 +541,8 @@ class Recorder(Interceptor):
                 storage.doom()
         for life in self._needs:
             life.let_go()
-        self._examples = []
+        # A stand-in that the function has kept leads here, and must not keep the user's arrays.
+        self._examples, self.uploads, self.inner = [], [], {}
 
 
 def recorder_of(runtime: Runtime) -> Recorder | None:

@@ -13,6 +13,7 @@ from ..._engine.lanes import Kind
 from ..._engine.loop import atomic
 from ..._resources.queue_state import QueueState
 from ..._resources.resource import Resource
+from .contract import Contract
 from .playback import Playback
 from .recorder import recorder_of
 from .stand_ins import Values
@@ -28,19 +29,23 @@ class Recording(Resource, Generic[R_co]):
     tensors, images and samplers that it uses alive.
     """
 
-    __slots__ = ("_state",)
+    __slots__ = ("_contract", "_state")
 
-    def __init__(self, state: RecordingState) -> None:
+    def __init__(self, state: RecordingState, contract: Contract) -> None:
         super().__init__(state.runtime, state)
+        self._contract = contract
         self._state = state
 
     async def __call__(self, *args: object) -> R_co:
         """Return what ``await fn(child, *args)`` would. It is one command, in call order.
 
+        Raises `InvalidArgumentError` if the arguments do not fit the examples, or if something
+        that the function reads from outside has changed.
+
         Cancellation: all or nothing. A call that has not begun is withdrawn, and one that has is
         finished first, unless it has a long replay in it. No array is touched afterwards.
         """
-        return cast("R_co", await call(self._state, self._state.owner, args))
+        return cast("R_co", await call(self, self._state.owner, args))
 
     def _details(self) -> tuple[str, ...]:
         return (f"{len(self._state.recorded.operations)} commands",)
@@ -52,15 +57,26 @@ def state_of(value: object) -> RecordingState:
     return value._state
 
 
+def take(recording: Recording[object], args: Sequence[object]) -> Values:
+    """Check that a recording can serve a call, and return the call's values."""
+    state, contract = recording._state, recording._contract
+    runtime = state.runtime
+    runtime.check_open(state)
+    if runtime.recorders and (recorder := recorder_of(runtime)):
+        recorder.depend_on(contract.outside)
+    return contract.take(args)
+
+
 @atomic
-async def call(state: RecordingState, owner: ScopeState, args: Sequence[object]) -> object:
+async def call(recording: Recording[object], owner: ScopeState, args: Sequence[object]) -> object:
     """Call a recording, with its temporaries on the account and the device of ``owner``."""
+    state = recording._state
     runtime = state.runtime
     if owner.census is not state.census:
         raise InvalidArgumentError(f"{state.label} belongs to another context")
     runtime.check_open(state)
     await runtime.loop.check_cancelled()
-    values = state.take(args)
+    values = take(recording, args)
     if runtime.recorders and (recorder := recorder_of(runtime)):
         await runtime.loop.checkpoint()
         return recorder.replay(state, values, 1)
@@ -90,7 +106,7 @@ async def _wait_for(playback: Playback) -> None:
 
 
 def replay_arguments(
-    queue: QueueState, recording: object, args: Sequence[object], times: object
+    queue: QueueState, recording: Recording[object], args: Sequence[object], times: object
 ) -> tuple[RecordingState, Values, int]:
     """Check the arguments of `Queue.replay`."""
     state = state_of(recording)
@@ -100,7 +116,7 @@ def replay_arguments(
             f"{state.label} takes or reads host arrays, so it cannot be replayed: await a call of "
             "it, or stream it"
         )
-    return state, state.take(args), as_int(times, "times")
+    return state, take(recording, args), as_int(times, "times")
 
 
 def make_replay(queue: QueueState, state: RecordingState, values: Values, times: int) -> Action:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from ..._core.types import DType, NDArray, Shape
 
-# The values of one call are its arguments, without their containers, and then what it reads.
+# The values of one call are its arguments, without their containers, and then what it reads. A
+# host array has two places: one as NumPy's, and the next for the object as it was given.
 Values: TypeAlias = list[Any]
 Getter: TypeAlias = Callable[[Values], Any]
 Refuse: TypeAlias = Callable[[str], Exception]
@@ -37,27 +39,43 @@ class Source(NamedTuple):
         return value
 
 
+class Sight:
+    """What the function has seen of an argument, which later arguments must then have too."""
+
+    __slots__ = ("is_indexed", "kind", "saw_kind")
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+        self.saw_kind = False
+        self.is_indexed = False  # It has taken views of it, or its size.
+
+
 class StandIn:
     """A number whose value nobody may look at. It is also the base of `ArrayStandIn`."""
 
-    __slots__ = ("_kind", "_name", "_refuse", "_source")
+    __slots__ = ("_name", "_refuse", "_sight", "_source")
 
-    def __init__(self, source: Source, name: str, kind: type, refuse: Refuse) -> None:
+    def __init__(self, source: Source, name: str, sight: Sight, refuse: Refuse) -> None:
         self._source = source
         self._name = name
-        self._kind = kind
+        self._sight = sight
         self._refuse = refuse
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """With this, ``isinstance`` takes the same branch as in a plain call."""
-        return self._kind
+        # aclasync's own checks take any kind alike, but ops chooses a C type by it.
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("aclasync._"):
+            self._sight.saw_kind = True
+        return self._sight.kind
 
     def _look(self, *args: object, **kwargs: object) -> NoReturn:
         raise self._refuse(f"looks at the value of {self._name}, which differs from call to call")
 
     def __getattr__(self, name: str) -> NoReturn:
-        getattr(self._kind, name)  # What the real thing lacks is an ordinary AttributeError.
+        self._sight.saw_kind = True
+        if not self._sight.kind.__dictoffset__:  # Its instances have only what their class has.
+            getattr(self._sight.kind, name)  # What they lack is an ordinary AttributeError.
         self._look()
 
     def __repr__(self) -> str:
@@ -74,9 +92,9 @@ class ArrayStandIn(StandIn):
     __slots__ = ("dtype", "shape")
 
     def __init__(
-        self, source: Source, name: str, refuse: Refuse, shape: Shape, dtype: DType
+        self, source: Source, name: str, sight: Sight, refuse: Refuse, shape: Shape, dtype: DType
     ) -> None:
-        super().__init__(source, name, np.ndarray, refuse)
+        super().__init__(source, name, sight, refuse)
         self.shape = shape
         self.dtype = dtype
 
@@ -86,6 +104,7 @@ class ArrayStandIn(StandIn):
 
     @property
     def size(self) -> int:
+        self._sight.is_indexed = True
         return math.prod(self.shape)
 
     @property
@@ -94,11 +113,11 @@ class ArrayStandIn(StandIn):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def T(self) -> ArrayStandIn:
-        return self._derive(methodcaller("transpose"))
+        return self._derive(attrgetter("T"))
 
     def reshape(self, *shape: object) -> ArrayStandIn:
         return self._derive(methodcaller("reshape", *copy.deepcopy(shape)))
@@ -122,13 +141,18 @@ class ArrayStandIn(StandIn):
         if not isinstance(result := view(outline(self)), np.ndarray):
             self._look()  # It is one element.
         source = Source(self._source.position, (*self._source.path, view))
-        return ArrayStandIn(source, self._name, self._refuse, result.shape, result.dtype)
+        (sight := self._sight).is_indexed = True
+        return ArrayStandIn(source, self._name, sight, self._refuse, result.shape, result.dtype)
+
+
+def sight_of(stand_in: StandIn) -> Sight:
+    return stand_in._sight
 
 
 def source_of(stand_in: StandIn, refuse: Refuse) -> Source:
-    """Return the source of a stand-in, unless it belongs to another recording."""
+    """Return the source of a stand-in, unless it was made for another call."""
     if stand_in._refuse != refuse:
-        raise refuse(f"uses {stand_in!r} of another recording")
+        raise refuse(f"uses {stand_in!r}, which an earlier call has kept: keep it in a tensor")
     return stand_in._source
 
 
@@ -143,12 +167,22 @@ def rebuilt(like: tuple[object, ...] | list[object], members: Sequence[object]) 
     return kind(*members) if hasattr(like, "_fields") else kind(members)
 
 
+def rebuilt_dict(like: dict[object, object], members: Sequence[object]) -> dict[object, object]:
+    """Return a dict of the type and with the keys of ``like``."""
+    made = copy.copy(like)
+    for key, member in zip(like, members, strict=True):
+        made[key] = member
+    return made
+
+
 def getter_of(value: object, leaf: Callable[[object], Getter]) -> Getter:
     """Return a function that makes the same tuples, lists and dicts, with ``leaf``'s members."""
     if isinstance(value, dict):
-        named = {key: getter_of(member, leaf) for key, member in value.items()}
-        return lambda values: {key: get(values) for key, get in named.items()}
+        getters = [getter_of(member, leaf) for member in value.values()]
+        keys = rebuilt_dict(value, [None] * len(value))
+        return lambda values: rebuilt_dict(keys, [get(values) for get in getters])
     if isinstance(value, (tuple, list)):
-        getters, like = [getter_of(member, leaf) for member in value], value
+        getters = [getter_of(member, leaf) for member in value]
+        like: Any = rebuilt(value, [None] * len(value))
         return lambda values: rebuilt(like, [get(values) for get in getters])
     return leaf(value)

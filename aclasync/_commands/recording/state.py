@@ -6,8 +6,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..._core.action import READ, Use
 from ..._core.command import Command
 from ..._core.errors import InvalidArgumentError
@@ -16,9 +14,9 @@ from ..._core.scope_state import ScopeState
 from ..._memory.runtime import Runtime
 from ..._memory.storage import Storage
 from ..._resources.array import view_behind
-from ..._resources.tensor import Tensor
 from ..._resources.view import View
 from ..event import follow
+from .contract import check_overlaps
 from .operations import Argument, Live, Recorded
 from .script import Form, Script
 from .stand_ins import Values
@@ -69,33 +67,6 @@ class RecordingState(Lifetime):
         self.first_script = script = self.bind(examples, self.owner.device).script
         self.runtime.check_limit(sum(script.block_sizes), f"a call of {self.label}")
 
-    def take(self, args: Sequence[object]) -> Values:
-        """Check the arguments of a call, and return its values."""
-        recorded = self.recorded
-        values: Values = []
-        self.runtime.check_open(self)
-        if len(args) != len(recorded.expected):
-            raise InvalidArgumentError(
-                f"{self.label} takes {len(recorded.expected)} arguments, but got {len(args)}"
-            )
-        try:
-            for expected, arg in zip(recorded.expected, args):  # noqa: B905
-                expected.take(arg, values)
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"cannot call {self.label}: {error}") from None
-        return values
-
-    def check_apart(self, values: Values) -> None:
-        """A call takes all its uploads' contents before it reads anything."""
-        for source, out in self.recorded.clashes:
-            if isinstance(values[source], np.ndarray) and np.shares_memory(
-                values[source], values[out]
-            ):
-                raise InvalidArgumentError(
-                    f"{self.label} reads into an array and then uploads another, so those two "
-                    "must not overlap"
-                )
-
     def bind(self, values: Values, device: int) -> Binding:
         """Return the script for a call's tensors. Loops come back to the same, so it is kept."""
         views = [view_behind(values[position]) for _, position in self.tensors]
@@ -112,15 +83,7 @@ class RecordingState(Lifetime):
         return binding
 
     def _bind(self, outside: dict[int, View], device: int) -> Binding:
-        for pair in self.recorded.apart:
-            if all(part.tensor in outside for part in pair):
-                one, other = [Tensor(part.among(outside)) for part in pair]
-                if one.overlaps(other):
-                    raise InvalidArgumentError(
-                        f"{self.label} was recorded for tensors that do not overlap, but got two "
-                        f"in {view_behind(one).storage.label} that do: to work in place, record a "
-                        "function that takes that tensor once"
-                    )
+        check_overlaps(self.label, self.recorded, outside)
         roots: dict[Storage, list[int]] = {}
         for place, view in outside.items():
             roots.setdefault(view.storage, []).append(place)

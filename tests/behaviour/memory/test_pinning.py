@@ -70,7 +70,7 @@ async def test_what_cannot_be_pinned_is_refused(gpu):
     ring = ring_of_another_library()
     await gpu.ctx.pin(ring[:2])
     for array, reason in [
-        ([1], "frombuffer"),
+        ([1], "in place"),
         (ring[:, ::2], "contiguous"),
         (ring[1:], "overlaps"),
     ]:

@@ -1,0 +1,182 @@
+"""What a host array is. Every call that takes one asks this module.
+
+A host array is whatever ``np.asarray`` takes, and ``bytes``, as long as no part of it has a mask.
+It *shows its memory* if it is a NumPy array, or has the buffer protocol, or DLPack for the CPU.
+Only then can a call write to it or go on using it. Any other, apart from numbers and sequences, is
+*lazy*: converting it may wait, so a thread does that.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _backend
+from .._core.errors import AclError, InvalidArgumentError
+from .._core.types import NDArray
+from .._core.values import as_dtype, refuse_masked
+from .resource import Resource
+
+MAX_NDIM = 32
+
+_DLPACK_HOST_DEVICES = (1, 3)  # These are the CPU's memory, and that which CUDA has pinned.
+_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
+_NUMBERS = (int, float, complex, np.generic)
+
+
+def as_array(value: object) -> NDArray:
+    """Return a host array as a plain NumPy array, with no copy if it shows its memory."""
+    array: NDArray = value if type(value) is np.ndarray else _convert(value)
+    if array.dtype.kind not in "biufc":
+        try:
+            as_dtype(array.dtype)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"cannot use this {type_name(value)}: {error}") from None
+    return array
+
+
+def _convert(value: object) -> NDArray:
+    try:
+        return np.asarray(_unmasked(value, MAX_NDIM))
+    except AclError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"this {type_name(value)} is not an array: {error}") from None
+
+
+def _unmasked(value: Any, axes_left: int) -> object:
+    """Return arrays and numbers in nested lists. NumPy would drop the masks of the parts."""
+    kind = type(value)
+    if kind is bytes:
+        return memoryview(value)  # NumPy would take it for one string.
+    if kind is list or kind is tuple or _is_sequence(value):
+        if not axes_left:
+            raise InvalidArgumentError(f"an array may have {MAX_NDIM} axes, but this has more")
+        members = list(value)
+        if all(k is np.ndarray or issubclass(k, _NUMBERS) for k in set(map(type, members))):
+            return members
+        return [_unmasked(member, axes_left - 1) for member in members]
+    _refuse_pyopencl(value)
+    if hasattr(kind, "__dask_graph__") and hasattr(kind, "__array__"):
+        value = value.compute()  # Dask's own conversion would drop a mask.
+    try:
+        array = np.asanyarray(value)
+    except RuntimeError as error:
+        if not _has_dlpack(value):
+            raise  # It comes from reading a lazy array, and is that one's own.
+        raise TypeError(error) from None  # This is how torch refuses a tensor with gradients.
+    refuse_masked(array)
+    return array
+
+
+def _is_sequence(value: object) -> bool:
+    """Whether NumPy would make an array of it member by member."""
+    kind = type(value)
+    if issubclass(kind, (str, Mapping)) or not hasattr(kind, "__getitem__"):
+        return False
+    return hasattr(kind, "__len__") and not _converts_itself(value) and not _has_buffer(value)
+
+
+def _converts_itself(value: object) -> bool:
+    # The class is asked first, since Pillow copies an image to give its interface.
+    return any(hasattr(owner, name) for owner in (type(value), value) for name in _PROTOCOLS)
+
+
+def _has_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError, BufferError):
+        return False
+    return True
+
+
+def _has_dlpack(value: object) -> bool:
+    return hasattr(type(value), "__dlpack_device__")
+
+
+def _refuse_pyopencl(value: object) -> None:
+    if _backend.is_array(value):
+        raise InvalidArgumentError(
+            "that is a pyopencl array, which is not on the host: pass what its get() returns, or "
+            "share its buffer, which is its .data, with import_memory()"
+        )
+
+
+def is_host_array(value: object) -> bool:
+    """Whether it is meant as a host array. Numbers, lists and tuples have other meanings too."""
+    if isinstance(value, (Resource, str, list, tuple, *_NUMBERS)) or _backend.is_array(value):
+        return False
+    return _converts_itself(value) or _is_sequence(value) or _has_buffer(value)
+
+
+def shows_memory(value: Any) -> bool:
+    """Whether `as_array` gives a view of the object's own memory."""
+    if isinstance(value, np.ndarray):
+        return True
+    if _has_dlpack(value):
+        try:
+            return value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
+        except (TypeError, ValueError, BufferError):  # DLPack has no name for its device.
+            return False
+    return not isinstance(value, np.generic) and _has_buffer(value)
+
+
+def is_lazy(value: object) -> bool:
+    """Whether making a NumPy array of ``value`` may wait, as for a file. Refuses pyopencl's."""
+    if type(value) is np.ndarray:
+        return False
+    for _ in range(MAX_NDIM):
+        if not (isinstance(value, (list, tuple)) and value):
+            break
+        value = value[0]
+    _refuse_pyopencl(value)
+    is_at_hand = isinstance(value, (np.generic, numbers.Number, Sequence, Resource))
+    return not (is_at_hand or shows_memory(value))
+
+
+def is_lazy_array(value: object) -> bool:
+    """Whether any object, which may be no array at all, is a lazy one with NumPy's protocols."""
+    has_protocol = any(hasattr(type(value), name) for name in _PROTOCOLS)
+    return has_protocol and is_host_array(value) and is_lazy(value)
+
+
+def own_memory(value: object, what: str, alternative: str = "") -> NDArray:
+    """Return a view of a host array's own memory, for the call or the argument ``what``."""
+    if type(value) is np.ndarray:
+        return as_array(value)
+    _refuse_pyopencl(value)
+    if shows_memory(value):
+        array = as_array(value)
+        # A library may have DLPack, and still give NumPy a new copy each time.
+        if not array.size or np.may_share_memory(array, as_array(value)):
+            return array
+    raise InvalidArgumentError(
+        f"{what} needs {alternative}memory that it can use in place, such as a NumPy array, a "
+        f"torch tensor on the CPU or a bytearray, not {type_name(value)}"
+    )
+
+
+def writable_memory(out: object, what: str = "out") -> NDArray:
+    """Return a view of the memory that a read is to fill."""
+    array = own_memory(out, what)
+    if not array.flags.writeable:
+        raise InvalidArgumentError(
+            f"{what} must be writable, but this {type_name(out)} is read-only"
+        )
+    return array
+
+
+def type_name(value: object) -> str:
+    """Name the type of ``value``, with its library, since others have a Tensor or an Image too."""
+    kind = value.__class__  # Unlike type(), this sees through a recording's stand-in.
+    library = kind.__module__.partition(".")[0]
+    is_known = library in ("builtins", "__main__", "aclasync", "numpy")
+    return kind.__name__ if is_known else f"{library}.{kind.__name__}"
+
+
+def with_upload_hint(value: object) -> str:
+    """Name the type of what was given in the place of a tensor, and say how to make one."""
+    return type_name(value) + ("; upload() it first" if is_host_array(value) else "")
