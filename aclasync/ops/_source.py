@@ -1,39 +1,22 @@
-"""The OpenCL C around the user's text: the types of the operands, and the two kernels."""
+"""The two kernels, which apply a translated text to each element."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
-
-from .. import InvalidArgumentError, UnsupportedConfigError
-from ._text import Text
-
-DType: TypeAlias = np.dtype[np.generic]
-
-# An operand's name, its dtype or its class if it is a number, and whether it has any axes. The
-# last is None for a number.
-Operand: TypeAlias = tuple[str, DType | type, bool | None]
-Signature: TypeAlias = tuple[Operand, ...]
-
-HALF, FLOAT, DOUBLE = np.dtype("f2"), np.dtype("f4"), np.dtype("f8")
-_C_TYPES: dict[DType, str] = {
-    np.dtype(np.bool_): "uchar",
-    np.dtype(np.int8): "char",
-    np.dtype(np.uint8): "uchar",
-    np.dtype(np.int16): "short",
-    np.dtype(np.uint16): "ushort",
-    np.dtype(np.int32): "int",
-    np.dtype(np.uint32): "uint",
-    np.dtype(np.int64): "long",
-    np.dtype(np.uint64): "ulong",
-    np.dtype(np.float16): "half",
-    np.dtype(np.float32): "float",
-    np.dtype(np.float64): "double",
-    np.dtype(np.complex64): "float2",
-    np.dtype(np.complex128): "double2",
-}
+from ._types import (
+    HALF,
+    AxisIndex,
+    DType,
+    Function,
+    Index,
+    Input,
+    Signature,
+    c_type,
+    value_type,
+    widened,
+)
 
 _PREAMBLE = """\
 #ifdef cl_khr_fp64
@@ -42,8 +25,15 @@ _PREAMBLE = """\
 """
 
 # An item loads all its elements before it stores any. The loads are then under way together,
-# though the compiler must assume that an output may also be an input.
+# though the compiler must assume that an output may also be an input. The pragma rounds each
+# product as NumPy does: with a fused one, a * a - a * a need not be 0.
 _ELEMENTWISE = """
+void acl_apply({formals})
+{{
+#pragma OPENCL FP_CONTRACT OFF
+{code}
+}}
+
 __kernel void elementwise({parameters}, ulong n)
 {{
     const size_t width = get_local_size(0);
@@ -66,6 +56,18 @@ __kernel void elementwise({parameters}, ulong n)
 # leaves. All the rest is a fixed binary tree: first within the item, and then within the group.
 _LANES = 16
 _REDUCE = """
+{kind} acl_term({formals})
+{{
+#pragma OPENCL FP_CONTRACT OFF
+    return {term};
+}}
+
+{kind} acl_combine({pair})
+{{
+#pragma OPENCL FP_CONTRACT OFF
+    return {combine};
+}}
+
 __kernel void reduce({parameters}, __global {stored} *out, {carried} neutral, ulong n)
 {{
     __local {carried} tree[{group}];
@@ -108,40 +110,18 @@ class Device(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A program of one kernel, whose parameters start with the operands and end with the count."""
+    """A program of one kernel. Its parameters are the arguments, the axes, and then its own."""
 
-    pieces: Sequence[str | Text]
+    code: str
     group: int
     """The best size of a work-group. Any smaller power of two works too."""
     each: int
     """How many elements a work-item takes."""
-    outputs: Sequence[str] = ()
-
-
-def c_type(dtype: DType) -> str:
-    """Return the type of a tensor's elements in memory."""
-    if dtype not in _C_TYPES:
-        raise InvalidArgumentError(f"ops works on bools and numbers, not on {dtype}")
-    return _C_TYPES[dtype]
-
-
-def widened(dtype: DType) -> DType:
-    """Return the dtype in which to compute. Few devices have arithmetic on halves."""
-    return FLOAT if dtype == HALF else dtype
-
-
-def _value_type(dtype: DType) -> str:
-    return "bool" if dtype.kind == "b" else c_type(widened(dtype))
-
-
-def converted(name: str, source: DType, target: DType) -> str:
-    """Return an expression that converts a variable as ``astype`` does."""
-    kind = _value_type(target)
-    if target.kind == "c":
-        return f"convert_{kind}({name})" if source.kind == "c" else f"(({kind})({name}, 0))"
-    if source.kind == "c":
-        name = f"({name}.x != 0 || {name}.y != 0)" if target.kind == "b" else f"{name}.x"
-    return name if target == HALF else f"({kind}){name}"  # A double is rounded only at the store.
+    arguments: Sequence[Input]
+    """The tensors and the numbers."""
+    axes: Sequence[str]
+    """The operands that are places on an axis. Each takes that axis's stride and length."""
+    outputs: Sequence[str]
 
 
 def _store(dtype: DType, pointer: str, index: str, value: str) -> str:
@@ -151,122 +131,82 @@ def _store(dtype: DType, pointer: str, index: str, value: str) -> str:
 
 
 class _Operands:
-    """The C types of a call's operands. ``result`` is the dtype of a reduction."""
+    """How a kernel gets the inputs of ``function``."""
 
-    def __init__(self, signature: Signature, device: Device, *result: DType) -> None:
-        self._has_axes = {name: has_axes for name, _, has_axes in signature}
-        strong = {
-            name: np.dtype(kind)
-            for name, kind, _ in signature
-            if not isinstance(kind, type) or issubclass(kind, (np.number, np.bool_, bool))
-        }
-        dtypes = [*strong.values(), *result]
-        floats = [np.finfo(dtype.char).dtype for dtype in dtypes if dtype.kind in "fc"]
-        if DOUBLE in floats and not device.has_doubles:
-            raise UnsupportedConfigError("the device has no float64, which these dtypes need")
-        integers = [dtype for dtype in dtypes if dtype.kind in "iu"]
-        self.is_double = DOUBLE in floats if floats else device.has_doubles
-        self._real: DType = DOUBLE if self.is_double else FLOAT
-        # Where integers meet floats, C itself converts a long to whichever it is combined with.
-        whole: DType = np.dtype(np.int64)
-        if floats and not integers:
-            whole = self._real
-        elif integers and not floats and np.result_type(*integers).kind in "iu":
-            whole = np.result_type(*integers)
-        self.dtypes: dict[str, DType] = {}
-        for name, kind, _ in signature:
-            if name in strong:
-                self.dtypes[name] = strong[name]
-            elif isinstance(kind, type) and issubclass(kind, (int, float)):
-                self.dtypes[name] = whole if issubclass(kind, int) else self._real
+    def __init__(self, function: Function, signature: Signature) -> None:
+        forms = {name: (kind, has_axes) for name, kind, has_axes in signature}
+        self.arguments: list[Input] = []
+        self.axes: list[str] = []
+        self.loads: dict[str, str] = {}  # Each variable has the expression for its element i.
+        parameters, extents = [], []
+        for each in function.inputs:
+            name, variable, dtype = each
+            kind, has_axes = forms[name]
+            if kind is Index:
+                self.loads[variable] = "i"
+            elif kind is AxisIndex:
+                self.axes.append(name)
+                extents += [f"ulong stride_{name}", f"ulong length_{name}"]
+                self.loads[variable] = f"i / stride_{name} % length_{name}"
+            elif has_axes is None:
+                repeats = sum(earlier.name == name for earlier in self.arguments)
+                self.arguments.append(each)
+                self.loads[variable] = parameter = f"op{repeats or ''}_{name}"
+                parameters.append(f"{c_type(widened(dtype))} {parameter}")
             else:
-                given = getattr(kind, "__name__", kind)
-                hint = "; upload() it first" if kind is np.ndarray else ""
-                raise InvalidArgumentError(
-                    f"{name} must be a tensor or a real number, not {given}{hint}"
-                )
-
-    def value_type(self, name: str) -> str:
-        dtype = self.dtypes[name]
-        return _value_type(self._real if dtype == HALF else dtype)
-
-    def parameters(self, outputs: Sequence[str] = ()) -> str:
-        """Declare them for the kernel. Launches may share the pointers that are ``const``."""
-        return ", ".join(
-            f"{c_type(widened(dtype))} op_{name}"
-            if self._has_axes[name] is None
-            else f"__global {'' if name in outputs else 'const '}{c_type(dtype)} *op_{name}"
-            for name, dtype in self.dtypes.items()
-        )
-
-    def load(self, name: str) -> str:
-        """Return the expression for the value at element ``i``."""
-        if self._has_axes[name] is None:
-            return f"op_{name}"
-        index = "i" if self._has_axes[name] else "0"
-        is_half = self.dtypes[name] == HALF
-        return f"vload_half({index}, op_{name})" if is_half else f"op_{name}[{index}]"
+                self.arguments.append(each)
+                const = "" if name in function.outputs else "const "  # Launches may share these.
+                parameters.append(f"__global {const}{c_type(dtype)} *op_{name}")
+                at = "i" if has_axes else "0"
+                load = f"vload_half({at}, op_{name})" if dtype == HALF else f"op_{name}[{at}]"
+                self.loads[variable] = load
+        self.parameters = ", ".join(parameters + extents)
 
 
-def _outputs(text: Text, signature: Signature) -> list[str]:
-    outputs = [name for name, _, _ in signature if name in text.assigned]
-    if not outputs:
-        raise text.error("no operand is assigned to, so nothing would be stored")
-    is_large = any(has_axes for _, _, has_axes in signature)
-    for name, _, has_axes in signature:
-        if name in outputs and has_axes is None:
-            raise text.error(f"{name} is assigned to, so it must be a tensor", text.assigned[name])
-        if name in outputs and is_large and not has_axes:
-            raise text.error(
-                f"{name} is 0-d, and every element would assign to it; use reduce()",
-                text.assigned[name],
-            )
-    return outputs
-
-
-def elementwise(device: Device, statements: str, signature: Signature) -> Source:
-    operands = _Operands(signature, device)
-    text, dtypes = Text("statements", statements, operands.is_double), operands.dtypes
-    text.check_uses(dtypes)
-    outputs = _outputs(text, signature)
-    types = {name: operands.value_type(name) for name in dtypes}
-    # A CPU's compiler makes vectors of neighbouring items. A GPU needs many bytes under way.
-    narrowest = min(dtypes[name].itemsize for name in outputs)
-    each = 1 if device.is_cpu else 4 if narrowest >= 4 else 8
-    # The text shares a block with the operands, so that declaring one anew does not compile.
-    formals = [f"{t} *acl_{n}" if n in outputs else f"const {t} {n}" for n, t in types.items()]
-    head = f"void acl_apply({', '.join(formals)})\n{{\n"
-    head += "".join(f"{types[name]} {name} = *acl_{name};\n" for name in outputs)
-    tail = ";\n" + "".join(f"*acl_{name} = {name};\n" for name in outputs) + "}\n"
-    tail += _ELEMENTWISE.format(
-        parameters=operands.parameters(outputs),
-        each=each,
-        variables=" ".join(f"{kind} v_{name}[{each}];" for name, kind in types.items()),
-        loads=" ".join(f"v_{name}[k] = {operands.load(name)};" for name in types),
-        arguments=", ".join(f"{'&' * (name in outputs)}v_{name}[k]" for name in types),
-        stores=" ".join(_store(dtypes[n], f"op_{n}", "i", f"v_{n}[k]") for n in outputs),
+def _formals(inputs: Sequence[Input], outputs: Sequence[str] = ()) -> str:
+    return ", ".join(
+        f"{value_type(dtype)} {'*acl_' * (name in outputs)}{variable}"
+        for name, variable, dtype in inputs
     )
-    return Source([_PREAMBLE + head, text, tail], 256, each, outputs)
 
 
-def astype(device: Device, source: DType, target: DType) -> Source:
-    signature = (("x", source, True), ("y", target, True))
-    return elementwise(device, f"y = {converted('x', source, target)}", signature)
+def elementwise(device: Device, function: Function, signature: Signature) -> Source:
+    operands, inputs = _Operands(function, signature), function.inputs
+    outputs = [output for output in inputs if output.name in function.outputs]
+    # A CPU's compiler makes vectors of neighbouring items. A GPU needs many bytes under way.
+    narrowest = min(output.dtype.itemsize for output in outputs)
+    each = 1 if device.is_cpu else 4 if narrowest >= 4 else 8
+    lines = [f"{value_type(dtype)} {v} = *acl_{v};" for _, v, dtype in outputs]
+    lines += [function.code, *(f"*acl_{v} = {v};" for _, v, _ in outputs)]
+    kernel = _ELEMENTWISE.format(
+        formals=_formals(inputs, function.outputs),
+        code="\n".join(lines),
+        parameters=operands.parameters,
+        each=each,
+        variables=" ".join(f"{value_type(dtype)} v_{v}[{each}];" for _, v, dtype in inputs),
+        loads=" ".join(f"v_{v}[k] = {load};" for v, load in operands.loads.items()),
+        arguments=", ".join(f"{'&' * (n in function.outputs)}v_{v}[k]" for n, v, _ in inputs),
+        stores=" ".join(_store(dtype, f"op_{n}", "i", f"v_{v}[k]") for n, v, dtype in outputs),
+    )
+    code = "".join([_PREAMBLE, *function.helpers.values(), kernel])
+    return Source(code, 256, each, operands.arguments, operands.axes, function.outputs)
 
 
-def reduce(device: Device, term: str, combine: str, dtype: DType, signature: Signature) -> Source:
+def reduce(
+    device: Device, term: Function, combine: Function, dtype: DType, signature: Signature
+) -> Source:
     """Return a kernel in which each group reduces its own elements to one of ``out``."""
-    operands, kind = _Operands(signature, device, dtype), _value_type(dtype)
-    term_text = Text("term", term, operands.is_double)
-    combine_text = Text("combination", combine, operands.is_double)
-    names = list(operands.dtypes)
-    term_text.check_expression(names)
-    combine_text.check_expression(["a", "b"])
+    operands = _Operands(term, signature)
     # Neighbouring items read neighbouring elements on a GPU. On a CPU each reads one stretch.
     group, each = (64, 256) if device.is_cpu else (256, 64)
     spans = [_LANES >> level for level in range(1, _LANES.bit_length())]
     kernel = _REDUCE.format(
-        parameters=operands.parameters(),
+        kind=value_type(dtype),
+        formals=_formals(term.inputs),
+        term=term.code,
+        pair=_formals(combine.inputs),
+        combine=combine.code,
+        parameters=operands.parameters,
         stored=c_type(dtype),
         carried=c_type(widened(dtype)),
         group=group,
@@ -274,7 +214,7 @@ def reduce(device: Device, term: str, combine: str, dtype: DType, signature: Sig
         lanes=_LANES,
         stride="1" if device.is_cpu else "width",
         start=f"item * {each}" if device.is_cpu else "item",
-        arguments=", ".join(map(operands.load, names)),
+        arguments=", ".join(operands.loads.values()),
         fold="\n    ".join(
             f"lane[{k}] = acl_combine(lane[{k}], lane[{k + span}]);"
             for span in spans
@@ -282,12 +222,5 @@ def reduce(device: Device, term: str, combine: str, dtype: DType, signature: Sig
         ),
         store=_store(dtype, "out", "get_group_id(0)", "tree[0]"),
     )
-    formals = ", ".join(f"const {operands.value_type(name)} {name}" for name in names)
-    pieces: list[str | Text] = [
-        f"{_PREAMBLE}{kind} acl_term({formals})\n{{ return (\n",
-        term_text,
-        f"); }}\n{kind} acl_combine(const {kind} a, const {kind} b)\n{{ return (\n",
-        combine_text,
-        f"); }}\n{kernel}",
-    ]
-    return Source(pieces, group, each)
+    code = "".join([_PREAMBLE, *{**term.helpers, **combine.helpers}.values(), kernel])
+    return Source(code, group, each, operands.arguments, operands.axes, ())

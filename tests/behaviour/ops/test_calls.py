@@ -1,4 +1,4 @@
-"""aclasync.ops, with NumPy as the oracle."""
+"""The calls of aclasync.ops, with NumPy as the oracle."""
 
 import math
 
@@ -7,8 +7,8 @@ import pytest
 
 from aclasync import BuildError, InvalidArgumentError, InvalidObjectStateError, Kernel, ops
 
-from ..helpers.contexts import one_context
-from ..helpers.device import DEVICE, IS_OCLGRIND, skip_unless_supported
+from ...helpers.contexts import one_context
+from ...helpers.device import IS_OCLGRIND, skip_unless_supported
 
 anyio_backend, root, scope = one_context()
 
@@ -32,15 +32,6 @@ async def assert_holds(tensor, expected):
         np.testing.assert_allclose(actual, expected, rtol=4 * np.finfo(expected.dtype).eps)
     else:
         np.testing.assert_array_equal(actual, expected)
-
-
-@pytest.fixture(params=["cpu", "gpu"])
-def layout(request, monkeypatch):
-    """Use the kernels that are written for each kind of device, whichever this one is."""
-    describe = ops._describe
-    monkeypatch.setattr(
-        ops, "_describe", lambda device: describe(device)._replace(is_cpu=request.param == "cpu")
-    )
 
 
 # Elementwise
@@ -80,18 +71,6 @@ async def test_an_input_is_only_read(scope):
     async with x.map("r") as view:  # A kernel that might write x would have to wait for this.
         await (await ops.elementwise(scope, "y = a * x + y", x=x, y=y, a=2.0))
         await assert_holds(y, 4 * view)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "sizes"), [("f2", [4, 4, 4]), ("f4", [4, 4, 4]), ("u2", [8, 2, 8])]
-)
-async def test_python_numbers_and_literals_are_weak(scope, dtype, sizes):
-    if not DEVICE.double_fp_config:  # The widest float that the device has is used instead.
-        sizes = [min(size, 4) for size in sizes]
-    y = await scope.zeros((), dtype)
-    text = "y = 8 * (8 * (sizeof(a) / 2) + sizeof(b) / 2) + sizeof(0.5) / 2"
-    await ops.elementwise(scope, text, y=y, a=0.1, b=3)
-    assert await y.read() == (64 * sizes[0] + 8 * sizes[1] + sizes[2]) // 2
 
 
 async def test_numpy_numbers_keep_their_type_and_integers_must_fit(scope):
@@ -145,6 +124,44 @@ async def test_astype_converts_as_numpy_does(scope, source, target):
     data = (values * (1j if source[0] == "c" else 1)).astype(source)
     result = await ops.astype(scope, await scope.upload(data), target)
     np.testing.assert_array_equal(await result.read(), data.astype(target), strict=True)
+
+
+# Indices
+
+
+@pytest.mark.usefixtures("layout")
+async def test_index_is_the_flat_index_or_the_place_on_an_axis(scope):
+    for shape in [(3, 31, 67), (2, 1, 5), (4, 0, 2)]:
+        whole = await scope.zeros(math.prod(shape) + 1, "i8")
+        flat, place = whole[1:].reshape(shape), await scope.zeros(shape, "i4")
+        for axis in range(-3, 3):
+            indices = {"i": ops.index(), "k": ops.index(axis)}
+            await ops.elementwise(scope, "flat = i; place = k", flat=flat, place=place, **indices)
+            await assert_holds(flat, np.arange(flat.size).reshape(shape))
+            await assert_holds(place, np.indices(shape, "i4")[axis])
+
+
+@pytest.mark.usefixtures("layout")
+async def test_a_reduction_takes_indices(scope):
+    data = sample("f4", 3 * LARGE).reshape(3, LARGE)
+    x = await scope.upload(data)
+    operands = {"x": x, "m": await ops.max(scope, x), "i": ops.index(), "row": ops.index(0)}
+    result = await ops.reduce(scope, "x == m ? 4 * i + row : -1", "max(a, b)", -1, "i8", **operands)
+    await assert_holds(result, 4 * data.argmax() + data.argmax() // LARGE)
+
+
+async def test_a_wrong_use_of_index_is_refused(scope):
+    y = await scope.zeros((2, 3), "i4")
+    for axis in (2, -3):
+        with pytest.raises(InvalidArgumentError, match=rf"axis {axis}, but the shape is \(2, 3\)"):
+            await ops.elementwise(scope, "y = k + 1", y=y, k=ops.index(axis))
+    with pytest.raises(InvalidArgumentError, match="i is assigned to, so it must be a tensor"):
+        await ops.elementwise(scope, "i = y", y=y, i=ops.index())
+    with pytest.raises(InvalidArgumentError, match="needs a tensor among"):
+        await ops.reduce(scope, "i", "a + b", 0, "i8", i=ops.index())
+    with pytest.raises(InvalidArgumentError, match="axis must be an integer"):
+        ops.index(1.0)
+    await assert_holds(y, np.zeros((2, 3), "i4"))
 
 
 # Reductions
@@ -312,3 +329,14 @@ async def test_calls_are_recorded_with_numbers_and_temporaries(scope):
     assert await recording(x, y, 0.0, 0) == (False, 0)
     assert await recording(x, y, 2.0, 0) == (True, pytest.approx(2 * data.sum()))
     await assert_holds(y, 2 * data)
+
+
+async def test_a_recording_takes_indices_and_a_number_that_has_two_types(scope):
+    async def step(child, x, n):
+        indices = {"i": ops.index(), "k": ops.index(-1)}
+        await ops.elementwise(child, "x = k < n ? x * n : (float)i", x=x, n=n, **indices)
+
+    x = await scope.upload(np.ones((2, 3), "f4"))
+    recording = await scope.record(step, x, 1)
+    await recording(x, 2)
+    await assert_holds(x, np.array([[2, 2, 2], [2, 2, 5]], "f4"))
