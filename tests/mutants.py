@@ -104,7 +104,7 @@ _BUGS = {
             "self.commands or self.retains or self.dependents",
             "self.commands or self.dependents",
         ),
-        ("early release under an image", " or self.dependents)", ")"),
+        ("early release under an image", "self.retains or self.dependents)", "self.retains)"),
     ],
     "_core/budget.py": [
         (
@@ -256,7 +256,7 @@ _BUGS = {
         ),
         (
             "unreachable tensors stay open",
-            "self._dropped.append(watch)",
+            "self._census.dropped.append(watch)",
             "pass",
         ),
     ],

@@ -136,7 +136,8 @@ class Runtime(Supervisor):
         if self._home != get_ident() and not self.closed:
             raise InvalidObjectStateError(
                 "this context belongs to the event loop of another thread, and is not thread-safe: "
-                "call it through trio.from_thread or asyncio.run_coroutine_threadsafe"
+                "call it through an Executor's run(), trio.from_thread or "
+                "asyncio.run_coroutine_threadsafe"
             )
 
     def check_open(self, life: Lifetime) -> None:
