@@ -35,6 +35,7 @@ class Lab:
         self.value = START  # of x, if all has gone well so far
         self._changes = []
         self._returned = []
+        self._made = []  # These are kept, since one that is dropped may close during a later call.
 
     # For programs
 
@@ -85,7 +86,8 @@ class Lab:
         """Await a call that makes a resource, and check that it leaves none if it raises."""
         before = self.contexts[0].refcount
         try:
-            return await call
+            self._made.append(await call)
+            return self._made[-1]
         except BaseException:
             self.expect(self.contexts[0].refcount, before)
             raise
