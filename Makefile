@@ -69,7 +69,7 @@ $(OLDEST)/.test: pyproject.toml
 test-pythons: $(PYTHONS:%=test-python%)
 
 $(PYTHONS:%=test-python%): test-python%: $(DRIVERS)/python%/.test
-	$(DRIVERS)/python$*/bin/python -m pytest $(OPTIONS) tests/behaviour \
+	$(DRIVERS)/python$*/bin/python -m pytest $(OPTIONS) tests/behaviour tests/internals \
 		tests/process/test_executor_lifecycle.py
 
 $(PYTHONS:%=$(DRIVERS)/python%/.test): %/.test: pyproject.toml | %/bin/python

@@ -14,8 +14,6 @@ from pathlib import Path
 import pyopencl as cl
 import trio
 
-from aclasync import Context
-
 from . import (
     calls,
     growth,
@@ -28,13 +26,17 @@ from . import (
     reuse,
     transfers,
 )
-from .harness import KERNELS, Plain, Rig, Row
+from .calls.bytecodes import bytecodes
+from .calls.user_thread import user_thread
+from .harness import Row, open_rig
 
 GROUPS = {
     group.__name__: group
     for group in (
         growth.memory,  # first, while nothing else is still giving memory back
         calls.calls,
+        user_thread,
+        bytecodes,
         launches.tiny,
         launches.waits,
         transfers.large,
@@ -53,14 +55,15 @@ GROUPS = {
 async def measure(
     names: list[str], options: calls.Options
 ) -> tuple[cl.Device, dict[str, list[Row]]]:
-    groups = GROUPS | {"calls": partial(calls.calls, options=options)}
+    groups = GROUPS | {
+        group.__name__: partial(group, options=options)
+        for group in (calls.calls, user_thread, bytecodes)
+    }
     rows: dict[str, list[Row]] = {name: [] for name in names}
-    async with Context() as ctx:
-        device = ctx.cl_device
-        has_cupy = "NVIDIA" in device.vendor and importlib.util.find_spec("cupy")
-        cupy = importlib.import_module("cupy") if has_cupy else None
-        is_gpu = not device.type & cl.device_type.CPU
-        rig = Rig(ctx, await ctx.build(KERNELS), Plain(device), cupy, is_gpu)
+    async with open_rig() as rig:
+        device = rig.ctx.cl_device
+        if "NVIDIA" in device.vendor and importlib.util.find_spec("cupy"):
+            rig.cupy = importlib.import_module("cupy")
         print(report.machine(device), f"--seed {options.seed}", report.HEADER, sep="\n\n")
         for name in names:
             async for row in groups[name](rig):
@@ -77,18 +80,21 @@ def main() -> None:
         nargs="+",
         default=[],
         metavar="TEXT",
-        help="run only the rows of the group calls whose name contains one of these",
+        help="run only the rows of the groups calls and bytecodes whose name contains one of these",
+    )
+    parser.add_argument(
+        "--by-function", action="store_true", help="list each function's part in the bytecodes"
     )
     parser.add_argument("--loops", choices=["trio", "both"], default="both")
     parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="for the sizes")
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="without a suffix")
     args = parser.parse_args()
-    options = calls.Options(args.seed, args.rows, args.loops == "both")
+    options = calls.Options(args.seed, args.rows, args.loops == "both", args.by_function)
     names = args.only or (["calls"] if args.rows else list(GROUPS))
     device, groups = trio.run(measure, names, options)
     rows = [row for group in groups.values() for row in group]
-    if args.rows and not groups.get("calls"):
-        parser.error("--rows matches no row of the group calls")
+    if args.rows and not (groups.get("calls") or groups.get("bytecodes")):
+        parser.error("--rows matches no row of the groups calls and bytecodes")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     lines = [report.machine(device), "", report.HEADER, *map(report.line, rows), ""]
     args.out.with_suffix(".md").write_text("\n".join(lines), "utf-8")

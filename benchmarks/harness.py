@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import statistics
 import warnings
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -91,8 +92,7 @@ class Plain:
         self.program = self.build()
 
     def build(self) -> cl.Program:
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return cl.Program(self.context, KERNELS.read_text()).build()
+        return cl.Program(self.context, KERNELS.read_text()).build()
 
     def kernel(self, name: str, *scalars: Any) -> cl.Kernel:
         """Return a kernel in pyopencl's fastest form, given the types of its last arguments."""
@@ -128,11 +128,19 @@ class Rig:
     ctx: Context
     program: Program
     plain: Plain
-    cupy: Any
     is_gpu: bool
+    cupy: Any = None
 
     def bound(self, on_gpu: float | None, on_cpu: float | None = None) -> float | None:
         return on_gpu if self.is_gpu else on_cpu
+
+
+@contextlib.asynccontextmanager
+async def open_rig() -> AsyncIterator[Rig]:
+    async with Context() as ctx:
+        is_gpu = not ctx.cl_device.type & cl.device_type.CPU
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            yield Rig(ctx, await ctx.build(KERNELS), Plain(ctx.cl_device), is_gpu)
 
 
 async def spins_per_second(ctx: Context, program: Program, state: Tensor) -> float:

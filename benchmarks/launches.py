@@ -66,21 +66,6 @@ async def tiny(rig: Rig) -> AsyncIterator[Row]:
     row.speedup(FASTEST)
     yield row
 
-    async def scopes() -> float:
-        began = perf_counter()
-        for _ in range(300):
-            async with ctx.open_scope() as scope:
-                small = await scope.empty(GRID, np.int32)
-                scope.launch(kernel, step, small, 1, global_size=GRID)
-        seconds = perf_counter() - began
-        check(small.closed, "a scope closes its tensor")
-        return seconds / 300
-
-    name = "open a scope, make a small tensor, launch on it, close"
-    row = await compare(name, "µs", 9, {OURS: scopes})
-    row.goals.append(Goal("µs", row.median(), most=rig.bound(200)))
-    yield row
-
 
 async def waits(rig: Rig) -> AsyncIterator[Row]:
     ctx, queue = rig.ctx, rig.plain.queue

@@ -1,16 +1,15 @@
-"""aclasync.ops against pyopencl.array and a device copy, and the solver that is built on it."""
+"""Large calls of aclasync.ops against pyopencl.array and a device copy, and the solver."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
-from pyopencl.reduction import ReductionKernel
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from aclasync import Scope, Tensor
@@ -18,10 +17,12 @@ from aclasync import ops as operations
 from examples import solver
 
 from .harness import MIB, OURS, Contestant, Goal, Rig, Row, check, compare
+from .ops_forms import FORMS
 
 _ARRAY = "pyopencl.array"
 _COPY = "device copy"
-_SMALL = 1024
+_CHECKED = 1024  # This many elements at the end of a result are compared.
+_LEAST_BANDWIDTH = {"elementwise": 0.8, "sum": 0.8, "dot": 0.8}
 
 
 def _ours(scope: Scope, call: Callable[[], Awaitable[object]], count: int) -> Contestant:
@@ -53,61 +54,27 @@ async def _calls(rig: Rig, size: int, count: int) -> AsyncIterator[Row]:
     """The peer has a memory pool, without which each of its results would cost an allocation."""
     queue, data = rig.plain.queue, np.random.default_rng().random((2, size), np.float32)
     pool = MemoryPool(ImmediateAllocator(queue))
-    u, v, w = [cla.to_device(queue, data[n], pool) for n in (0, 1, 1)]
-    squares = ReductionKernel(queue.context, np.float32, "0", "a + b", "x[i] * x[i]", "float *x")
-
-    def axpy() -> cla.Array:
-        nonlocal w
-        w = 2 * u + w
-        return w
-
+    u, v = [cla.to_device(queue, array, pool) for array in data]
     async with rig.ctx.open_scope() as scope:
         x, y, z = [await scope.upload(data[n]) for n in (0, 1, 1)]
-        # Each has our call, the peer's, the bytes that an element moves, and the least bandwidth.
-        cases: dict[str, tuple[Callable[[], Any], Callable[[], Any], int, float | None]] = {
-            "elementwise": (
-                lambda: operations.elementwise(scope, "y = a * x + y", x=x, y=z, a=2.0),
-                axpy,
-                12,
-                0.8,
-            ),
-            "sum": (lambda: operations.sum(scope, x), lambda: cla.sum(u), 4, 0.8),
-            "dot": (lambda: operations.dot(scope, x, y), lambda: cla.dot(u, v), 8, 0.8),
-            "min": (lambda: operations.min(scope, x), lambda: cla.min(u), 4, None),
-            "max": (lambda: operations.max(scope, x), lambda: cla.max(u), 4, None),
-            "reduce": (
-                lambda: operations.reduce(scope, "x * x", "a + b", 0, np.float32, x=x),
-                lambda: squares(u, allocator=pool),
-                4,
-                None,
-            ),
-            "astype": (
-                lambda: operations.astype(scope, x, np.float64),
-                lambda: u.astype(np.float64),
-                12,
-                None,
-            ),
-        }
         spare = cla.empty_like(u)
         copy = _blocking(lambda: cl.enqueue_copy(queue, spare.data, u.data), queue.finish, count)
-        for name, (ours, theirs, moved, least) in cases.items():
+        for name, form in FORMS.items():
+            ours, theirs = partial(form.ours, scope, x, y, z), partial(form.theirs, u, v)
             result = await ours()
-            got = await (result if isinstance(result, Tensor) else z).reshape(-1)[-_SMALL:].read()
+            got = await (result if isinstance(result, Tensor) else z).reshape(-1)[-_CHECKED:].read()
             wanted = theirs().reshape(-1)[-got.size :].get()
             check(np.allclose(got, wanted, rtol=1e-3), f"ops.{name}")
             peers = {
                 OURS: _ours(scope, ours, count),
                 _ARRAY: _blocking(theirs, queue.finish, count),
+                _COPY: copy,
             }
-            if size == _SMALL:
-                row = await compare(f"ops.{name} of {size:,} floats", "µs", 7, peers, warm_up=1)
-                row.speedup(_ARRAY, rig.bound(2) if least else None)
-            else:
-                title = f"ops.{name} of {4 * size // MIB:,} MiB"
-                row = await compare(title, "ms", 3, peers | {_COPY: copy}, warm_up=1)
-                row.speedup(_ARRAY)
-                share = moved / row.median() / (8 / row.median(_COPY))
-                row.goals.append(Goal(f"bandwidth against a {_COPY}", share, rig.bound(least)))
+            row = await compare(f"ops.{name} of {4 * size // MIB:,} MiB", "ms", 3, peers, warm_up=1)
+            row.speedup(_ARRAY)
+            share = form.moved / row.median() / (8 / row.median(_COPY))
+            least = rig.bound(_LEAST_BANDWIDTH.get(name))
+            row.goals.append(Goal(f"bandwidth against a {_COPY}", share, least))
             yield row
     pool.stop_holding()
 
@@ -188,8 +155,7 @@ async def _solver(rig: Rig, size: int = 256, count: int = 100) -> Row:
 
 
 async def ops(rig: Rig) -> AsyncIterator[Row]:
-    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        for size, count in ((_SMALL, 200), (128 * MIB, 20) if rig.is_gpu else (4 * MIB, 3)):
-            async for row in _calls(rig, size, count):
-                yield row
-        yield await _solver(rig)
+    size, count = (128 * MIB, 20) if rig.is_gpu else (4 * MIB, 3)
+    async for row in _calls(rig, size, count):
+        yield row
+    yield await _solver(rig)

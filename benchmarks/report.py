@@ -56,7 +56,7 @@ def line(row: Row, *, with_goals: bool = False) -> str:
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     """One panel for each row that has peers, with a bar for each contestant's time."""
-    rows = [row for row in rows if OURS in row.samples and len(row.samples) > 1]
+    rows = [row for row in rows if OURS in row.samples and len(row.samples) > 1 and row.unit != "%"]
     if not rows:
         return
     figure = Figure((12, 0.6 + 1.35 * -(-len(rows) // 2)), layout="constrained")

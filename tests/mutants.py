@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 600  # seconds for one run of the machines
-# The machines seldom make a burst, since each of their steps yields, or fill the pool.
+# The machines seldom make a burst, fill the pool or hand busy memory on.
 CATCHERS = (
+    "tests/core/test_timelines.py",
+    "tests/behaviour/memory/test_reuse.py",
     "tests/behaviour/commands/test_bursts.py",
     "tests/behaviour/scopes/test_memory_limit_and_pool.py",
     "tests/machines",
@@ -50,25 +52,33 @@ _BUGS = {
         ),
         (
             "a sweep forgets the readers",
-            "[reader for reader in self.readers if reader.state < DONE]",
+            "[reader for reader in self.readers if reader.state < SUBMITTED]",
             "[]",
         ),
         ("disjoint views conflict", "if part[0] < hi and lo < part[1] and (", "if ("),
-        (
-            "the lone command is forgotten",
-            "if lone is not None and lone.state < DONE:",
-            "if False:",
-        ),
-        ("devices share parts of a buffer", "self.coarse = coarse", "self.coarse = False"),
+    ],
+    "_core/invalid.py": [
         ("a repair mends the bytes after it", "if hi < last[1]:", "if False:"),
     ],
+    "_core/timelines.py": [
+        ("no order across lanes", "        lanes.append(other)\n", "        pass\n"),
+        ("a write overtakes a reader", "used if writes else allocation.written", "written"),
+        ("no order in unordered lanes", "[lane], not lane.out_of_order", "[lane], True"),
+        ("reused memory is not followed", "if allocation.earlier:", "if False:"),
+        (
+            "a call passes a held one",
+            "None if allocation.commands or allocation.invalid else lane",
+            "lane",
+        ),
+    ],
     "_core/order.py": [
-        ("wait_for is ignored", "if other.state < DONE]", "if False]"),
-        ("no new edges after a withdrawal", "conflicting(follower, heirs)", "()"),
+        ("wait_for is ignored", "found += commands_among(command.after)", "pass"),
+        ("the host ignores the driver", "found += points_ahead(use)", "pass"),
+        ("no new edges after a withdrawal", "conflicting(follower, before)", "()"),
         ("a cut-short result stays valid", "if spoiled:", "if False:"),
     ],
     "_core/graph.py": [
-        ("a withdrawn writer hides earlier commands", "elif other.heirs:", "elif False:"),
+        ("a withdrawn writer hides earlier commands", "elif other.predecessors:", "elif False:"),
     ],
     "_core/withdrawal.py": [
         ("a needed command is withdrawn", "_is_needed(command, verdicts)\n", "False\n"),
@@ -77,7 +87,7 @@ _BUGS = {
             "not is_begun and _has_contents(allocation, command)",
             "False",
         ),
-        ("a need behind another writer is missed", "if allocation.hazards.coarse:", "if False:"),
+        ("a need behind another writer is missed", "if allocation.is_coarse:", "if False:"),
     ],
     "_core/failures.py": [
         ("invalid bytes can be read", "if mode & READS and allocation.invalid and", "if False and"),
@@ -89,22 +99,23 @@ _BUGS = {
         ("a failed event can be followed", "if other.state == FAILED and", "if False and"),
         (
             "a pending repair is overlooked",
-            " and not allocation.hazards.is_being_written(lo, hi)",
+            " and not is_being_written(allocation, lo, hi)",
             "",
         ),
     ],
     "_core/lifetime.py": [
         (
             "early release under a command",
-            "not (self.commands or self.retains or",
-            "not (self.retains or",
+            "DOOMED or self.commands or",
+            "DOOMED or",
         ),
         (
             "early release while retained",
             "self.commands or self.retains or self.dependents",
             "self.commands or self.dependents",
         ),
-        ("early release under an image", "self.retains or self.dependents)", "self.retains)"),
+        ("early release under an image", "self.retains or self.dependents:", "self.retains:"),
+        ("early release under a point", "self.last_points() if self.context.active else ()", "()"),
     ],
     "_core/budget.py": [
         (
@@ -119,38 +130,43 @@ _BUGS = {
         ),
     ],
     "_backend/calls.py": [
-        ("only the last call can fail", "for event in self.events[:-1]:", "for event in ():"),
-        ("calls are not chained", "queue, batch.events[-1:])", "queue, ())"),
         ("a borrow ignores other queues", "if other is not queue:", "if False:"),
     ],
-    "_engine/runs.py": [
-        ("a run is never sealed by itself", "dispatcher.post()  # This", "pass  # This"),
-        ("a run takes in any action", "if not self._order.extend(run, action):", "if False:"),
-    ],
-    "_engine/dispatch.py": [
-        ("no edges across queues", " or other.place is not lane:", ":"),
-        ("no edges in unordered queues", ", Lane) or lane.out_of_order:", ", Lane):"),
-        ("no events within an unordered queue", "is not lane or lane.out_of_order", "is not lane"),
+    "_engine/submission.py": [
+        ("a burst is never flushed", "self._inbox.nudge_after_yield()", "pass"),
+        ("a kept event ends late", "if lane.last_event() is not None:", "if False:"),
+        ("a lane follows no other", "lane.driver.follow(lane.queue, [end])", "pass"),
+        ("an unordered lane has no barrier", "lane.driver.follow(lane.queue, ())", "pass"),
         (
-            "a full queue is never fed again",
-            "if lane.backlog and self.order.loss is None:",
-            "if False:",
+            "a lane's failure is not inherited",
+            "lane.waits.append((self._context.latest, last))",
+            "pass",
         ),
+    ],
+    "_engine/completion.py": [
+        ("a full queue is never fed again", "if lane.backlog:", "if False:"),
+        ("data is used with no wait", "lane.driver.acknowledge(events)", "pass"),
+    ],
+    "_engine/lanes.py": [
+        ("every marker is trusted", "is_plain and self.driver.markers_tell_failures", "is_plain"),
+    ],
+    "_engine/steps.py": [
+        ("calls are not chained", "if lane.out_of_order and count:", "if False:"),
     ],
     "_engine/waiting.py": [
         (
             "a cancelled write is left running",
-            "await self.wait_shielded([command], interruption)\n            if not",
-            "pass\n            if not",
+            "await self.wait_shielded([point], interruption)",
+            "pass",
         ),
     ],
     "_memory/pool.py": [
         ("the pool does not count", "= self.total + capacity,", "= self.in_use + capacity,"),
-        ("a kept map's memory is reused", "elif block.leases:", "elif False:"),
+        ("a kept map's memory is reused", "        if block.leases:", "        if False:"),
         (
             "reservations do not protect",
-            "if account.room() < nbytes:",
-            "if self.in_use + nbytes > self.root.reserved:",
+            "sum(sizes)\n        if account.room() < nbytes:",
+            "sum(sizes)\n        if self.in_use + nbytes > self.root.reserved:",
         ),
     ],
     "_memory/allocator.py": [
@@ -159,12 +175,11 @@ _BUGS = {
     "_memory/steps.py": [
         ("temporary copies leak", "self._allocator.cancel(self._request)", "pass"),
     ],
-    "_memory/transfer.py": [
-        (
-            "a staging block is reused early",
-            "self._block = block",
-            "self._block = block; staging.give_small(block)",
-        ),
+    "_memory/staging.py": [
+        ("a staging block is reused early", "if block.point.state >= DONE:", "if True:"),
+    ],
+    "_memory/storage.py": [
+        ("devices share parts of a buffer", "self.is_coarse = True", "pass"),
     ],
     "_resources/resource.py": [
         ("the last release does not close", "self._runtime.dispatcher.later(life.settle)", "pass"),
@@ -189,7 +204,7 @@ _BUGS = {
         ),
     ],
     "_resources/arguments.py": [
-        ("a launch does not hold its sampler", "holds.append(life_of(arg))", "pass"),
+        ("a launch does not hold its sampler", "keeps.append(life_of(arg))", "pass"),
     ],
     "_commands/recording/recorder.py": [
         ("a recording lets its program go", "self._keep(kernel.life)", "pass"),
@@ -230,7 +245,7 @@ _BUGS = {
         ("a normal end withdraws", "if not early:", "if False:"),
         ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
         ("a scope hides a failure", "errors.append(error)", "pass"),
-        ("a draining scope takes new work", "life.become(DRAINING)", "pass"),
+        ("a draining scope takes new work", "life.state = DRAINING", "pass"),
     ],
     "_scopes/scope.py": [
         (
@@ -250,17 +265,12 @@ _BUGS = {
     ],
     "_memory/reclaim.py": [
         (
-            "an heir overtakes its forerunner",
-            "for storage in (old, heir)]",
-            "for storage in (heir,)]",
-        ),
-        (
             "unreachable tensors stay open",
-            "self._census.dropped.append(watch)",
+            "self._dropped.append(watch)",
             "pass",
         ),
     ],
-    "_scopes/block.py": [
+    "_scopes/scope_base.py": [
         ("a reservation outlives its scope", "owner.account.end()", "pass"),
         ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
     ],

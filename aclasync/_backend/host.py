@@ -58,7 +58,7 @@ def perform(call: Call) -> None:
     else:
         assert isinstance(call, TransferCall)
         ours = _bytes_in(call.memory, call.box)
-        theirs = call.host.reshape(ours.shape)
+        theirs = call.host.array[: ours.size].reshape(ours.shape)
         np.copyto(*((ours, theirs) if call.up else (theirs, ours)))
 
 

@@ -6,8 +6,7 @@ So every method belongs to one of three groups, which say where it may be called
 free
     never blocks: any thread, at any time.
 gated
-    quick, unless a slow call is under way: only while holding the dispatcher's gate. Releasing
-    an event is gated too.
+    quick, unless a slow call is under way: only while holding the context's gate.
 slow
     waits for the device or the compiler: only on a worker thread. Those that keep the driver's
     lock meanwhile are marked *exclusive*, and hold the gate as well.
@@ -18,10 +17,10 @@ Methods raise `AclError`. Handles are opaque to the runtime, and each is release
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -42,9 +41,6 @@ from .opencl.public import (
 )
 from .source import Source
 from .system import map_pages
-
-if TYPE_CHECKING:
-    from .calls import Call
 
 # NVIDIA's fills go wrong past 2 GiB: they skip bytes in silence, never end, or fault the device.
 LARGEST_FILL = 1 << 30
@@ -125,11 +121,21 @@ class Window(NamedTuple):
 # A number is that many bytes of local memory, and a handle that is no memory is a sampler.
 Argument: TypeAlias = Handle | Window | bytes | int | None
 Events: TypeAlias = Sequence[Completion]
-# As ``after``, this asks for no event, and the call's result is then false.
-# Events and flushes are half of a GPU driver's cost. A failure shows in the queue's next event.
-UNTRACKED: Final[Events] = []
-# A call with no event and all its arguments, for `Driver.run`.
-Enqueue: TypeAlias = Callable[[], object]
+# An enqueue appends its event to such a list. With None it asks the driver for none, which is
+# faster.
+NewEvents: TypeAlias = list[Completion] | None
+# This is an enqueue with all its arguments but the list for its event.
+Enqueue: TypeAlias = Callable[[NewEvents], None]
+
+
+class HostBytes:
+    """Contiguous host memory for a transfer, which uses as much of its start as it needs."""
+
+    __slots__ = ("address", "array")
+
+    def __init__(self, array: NDArray) -> None:
+        self.array = array
+        self.address = ctypes.c_void_p(address_of(array))
 
 
 class SharedBuffer(NamedTuple):
@@ -179,13 +185,53 @@ class Backend(Protocol):
         """Slow, exclusive. Wait for every queue, and give back ``events`` and all the rest."""
 
 
+class Interop(Protocol):
+    """Hands pyopencl objects to users, and takes theirs. All is free, unless it says otherwise."""
+
+    has_lent: bool
+
+    def cl_context(self) -> ClContext: ...
+
+    def cl_queue(self, queue: Handle) -> ClQueue: ...
+
+    def cl_buffer(self, window: Window) -> ClBuffer: ...
+
+    def cl_image(self, image: Memory) -> ClImage: ...
+
+    def cl_sampler(self, sampler: Handle) -> ClSampler: ...
+
+    def cl_event(self, event: Completion | None) -> ClEvent:
+        """For what is no event, or is one no longer, return a stand-in that is complete."""
+
+    def owns_event(self, event: ClEvent) -> bool: ...
+
+    def local_size(self, thing: object) -> int | None:
+        """Return the bytes of a ``pyopencl.LocalMemory``, and ``None`` for anything else."""
+
+    def share_buffer(self, buffer: object) -> SharedBuffer:
+        """Wrap a user's buffer."""
+
+    def share_queue(self, queue: object) -> tuple[Handle, tuple[int, bool, bool]]:
+        """Wrap a user's queue; also return what `create_queue` would have been given."""
+
+    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Handle) -> ClArray:
+        """Gated; but slow and exclusive until `has_lent`."""
+
+    def disarm(self, array: ClArray) -> Sequence[object]:
+        """Make an array from `lend` unusable, and return its events."""
+
+
 class Driver(Backend, Protocol):
-    """Queues, kernels and images. ``after`` lists events that the work must follow."""
+    """Queues, kernels and images."""
 
     include_dirs: Sequence[Path]  # Every build searches these last.
-    has_lent: bool
     makes_queues_slowly: bool
     hides_resets: bool  # It reports a reset of the GPU only to a call that waits.
+    markers_tell_failures: bool  # An event fails if an earlier command of its queue had none.
+    polls_only_markers: bool  # Reading the status of any other running command may block.
+
+    @property
+    def interop(self) -> Interop: ...
 
     def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> Handle:
         """Free on a worker. On the loop it is gated, and barred if it `makes_queues_slowly`.
@@ -205,36 +251,42 @@ class Driver(Backend, Protocol):
         values: Sequence[Argument],
         grid: Grid,
         queue: Handle,
-        after: Events,
-    ) -> Completion:
+        events: NewEvents,
+    ) -> None:
         """Gated, unless the kernel is cold on the queue's device."""
 
     def copy(
-        self, dst: Memory, to: Box, src: Memory, at: Box, queue: Handle, after: Events
-    ) -> Completion:
+        self, dst: Memory, to: Box, src: Memory, at: Box, queue: Handle, events: NewEvents
+    ) -> None:
         """Gated. The boxes do not overlap, and a buffer's is packed if the other is an image's."""
 
     def fill(
-        self, memory: Memory, box: Box, pattern: bytes, queue: Handle, after: Events
-    ) -> Completion:
+        self, memory: Memory, box: Box, pattern: bytes, queue: Handle, events: NewEvents
+    ) -> None:
         """Gated. Fill one run of a buffer, of at most `LARGEST_FILL` bytes."""
 
     def start_transfer(
-        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Handle, after: Events
-    ) -> Completion:
-        """Gated. Move ``box`` to the device (``up``) or from it. ``host`` is pinned bytes."""
+        self, memory: Memory, box: Box, host: HostBytes, up: bool, queue: Handle, events: NewEvents
+    ) -> None:
+        """Gated. Move ``box`` to the device (``up``) or from it. ``host`` is pinned."""
 
-    def mark(self, theirs: Sequence[object], queue: Handle, after: Events) -> Completion:
-        """Gated. Return an event that follows a library's events and all that ``queue`` has."""
+    def mark(self, queue: Handle) -> Completion:
+        """Gated. Return an event that ends after all that ``queue`` has."""
 
-    def bind(self, call: Call, queue: Handle) -> Enqueue:
-        """Gated. Return the call in its fastest form. Nothing else may use a launch's kernel."""
+    def follow(self, queue: Handle, ours: Events, theirs: Sequence[object] = ()) -> None:
+        """Gated. Have a queue's later commands wait for our events and a library's.
 
-    def set_number(self, kernel: DriverKernel, index: int, value: bytes) -> None:
-        """Gated. Change one argument of a launch that is bound."""
+        With no events they wait for the queue's earlier commands, as they do if it is in order.
+        """
 
-    def run(self, calls: Iterable[Enqueue]) -> None:
-        """Gated, unless a kernel is cold. Make calls that are bound, or that ask for no event."""
+    def acknowledge(self, events: Events) -> None:
+        """Free. Wait for events that have ended, and raise if one has failed.
+
+        By the specification, only after that may the host look at their data.
+        """
+
+    def release_events(self, events: Events) -> None:
+        """Gated. Give them back, once."""
 
     def transfer(self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Handle) -> None:
         """Slow. Do what `start_transfer` does, to the end."""
@@ -262,38 +314,6 @@ class Driver(Backend, Protocol):
 
     def abandon(self, events: Events) -> None:
         """Free. Instead of `close`: see that the process can exit, though these may never end."""
-
-    # The rest hands pyopencl objects to users and takes theirs. All is free, unless it says so.
-
-    def cl_context(self) -> ClContext: ...
-
-    def cl_queue(self, queue: Handle) -> ClQueue: ...
-
-    def cl_buffer(self, window: Window) -> ClBuffer: ...
-
-    def cl_image(self, image: Memory) -> ClImage: ...
-
-    def cl_sampler(self, sampler: Handle) -> ClSampler: ...
-
-    def cl_event(self, event: Completion | None) -> ClEvent:
-        """For ``None``, return a stand-in that is complete."""
-
-    def owns_event(self, event: ClEvent) -> bool: ...
-
-    def local_size(self, thing: object) -> int | None:
-        """Return the bytes of a ``pyopencl.LocalMemory``, and ``None`` for anything else."""
-
-    def share_buffer(self, buffer: object) -> SharedBuffer:
-        """Wrap a user's buffer."""
-
-    def share_queue(self, queue: object) -> tuple[Handle, tuple[int, bool, bool]]:
-        """Wrap a user's queue; also return what `create_queue` would have been given."""
-
-    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Handle) -> ClArray:
-        """Gated; but slow and exclusive until `has_lent`."""
-
-    def disarm(self, array: ClArray) -> Sequence[object]:
-        """Make an array from `lend` unusable, and return its events."""
 
 
 def host_bytes(nbytes: int, *, whole_pages: bool = False) -> NDArray:

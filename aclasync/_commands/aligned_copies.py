@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from .._backend.calls import CopyCall
 from .._backend.protocol import Memory
-from .._core.action import UPDATE, Use
+from .._core.command import UPDATE, Use
 from .._core.layout import Box
 from .._memory.storage import Storage
 
 Span: TypeAlias = tuple[Storage, int, int]
+
+_run = functools.lru_cache(1024)(Box)
 
 
 def written_twice(modes: Mapping[Span, int], uses: Sequence[Use]) -> Storage | None:
     """Return a storage in which writing a copy back could undo the writes through another view."""
     for (storage, lo, hi), mode in modes.items():
         for other, a, b, how in uses:
-            overlaps = other is storage and a < hi and lo < b and (a, b) != (lo, hi)
-            if overlaps and mode == how == UPDATE:
+            if (
+                other is storage
+                and mode == how == UPDATE
+                and a < hi
+                and lo < b
+                and (a, b) != (lo, hi)
+            ):
                 return storage
     return None
 
@@ -30,8 +38,8 @@ def there_and_back(
     """Return the calls that fill the copies, and those that bring the written ones back."""
     there, back = [], []
     for (storage, lo, hi), buffer in copies.items():
-        view, copy = (storage.memory, Box(lo, hi - lo)), (buffer, Box(0, hi - lo))
-        there.append(CopyCall(*copy, *view))
+        view, copy = _run(lo, hi - lo), _run(0, hi - lo)
+        there.append(CopyCall(buffer, copy, storage.memory, view))
         if modes[storage, lo, hi] == UPDATE:
-            back.append(CopyCall(*view, *copy))
+            back.append(CopyCall(storage.memory, view, buffer, copy))
     return there, back

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
+from .._backend import protocol
 from .._backend.calls import Call
-from .._backend.protocol import Memory
-from .._core.action import READ, REPLACE, Action, Step, Use
+from .._backend.protocol import Memory, NewEvents
+from .._core.command import READ, REPLACE, Action, Command, Kept, Step, Use
 from .._core.errors import InvalidArgumentError
-from .._core.layout import Layout
-from .._core.lifetime import Lifetime
-from .._core.types import NDArray
+from .._core.layout import Box, Layout
+from .._core.types import MIB, NDArray
 from .._core.values import packer
-from .._engine.steps import DeviceAction
-from .._memory.runtime import Runtime
+from .._engine.lanes import LIGHT, MARKED, Lane
+from .._memory.staging import INLINE
 from .._memory.steps import (
     Calls,
     CallsWithScratch,
@@ -25,123 +27,135 @@ from .._memory.steps import (
     copy_calls,
     fill_calls,
     fitting_pattern,
+    repeats_in_pattern,
 )
 from .._resources.array import view_of
+from .._resources.queue_state import QueueState
+from .._resources.tensor import make_layout
+from .._resources.transferring import see_through
 from .._resources.view import View
+from .._runtime.runtime import Runtime
 from .hosttask import HostTask
 from .user_call import UserCall
 
+LARGE = 4 * MIB  # A copy or a fill of this much may take long, so its end gets a mark.
+_SEQUENCES = (tuple, list, np.ndarray)
 
-def make_copy(runtime: Runtime, dst: object, src: object) -> Action:
-    target, source = view_of(dst, "dst"), view_of(src, "src")
+
+def make_copy(queue: QueueState, dst: object, src: object) -> Action:
+    runtime, target, source = queue.runtime, view_of(dst, "dst"), view_of(src, "src")
     uses = (source.use(runtime, READ), target.use(runtime, REPLACE))
     to, at = target.layout, source.layout
-    if to.shape != at.shape or to.dtype != at.dtype:
+    if to is not at and (to.shape != at.shape or to.dtype != at.dtype):
         raise InvalidArgumentError(
             f"cannot copy {source.life.label}, {at.shape} of {at.dtype}, to "
             f"{target.life.label}, {to.shape} of {to.dtype}: copyto converts nothing, "
             "but reshape() and view() can make them agree"
         )
-    label = f"copy of {source.life.label} to {target.life.label}"
-    holds = target.lives + source.lives
-    if not to.nbytes:
-        return Action(label, uses, holds)
-    if runtime.driver is None:
-        return _HostCopy(label, uses, holds, target, source)
+    if runtime.driver is None or not to.nbytes:
+        return _HostCopy(target, source, uses)
     if not (target.storage.memory.is_copyable and source.storage.memory.is_copyable):
         call = UserCall(runtime, _assign, [source], [target], "copy")
-        call.label, call.uses = label, list(uses)
+        call.label, call.uses = _HostCopy(target, source, uses).label, list(uses)
         return HostTask(call)
-    return _DeviceCopy(label, uses, holds, target, source)
+    return device_copy(queue, target, source, uses)
+
+
+def device_copy(queue: QueueState, target: View, source: View, uses: Sequence[Use]) -> Calls:
+    to, at = target.storage.memory, source.storage.memory
+    is_plain = target.layout.dense and source.layout.dense and not (to.row or at.row)
+    if is_plain and target.storage is not source.storage:
+        return _RunCopy(target, source, uses)
+    # Not every driver can copy from an image to an offset that is not a whole number of pixels.
+    splits_a_pixel = to.row is None and target.layout.offset % at.pixel
+    if not splits_a_pixel and can_copy_directly(_side(target), _side(source)):
+        return _DeviceCopy(target, source, uses)
+    return _CopyThroughScratch(queue, target, source, uses)
 
 
 def _assign(source: NDArray, target: NDArray) -> None:
     target[...] = source.copy()  # They may overlap.
 
 
-class _Copy(Action):
-    __slots__ = ("_source", "_target")
+def _side(view: View) -> Side:
+    return view.storage.memory, view.layout
 
-    def __init__(
-        self,
-        label: str,
-        uses: tuple[Use, ...],
-        holds: tuple[Lifetime, ...],
-        target: View,
-        source: View,
-    ) -> None:
-        Action.__init__(self, label, uses, holds)
-        self._target = target
-        self._source = source
+
+class _Copy(Action):
+    def __init__(self, target: View, source: View, uses: Sequence[Use]) -> None:
+        self._target, self._source, self.uses = target, source, uses
+        if target.layout.nbytes >= LARGE:
+            self.pace = MARKED
+
+    @property
+    def label(self) -> str:
+        return f"copy of {self._source.life.label} to {self._target.life.label}"
+
+    @property
+    def keeps(self) -> Sequence[Kept]:
+        return self._target.lives + self._source.lives
 
 
 class _HostCopy(_Copy):
     """A copy on `Target.CPU`, which is a transfer from the source's own bytes."""
 
-    __slots__ = ()
-
     def begin(self) -> Step | None:
         host, target = self._source.storage.memory.host, self._target
-        assert host is not None
-        return target.runtime.transfers.plan(target.move(self._source.layout.over(host), up=True))
+        if host is None or not target.layout.nbytes:
+            return None
+        array = self._source.layout.over(host)
+        return target.runtime.transfers.plan(target.transfer("copy", (), array, True))
 
 
-class _DeviceCopy(_Copy, DeviceAction):
-    __slots__ = ()
-
-    def begin(self) -> Step:
-        return copy_step(self._target, self._source)
+class _DeviceCopy(_Copy, Calls):
+    def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
+        return copy_calls(_side(self._target), _side(self._source))
 
 
-def copy_step(target: View, source: View) -> Calls:
-    to, at = _side(target), _side(source)
-    # Not every driver can copy from an image to an offset that is not a whole number of pixels.
-    splits_a_pixel = to[0].row is None and target.layout.offset % at[0].pixel
-    if not splits_a_pixel and can_copy_directly(to, at):
-        return Calls(copy_calls(to, at))
-    return _CopyThroughScratch(target, source)
+class _RunCopy(_DeviceCopy):
+    """A copy between runs of bytes in two buffers, which is always one call."""
+
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        target, source = self._target, self._source
+        to, at = target.layout.run, source.layout.run
+        lane.driver.copy(target.storage.memory, to, source.storage.memory, at, lane.queue, events)
+        return 1
 
 
-def _side(view: View) -> Side:
-    return view.storage.memory, view.layout
-
-
-class _CopyThroughScratch(CallsWithScratch):
-    """It looks its memory up only once it has the scratch, since that may have moved meanwhile."""
-
-    __slots__ = ("_source", "_target")
-
-    def __init__(self, target: View, source: View) -> None:
-        super().__init__(target.runtime.allocator, [target.layout.nbytes])
-        self._target = target
-        self._source = source
+class _CopyThroughScratch(_Copy, CallsWithScratch):
+    def __init__(self, queue: QueueState, target: View, source: View, uses: Sequence[Use]) -> None:
+        super().__init__(target, source, uses)
+        self._allocator, self._account = queue.runtime.allocator, queue.owner.account
+        self.sizes = [target.layout.nbytes]
 
     def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
         middle = (buffers[0], Layout(self._target.layout.shape, self._target.layout.dtype))
-        there, back = (
-            copy_calls(middle, _side(self._source)),
-            copy_calls(_side(self._target), middle),
-        )
-        return itertools.chain(there, back)
+        there = copy_calls(middle, _side(self._source))
+        return itertools.chain(there, copy_calls(_side(self._target), middle))
 
 
 def make_fill(runtime: Runtime, tensor: object, value: object) -> Action:
     target = view_of(tensor, "what is filled")
     use, layout = target.use(runtime, REPLACE), target.layout
     pattern = fill_pattern(target, value)
-    if not layout.nbytes:
-        return Action(f"fill of {target.life.label}", (use,), target.lives)
-    is_run = runtime.driver is not None and target.storage.memory.row is None and layout.dense
-    if is_run and (fitting := fitting_pattern(pattern, layout.offset)):
-        return _DeviceFill(target, use, fitting)
-    return target.transfer("fill", use, target.move(filled_with(layout, pattern), up=True))
+    is_run = layout.dense and runtime.driver is not None and target.storage.memory.row is None
+    if is_run and (repeats := _repeats(layout.run, len(pattern))):
+        return Fill(target, use, pattern * repeats)
+    if is_run and layout.nbytes and (fitting := fitting_pattern(pattern, layout.offset)):
+        return Fill(target, use, fitting)
+    return _HostFill(target.transfer("fill", (use,), filled_with(layout, pattern), True))
+
+
+@functools.lru_cache
+def _repeats(run: Box, nbytes: int) -> int:
+    return run.width and repeats_in_pattern(run, nbytes)
 
 
 def fill_pattern(target: View, value: object) -> bytes:
     """Return the bytes of one element. An image, or a region of one, also takes a whole pixel."""
     layout = target.layout
     try:
-        if not isinstance(value, (tuple, list, np.ndarray)) or layout.dtype.names is not None:
+        if not isinstance(value, _SEQUENCES) or layout.dtype.names is not None:
             return packer(layout.dtype)(value)
         parts = list(value) if getattr(value, "ndim", None) != 0 else [value]
         if len(parts) != 1 and (len(parts),) != layout.shape[-1:]:
@@ -159,28 +173,64 @@ def filled_with(layout: Layout, pattern: bytes) -> NDArray:
     return np.broadcast_to(row.reshape(() if row.size == 1 else -1), layout.shape)
 
 
-class _DeviceFill(DeviceAction):
-    __slots__ = ("_pattern", "_target")
+class _HostFill(Action):
+    """A fill that no driver can do, which is a transfer."""
 
-    def __init__(self, target: View, use: Use, pattern: bytes) -> None:
-        Action.__init__(self, f"fill of {target.life.label}", (use,), target.lives)
-        self._target = target
-        self._pattern = pattern
+    works_on_host = True
 
-    def begin(self) -> Step:
-        memory, layout = self._target.storage.memory, self._target.layout
-        return Calls(fill_calls(memory, layout.offset, layout.end, self._pattern))
-
-
-class Zeroing(Action):
-    """Clears a tensor that has just been made."""
-
-    __slots__ = ("_view",)
-
-    def __init__(self, view: View) -> None:
-        use = (view.storage, 0, view.layout.nbytes, REPLACE)
-        Action.__init__(self, f"zeroing of {view.life.label}", (use,), view.lives)
-        self._view = view
+    def __init__(self, transfer: Action) -> None:
+        super().__init__(transfer.label, transfer.uses, transfer.keeps)
+        self._transfer = transfer
 
     def begin(self) -> Step | None:
-        return self._view.runtime.transfers.plan_zeroing(self._view.storage)
+        return self._transfer.begin()
+
+
+class Fill(Calls):
+    """Fills a run of bytes with a pattern that drivers take."""
+
+    verb = "fill"
+
+    def __init__(self, target: View, use: Use, pattern: bytes) -> None:
+        self._target, self.uses, self._pattern = target, (use,), pattern
+        if target.layout.nbytes >= LARGE:
+            self.pace = MARKED
+
+    @property
+    def label(self) -> str:
+        return f"{self.verb} of {self._target.life.label}"
+
+    @property
+    def keeps(self) -> Sequence[Kept]:
+        return self._target.lives
+
+    def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
+        memory, layout = self._target.storage.memory, self._target.layout
+        return fill_calls(memory, layout.offset, layout.end, self._pattern)
+
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        target = self._target
+        if (run := target.layout.run).width > protocol.LARGEST_FILL:
+            return Calls.enqueue(self, lane, events)
+        lane.driver.fill(target.storage.memory, run, self._pattern, lane.queue, events)
+        return 1
+
+
+async def zero(view: View) -> None:
+    """Clear a tensor that has just been made. As with a small write, that may need no wait."""
+    runtime, storage, nbytes = view.runtime, view.storage, view.layout.nbytes
+    use = (storage, 0, nbytes, REPLACE)
+    if storage.memory.host is not None:
+        zeros = np.broadcast_to(np.uint8(0), nbytes)
+        as_bytes = view.derive(make_layout(nbytes, zeros.dtype))
+        await see_through(runtime, as_bytes.transfer("zeroing", (use,), zeros, True), storage.owner)
+        return
+    fill = Fill(view, use, bytes(_repeats(view.layout.run, 1)))
+    fill.verb, fill.pace = "zeroing", LIGHT if nbytes <= INLINE else MARKED
+    # It waits behind no queue's kernels, unless those had its memory.
+    earlier = storage.points_on_memory()
+    lane = cast("Lane", earlier[0].place) if earlier else None
+    lane = lane or runtime.transfers.free_lane(storage, nbytes, True)
+    point = runtime.dispatcher.submit(fill, lane, None, storage.owner)
+    if fill.pace == MARKED or type(point) is Command:
+        await runtime.waiter.wait_or_withdraw(point)

@@ -2,38 +2,39 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Generator, Iterable, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from threading import get_ident
+from typing import Generic, TypeAlias, TypeVar, cast
+from weakref import WeakValueDictionary, ref
 
 from .. import _backend
-from .._backend.calls import last_of
 from .._backend.opencl.public import ClEvent
-from .._core import failures
-from .._core.action import NOTHING
-from .._core.command import Command
+from .._core.command import NOTHING, Action, Command, Point
 from .._core.errors import InvalidArgumentError, InvalidObjectStateError
-from .._core.states import COMMAND_STATES, DONE, HELD
-from .._engine.dispatch import Dispatcher, Supervisor
-from .._engine.foreign import foreign_lane, watch
+from .._core.lifetime import ContextState
+from .._core.order import Order
+from .._core.states import COMMAND_STATES, DONE, HELD, SUBMITTED
+from .._engine.dispatch import Dispatcher
+from .._engine.foreign import watch
 from .._engine.lanes import Lane
 from .._engine.loop import Loop, atomic
+from .._engine.steps import DeviceAction
+from .._engine.supervisor import Supervisor
 from .._engine.waiting import Waiter, raise_outcome
-from .._memory.runtime import Runtime
+from .._resources.queue_state import QueueState
+from .._runtime.runtime import Runtime
 
 T = TypeVar("T")
+
+_NO_EVENTS = ()
 
 
 class Event:
     """The outcome of one command. Awaiting it is optional, and any number of tasks may."""
 
-    __slots__ = ("__weakref__", "_command", "_runtime", "_timed")
-
-    def __init__(self, command: Command, runtime: Runtime, timed: bool) -> None:
-        self._command = command
-        self._runtime = runtime
-        self._timed = timed
+    __slots__ = ("__weakref__", "_point", "_queue")
+    _point: Point
+    _queue: QueueState
 
     @atomic
     async def wait(self) -> object:
@@ -41,15 +42,16 @@ class Event:
 
         Cancellation: stops only the wait.
         """
-        command, runtime = self._command, self._runtime
-        if runtime.thread != threading.get_ident():
-            runtime.check_thread()
-        if runtime.closed and command.state >= DONE:
-            await Loop().checkpoint()  # Its own loop may be gone.
+        point, runtime = self._point, self._queue.runtime
+        waiter = runtime.waiter
+        if runtime.thread == get_ident():
+            await waiter.wait(point, DONE, None, True)
         else:
-            await runtime.waiter.wait(command, would_raise=True)
-        if command.state != DONE:
-            raise_outcome(command)
+            runtime.check_thread()
+            has_no_loop = runtime.closed and point.state >= DONE
+            await (Loop().checkpoint() if has_no_loop else waiter.wait(point, would_raise=True))
+        if point.state != DONE:
+            raise_outcome(point)
         return None
 
     def __await__(self) -> Generator[object, None, object]:
@@ -59,39 +61,73 @@ class Event:
     @atomic
     def done(self) -> bool:
         """Whether the command has finished, failed or been withdrawn."""
-        if self._command.state < DONE and self._runtime.thread == threading.get_ident():
-            self._runtime.dispatcher.poll()
-        return self._command.state >= DONE
+        point, runtime = self._point, self._queue.runtime
+        if point.state < DONE and runtime.thread == get_ident():
+            runtime.dispatcher.mark(point)
+            runtime.dispatcher.poll()
+        return point.state >= DONE
 
     @property
     def duration(self) -> float:
         """How long the command ran, in seconds. It must have finished, on a profiling queue."""
-        command = self._command
-        if not self._timed:
+        point = self._point
+        if not self._queue.kind.profiling:
             raise InvalidObjectStateError(
-                f"{command.label} was not timed: use a queue from await queue(profiling=True)"
+                f"{point.label} was not timed: use a queue from await queue(profiling=True)"
             )
-        if not self.done or command.state != DONE:
-            raise InvalidObjectStateError(f"{command!r} has no duration: await it first")
-        return command.duration or 0.0
+        if not self.done or point.state != DONE:
+            raise InvalidObjectStateError(f"{point!r} has no duration: await it first")
+        return point.duration or 0.0
 
     @property
+    @atomic
     def cl_event(self) -> ClEvent | None:
         """The ``pyopencl.Event``; ``None`` while the command is held, or if it runs on the host.
 
-        Once a few hundred later commands have finished, a stand-in that is complete replaces it.
+        It may be a marker that ends just after the command. Soon after that has finished, a
+        stand-in that is complete replaces it; on a profiling queue, a few hundred commands later.
         """
-        command, runtime = self._command, self._runtime
-        driver = runtime.need_driver("cl_event")
+        point, runtime = self._point, self._queue.runtime
+        interop, lane = runtime.need_driver("cl_event").interop, point.place
         runtime.check_thread()
-        runtime.dispatcher.seal_run()
-        if command.event is not None:
-            return driver.cl_event(last_of(command.event))
-        was_on_device = command.state == DONE and isinstance(command.place, Lane)
-        return driver.cl_event(None) if was_on_device and runtime.thread is not None else None
+        if not isinstance(lane, Lane) or runtime.thread is None:
+            return None
+        if point.state == SUBMITTED:
+            return interop.cl_event(runtime.dispatcher.event_behind(point))
+        if point.state != DONE:
+            return None
+        return interop.cl_event(point.event)
 
     def __repr__(self) -> str:
-        return f"<event of {self._command.label}: {COMMAND_STATES[self._command.state]}>"
+        return f"<event of {self._point.label}: {COMMAND_STATES[self._point.state]}>"
+
+
+def place(queue: QueueState, action: Action, wait_for: object) -> Event:
+    """Give ``action`` to the driver now, or else hold it. Every call on a queue ends here."""
+    if not isinstance(action, DeviceAction):
+        return hold(queue, action, wait_for, None)
+    lane = queue.lane or queue.take_lane()
+    if wait_for is not _NO_EVENTS:
+        return hold(queue, action, wait_for, lane)
+    event = Event()
+    event._queue = queue
+    event._point = point = queue.dispatcher.submit(action, lane, queue, queue.owner)
+    if point.number > lane.marked:
+        lane.last_event = ref(event)
+    return event
+
+
+def hold(queue: QueueState, action: Action, wait_for: object, lane: Lane | None) -> Event:
+    command = Command(action, queue.owner, queue, lane)
+    if wait_for is not _NO_EVENTS:
+        follow(queue.runtime, command, wait_for)
+    return event_of(queue.dispatcher.hold(command), queue)
+
+
+def event_of(command: Command, queue: QueueState) -> Event:
+    event = Event()
+    event._point, event._queue = command, queue
+    return event
 
 
 class CallEvent(Event, Generic[T]):
@@ -100,7 +136,7 @@ class CallEvent(Event, Generic[T]):
     __slots__ = ("_results",)
 
     def __init__(self, event: Event, results: Sequence[T]) -> None:
-        super().__init__(event._command, event._runtime, event._timed)
+        self._point, self._queue = event._point, event._queue
         self._results = results
 
     async def wait(self) -> T:
@@ -125,7 +161,7 @@ def _check_kind(event: object) -> AnyEvent:
 
 
 def has_succeeded(event: AnyEvent) -> bool:
-    return isinstance(event, Event) and event._command.state == DONE
+    return isinstance(event, Event) and event._point.state == DONE
 
 
 def events_to_follow(runtime: Runtime, wait_for: object) -> list[AnyEvent]:
@@ -136,9 +172,9 @@ def events_to_follow(runtime: Runtime, wait_for: object) -> list[AnyEvent]:
         events = [] if wait_for is None else [_check_kind(wait_for)]
     for event in events:
         if isinstance(event, Event):
-            is_ours = event._runtime is runtime
+            is_ours = event._queue.runtime is runtime
         else:
-            is_ours = runtime.driver is None or runtime.driver.owns_event(event)
+            is_ours = runtime.driver is None or runtime.driver.interop.owns_event(event)
         if not is_ours:
             raise InvalidArgumentError(
                 f"{event!r} belongs to another context: await aclasync.wait(event) first"
@@ -149,29 +185,29 @@ def events_to_follow(runtime: Runtime, wait_for: object) -> list[AnyEvent]:
 def follow(runtime: Runtime, command: Command, wait_for: object) -> None:
     """Have ``command``, which is about to be placed, start after the events of ``wait_for``."""
     events = events_to_follow(runtime, wait_for)
-    failures.refuse_if_doomed(command)  # No event may be watched for a command that is refused.
-    after: dict[Command, None] = {}
+    runtime.admit(command)  # No event may be watched for a command that is refused.
+    after: dict[Point, None] = {}
     for event in events:
         if isinstance(event, Event):
-            after[event._command] = None
+            after[event._point] = None
         else:
-            runtime.dispatcher.place(watching := watch(event, command, runtime.foreign))
+            runtime.dispatcher.place(watching := watch(event, command))
             after[watching] = None
     command.after = after
 
 
 # One watcher for each event loop serves all waits for plain events, and goes with the last.
-_plain_waiters: weakref.WeakValueDictionary[int, Waiter] = weakref.WeakValueDictionary()
+_plain_waiters: WeakValueDictionary[int, Waiter] = WeakValueDictionary()
 
 
 async def _wait_for_plain(loop: Loop, events: list[ClEvent]) -> dict[int, Command]:
     """Return a command that has ended for each event, by the event's id."""
-    waiter = _plain_waiters.get(id(loop.token)) or Waiter(Dispatcher(loop, Supervisor()))
-    _plain_waiters[id(loop.token)] = waiter
+    if (waiter := _plain_waiters.get(id(loop.token))) is None:
+        waiter = Waiter(Dispatcher(loop, Order(ContextState()), Supervisor()))
+        _plain_waiters[id(loop.token)] = waiter
     dispatcher = waiter.dispatcher
-    lane = next(iter(dispatcher.active), None) or foreign_lane()
     interest = Command(NOTHING)  # The watches stop once this has ended.
-    commands = {id(event): watch(event, interest, lane) for event in events}
+    commands = {id(event): watch(event, interest) for event in events}
     waiter.plain_waits += 1
     try:
         for command in commands.values():
@@ -184,7 +220,7 @@ async def _wait_for_plain(loop: Loop, events: list[ClEvent]) -> dict[int, Comman
                 dispatcher.withdraw(command)
         waiter.plain_waits -= 1
         if not waiter.plain_waits:
-            lane.rests_until = 0.0
+            dispatcher.foreign.rests_until = 0.0
         dispatcher.poll()  # This ends the other watches, even if the loop stops next.
     return commands
 
@@ -197,24 +233,22 @@ async def wait(*events: AnyEvent) -> None:
 
     Cancellation: stops only the wait.
     """
-    loop = Loop()
-    for event in events:
-        _check_kind(event)
-    plain = [event for event in events if not isinstance(event, Event)]
-    commands = await _wait_for_plain(loop, plain) if plain else {}
+    plain = [event for event in events if not isinstance(_check_kind(event), Event)]
+    commands = await _wait_for_plain(Loop(), cast("list[ClEvent]", plain)) if plain else {}
     ours = [event for event in events if isinstance(event, Event)]
+    pending = [event for event in ours if event._point.state < DONE]
     for event in ours:
-        event._command.waiters += 1
+        event._point.waiters += 1
     try:
-        await loop.checkpoint()
-        for event in ours:
-            if event._command.state < DONE:
-                event._runtime.check_thread()
-                await event._runtime.waiter.wait(event._command)
+        if not pending:
+            await Loop().checkpoint()
+        for event in pending:
+            event._queue.runtime.check_thread()
+            await event._queue.runtime.waiter.wait(event._point)
     finally:
         for event in ours:
-            event._command.waiters -= 1
-    for event in events:
-        command = event._command if isinstance(event, Event) else commands[id(event)]
-        if command.state != DONE:
-            raise_outcome(command)
+            event._point.waiters -= 1
+    for given in events:
+        point = given._point if isinstance(given, Event) else commands[id(given)]
+        if point.state != DONE:
+            raise_outcome(point)

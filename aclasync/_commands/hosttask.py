@@ -7,24 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.action import Action, Step
+from .._core.command import Action, Step
 from .._core.layout import Layout
 from .._core.types import NDArray
 from .._engine.steps import ThreadStep
-from .._memory.runtime import Runtime
+from .._memory.moves import Move
 from .._memory.storage import Storage
-from .._memory.transfer import Move
 from .._resources.view import View
+from .._runtime.runtime import Runtime
 from .user_call import AnyCall
 
 
 class HostTask(Action):
     """Makes a user's call with NumPy arrays."""
 
-    __slots__ = ("_call",)
-
     def __init__(self, call: AnyCall) -> None:
-        super().__init__(call.label, call.uses, call.holds)
+        super().__init__(call.label, call.uses, call.keeps)
         self._call = call
 
     def begin(self) -> Step:
@@ -65,11 +63,9 @@ def _mirror_aliases(
 
 
 class _Call(ThreadStep):
-    __slots__ = ("_call", "_transfers", "arrays", "downloads", "uploads")
-
     def __init__(self, call: AnyCall) -> None:
         super().__init__(call.runtime.host_tasks)
-        self._transfers = call.runtime.transfers
+        self._moves = call.runtime.transfers.moves
         self._call = call
         self.arrays: list[NDArray] = []
         self.downloads: list[Move] = []
@@ -78,10 +74,10 @@ class _Call(ThreadStep):
     def run(self) -> None:
         try:
             for move in self.downloads:
-                self._transfers.run(move)
+                self._moves.run(move)
             self._call.make(self.arrays)
             for move in self.uploads:
-                self._transfers.run(move)
+                self._moves.run(move)
         finally:
             while self.arrays:
                 self.arrays.pop().flags.writeable = False

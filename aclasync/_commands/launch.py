@@ -2,183 +2,207 @@
 
 from __future__ import annotations
 
-import itertools
-import sys
-from collections.abc import Iterable, Sequence
-from typing import Final
+from collections.abc import Iterator, Sequence
+from typing import Final, cast
 
 from .._backend.calls import Call, KernelCall
-from .._backend.protocol import Argument, DriverKernel, Events, Memory, Window
-from .._core.action import READ, UPDATE, Action, Step, Use
-from .._core.command import Command, Completion
+from .._backend.protocol import Argument, Memory, NewEvents, Window
+from .._core.budget import Account
+from .._core.command import READ, Command, Kept, Step, Use
 from .._core.errors import InvalidArgumentError
 from .._core.lifetime import Lifetime
-from .._core.signature import POINTER, VALUE, Grid
-from .._engine.lanes import Lane
-from .._engine.steps import QUICK, SLOW, DeviceAction, DeviceStep
-from .._memory.runtime import Runtime
+from .._core.signature import POINTER, VALUE, Grid, Parameter
+from .._engine.lanes import MARKED, PLAIN, Lane
+from .._engine.steps import QUICK, SLOW, DeviceAction
 from .._memory.steps import CallsWithScratch
-from .._resources.arguments import COPY, WHOLE, WINDOW, Bound, bind_other, bind_tensor
+from .._resources.arguments import COPY, NULL, WHOLE, TensorUse, bind_other, bind_tensor
 from .._resources.array import view_behind
 from .._resources.kernel import KernelState
-from .._resources.offset_entry import OffsetEntry
+from .._resources.queue_state import QueueState
 from .._resources.tensor import Tensor
-from .._resources.view import Operand
 from .aligned_copies import Span, there_and_back, written_twice
 
+LARGE_GRID = 1 << 20  # A launch of this many items may take long, so its end gets a mark.
+_A_COPY: Final = Memory()  # It stands among a launch's values for a temporary copy.
 
-class Launch(DeviceAction, DeviceStep):
-    """A kernel with checked arguments. It borrows nothing, and so is its own step."""
 
-    __slots__ = ("arguments", "grid", "handle", "kernel")
+class Launch(DeviceAction):
+    """A kernel with checked arguments. Its `uses` begin with those of its pointers, in order."""
 
-    def __init__(
-        self,
-        kernel: KernelState,
-        handle: DriverKernel,
-        arguments: Sequence[Bound],
-        grid: Grid,
-        uses: Sequence[Use],
-        holds: Sequence[Lifetime],
-    ) -> None:
-        Action.__init__(self, kernel.label, uses, holds)
-        self.kernel: Final = kernel
-        self.handle: Final = handle  # It is the kernel's own, or that of its offset entry.
-        self.arguments: Final = arguments
-        self.grid: Final = grid
+    kernel: KernelState
+    grid: Grid
+    values: list[Argument]
+    uses: list[Use]
+    is_unusual: bool  # It has copies, local memory, images, no items or very many.
+    others: Sequence[Lifetime] = ()  # It also keeps these images and samplers open.
+    copied: Sequence[tuple[int, TensorUse]] = ()  # At these positions it gets a temporary copy.
+    other_uses: Sequence[Use] = ()  # These are its uses of images and of empty tensors.
+    _may_block = False
 
-    def begin(self) -> Step | None:
-        return self
+    __init__ = object.__init__  # `make_launch` fills it in.
+
+    @property
+    def label(self) -> str:
+        return self.kernel.label
+
+    @property
+    def keeps(self) -> Sequence[Kept]:
+        return [self.kernel.life, *[use[0] for use in self.uses], *self.others]
+
+    def add(self, parameter: Parameter, arg: object) -> None:
+        """Check any argument that `make_launch` does not know already."""
+        runtime, value = self.kernel.runtime, cast("Argument", None)
+        if parameter.kind == POINTER and type(arg) is Tensor:
+            use, way = bind_tensor(runtime, parameter, view_behind(arg))
+            storage, lo, hi, _ = use
+            if way == NULL:
+                self.other_uses, self.is_unusual = [*self.other_uses, use], True
+            elif way == COPY:
+                value, self.is_unusual = _A_COPY, True
+                self.copied = (*self.copied, (len(self.values), use))
+            else:
+                value = storage.memory if way == WHOLE else Window(storage.memory, lo, hi - lo)
+            if way != NULL:
+                self.uses.append(use)
+        else:
+            uses, others = [*self.other_uses], [*self.others]
+            value = bind_other(runtime, parameter, arg, uses, others)
+            self.other_uses, self.others, self.is_unusual = uses, others, True
+        self.values.append(value)
+
+    def pointers(self) -> Iterator[tuple[int, TensorUse]]:
+        """Yield the position and the use of each pointer that is not null."""
+        uses = iter(cast("list[TensorUse]", self.uses))
+        for position, parameter in enumerate(self.kernel.parameters):
+            if parameter.kind == POINTER and self.values[position] is not None:
+                yield position, next(uses)
+
+    def look_up_memory(self) -> None:
+        """Its tensors may have moved while it was held."""
+        values = self.values
+        for position, (storage, lo, hi, _) in self.pointers():
+            if type(values[position]) is Window:
+                values[position] = Window(storage.memory, lo, hi - lo)
+            elif values[position] is not _A_COPY:
+                values[position] = storage.memory
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        return SLOW if lane.kind.device in self.handle.cold else QUICK
+        self.look_up_memory()
+        self._may_block = lane.kind.device in self.kernel.handle.cold
+        return SLOW if self._may_block else QUICK
 
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        assert lane.driver is not None
-        queue = lane.queue or lane.open()
-        return lane.driver.launch(self.handle, self.values(), self.grid, queue, after)
+    def must_be_held(self, lane: Lane) -> bool:
+        return lane.kind.device in self.kernel.handle.cold and not self._may_block
 
-    def can_join_a_run(self, lane: Lane) -> bool:
-        return lane.kind.device not in self.handle.cold
-
-    def values(self, copies: dict[Span, Memory] | None = None) -> list[Argument]:
-        """Look up the memory of each tensor, or its temporary copy."""
-        values: list[Argument] = []
-        for bound in self.arguments:
-            if not isinstance(bound, Operand):
-                values.append(bound)
-            elif bound.way == WHOLE:
-                values.append(bound.storage.memory)
-            elif bound.way == WINDOW:
-                _, lo, hi, _ = bound.use
-                values.append(Window(bound.storage.memory, lo, hi - lo))
-            else:
-                values.append(copies[_span(bound)] if copies and bound.way == COPY else None)
-        return values
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        handle = self.kernel.handle
+        if handle.cold and self.must_be_held(lane):
+            return 0
+        lane.driver.launch(handle, self.values, self.grid, lane.queue, events)
+        return 1
 
 
-class _LaunchOnCopies(DeviceAction):
-    """A launch with copies to aligned buffers before it, and back from them after it."""
-
-    __slots__ = ("launch", "modes")
+class _Relative(DeviceAction):
+    """Something other than a plain launch, which uses and keeps what that does."""
 
     def __init__(self, launch: Launch) -> None:
-        super().__init__(launch.label, launch.uses, launch.holds)
-        self.launch: Final = launch
-        self.modes: Final[dict[Span, int]] = {}  # The same view, given twice, gets one copy.
-        for bound in launch.arguments:
-            if isinstance(bound, Operand) and bound.way == COPY:
-                self.modes[_span(bound)] = self.modes.get(_span(bound), READ) | bound.use[3]
-        if (storage := written_twice(self.modes, launch.uses)) is not None:
+        self.launch = launch
+        self.uses, self.pace = launch.uses, launch.pace
+
+    @property
+    def label(self) -> str:
+        return self.launch.label
+
+    @property
+    def keeps(self) -> Sequence[Kept]:
+        return self.launch.keeps
+
+
+class _NoItems(_Relative):
+    """Does nothing, but keeps its place in the order. For that it must be held."""
+
+    def begin(self) -> Step | None:
+        return None
+
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        return 0
+
+
+class _LaunchOnCopies(_Relative, CallsWithScratch):
+    """A launch with copies to aligned buffers before it, and back from them after it."""
+
+    def __init__(self, launch: Launch, account: Account) -> None:
+        _Relative.__init__(self, launch)
+        self._allocator, self._account = launch.kernel.runtime.allocator, account
+        self._modes: dict[Span, int] = {}  # The same view, given twice, gets one copy.
+        self.sizes = sizes = []
+        for _, (storage, lo, hi, mode) in launch.copied:
+            if (span := (storage, lo, hi)) not in self._modes:
+                sizes.append(hi - lo)
+            self._modes[span] = self._modes.get(span, READ) | mode
+        if (twice := written_twice(self._modes, launch.uses)) is not None:
             raise InvalidArgumentError(
-                f"{launch.label} writes two overlapping views of {storage.label}, and one "
+                f"{launch.label} writes two overlapping views of {twice.label}, and one "
                 "starts off the device's alignment, so it is copied: pass one view and an "
                 "offset, or mark an input with readonly()"
             )
 
-    def begin(self) -> Step:
-        return _CopiesAndLaunch(self)
-
-
-class _CopiesAndLaunch(CallsWithScratch):
-    __slots__ = ("_action",)
-
-    def __init__(self, action: _LaunchOnCopies) -> None:
-        sizes = [hi - lo for _, lo, hi in action.modes]
-        super().__init__(action.launch.kernel.runtime.allocator, sizes)
-        self._action = action
-
     def prepare(self, command: Command, lane: Lane) -> int:
-        return super().prepare(command, lane) or self._action.launch.prepare(command, lane)
+        way = self.launch.prepare(command, lane)
+        return super().prepare(command, lane) or way
 
-    def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
-        modes = self._action.modes
-        copies = dict(zip(modes, buffers, strict=True))
-        before, after = there_and_back(modes, copies)
-        launch = self._action.launch
-        return [*before, KernelCall(launch.handle, launch.values(copies), launch.grid), *after]
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        if self.launch.kernel.handle.cold and self.launch.must_be_held(lane):
+            return 0
+        return CallsWithScratch.enqueue(self, lane, events)
 
-
-def _span(operand: Operand) -> Span:
-    return operand.storage, operand.use[1], operand.use[2]
+    def calls_through(self, buffers: Sequence[Memory]) -> list[Call]:
+        launch, copies = self.launch, dict(zip(self._modes, buffers))  # noqa: B905
+        values = launch.values.copy()
+        for position, use in launch.copied:
+            values[position] = copies[use[:3]]
+        before, after = there_and_back(self._modes, copies)
+        return [*before, KernelCall(launch.kernel.handle, values, launch.grid), *after]
 
 
 def make_launch(
-    runtime: Runtime, kernel: KernelState, args: Sequence[object], grid: Grid, device: int
-) -> Action:
+    kernel: KernelState, args: Sequence[object], grid: Grid, queue: QueueState
+) -> DeviceAction:
     """Check the arguments of a launch. This is the hottest path."""
-    arguments: list[Bound] = []
+    launch = Launch()
+    launch.kernel = kernel
+    launch.grid = grid
+    values: list[Argument] = []
     uses: list[Use] = []
-    holds = [kernel.life]
-    needs_copies = False
+    launch.values = values
+    launch.uses = uses
+    runtime = kernel.runtime
+    launch.is_unusual = not 0 < grid.items < LARGE_GRID
     try:
         for parameter, arg in zip(kernel.parameters, args):  # noqa: B905
             if parameter.kind == VALUE:
-                arguments.append(parameter.pack(arg))
-            elif parameter.kind == POINTER and type(arg) is Tensor:
-                operand = view_behind(arg).operands.get(parameter)
-                if operand is None or operand.storage.state:
-                    operand = bind_tensor(runtime, parameter, view_behind(arg))
-                arguments.append(operand)
-                uses.append(operand.use)
-                holds.append(operand.storage)
-                if operand.way == COPY:
-                    needs_copies = True
+                values.append(parameter.pack(arg))
+            elif (
+                type(arg) is Tensor
+                and (view := view_behind(arg)).layout in parameter.whole_layouts
+                and view.is_plain
+                and view.runtime is runtime
+                and not (storage := view.storage).state
+            ):
+                uses.append((storage, 0, view.layout.end, parameter.mode))
+                values.append(storage.memory)
             else:
-                arguments.append(bind_other(runtime, parameter, arg, uses, holds))
+                launch.add(parameter, arg)
     except ValueError as error:
-        kernel.refuse_argument(len(arguments), error)
+        kernel.refuse_argument(len(values), error)
+    return _finish_unusual(launch, queue) if launch.is_unusual else launch
+
+
+def _finish_unusual(launch: Launch, queue: QueueState) -> DeviceAction:
+    kernel, values = launch.kernel, launch.values
+    launch.uses += launch.other_uses
+    launch.pace = MARKED if launch.grid.items >= LARGE_GRID else PLAIN
     if kernel.takes_local:
-        kernel.check_local_memory(sum([n for n in arguments if type(n) is int]), device)
-    handle = kernel.handle
-    if needs_copies:
-        entry = kernel.offset_entry()
-        if entry.handle is None:
-            entry.miss()
-        elif shifted := _with_offsets(entry, arguments, uses):
-            handle, arguments, needs_copies = entry.handle, shifted, False
-    launch = Launch(kernel, handle, arguments, grid, uses, holds)
-    action = _LaunchOnCopies(launch) if needs_copies else launch
-    return Action(launch.label, uses, holds) if 0 in grid[0] else action
-
-
-def _with_offsets(
-    entry: OffsetEntry, arguments: Sequence[Bound], uses: Sequence[Use]
-) -> list[Bound] | None:
-    """Return the arguments for ``entry``, unless the result could differ from that on copies."""
-    for (storage, lo, hi, mode), (other, a, b, how) in itertools.combinations(uses, 2):
-        if other is storage and a < hi and lo < b and UPDATE in (mode, how):
-            return None
-    shifted = list(arguments)
-    for index in entry.pointers:
-        bound, offset = shifted[index], 0
-        if type(bound) is Operand and bound.way == COPY:
-            offset = bound.use[1]
-            if (offset | bound.storage.skew) % entry.alignment:
-                return None
-            shifted[index] = Operand(bound.storage, bound.use, WHOLE)
-        shifted.append(offset.to_bytes(8, sys.byteorder))
-    for bound in shifted:
-        if type(bound) is Operand and bound.way == COPY:  # It is for constant memory.
-            return None
-    return shifted
+        kernel.check_local_memory(sum([n for n in values if type(n) is int]), queue.kind.device)
+    action = _LaunchOnCopies(launch, queue.owner.account) if launch.copied else launch
+    return action if launch.grid.items else _NoItems(launch)

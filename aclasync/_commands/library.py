@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Sequence
+from typing import cast
 
 from .._backend.calls import CopyCall, MarkCall
 from .._backend.opencl.public import ClArray, ClQueue
 from .._backend.protocol import Memory, Window
-from .._core.action import Action, Step
-from .._core.command import Command
+from .._core.command import Action, Command, Completion, Step
 from .._core.errors import AclError, InvalidArgumentError
 from .._engine.lanes import Kind, Lane
-from .._engine.steps import DeviceStep, Preamble, ThreadStep
+from .._engine.steps import CutShort, DeviceStep, Preamble, ThreadStep, enqueue_all
 from .._memory.requests import Request
-from .._memory.runtime import Runtime
 from .._resources.borrow import HandBack
 from .._resources.view import View
+from .._runtime.runtime import Runtime
 from .aligned_copies import Span, there_and_back, written_twice
 from .user_call import AnyCall
 
@@ -29,10 +29,8 @@ _one_at_a_time = threading.Lock()
 class LibraryCall(Action):
     """Makes a user's call with pyopencl's arrays."""
 
-    __slots__ = ("_device", "_queue", "call", "copied")
-
     def __init__(self, call: AnyCall, device: int, queue: ClQueue | None) -> None:
-        super().__init__(call.label, call.uses, call.holds)
+        super().__init__(call.label, call.uses, call.keeps)
         self.call, self._device, self._queue = call, device, queue
         # Views off the device's alignment are lent as copies. This says how each is used.
         self.copied: dict[Span, int] = {}
@@ -61,8 +59,9 @@ class LibraryCall(Action):
             assert runtime.lanes is not None
             if self._queue is None:
                 lane = runtime.lanes.create("queue for libraries", Kind(self._device))
+                lane.expose(1)
             else:
-                handle, kind = runtime.need_driver("run_cl").share_queue(self._queue)
+                handle, kind = runtime.need_driver("run_cl").interop.share_queue(self._queue)
                 _give_back_idle_lanes(runtime)
                 lane = runtime.lanes.create("a library's queue", Kind(*kind), handle)
             runtime.library_lanes[key] = lane
@@ -79,15 +78,13 @@ def _span(view: View) -> Span:
 def _give_back_idle_lanes(runtime: Runtime) -> None:
     lanes = runtime.library_lanes
     for key, lane in tuple(lanes.items()) if len(lanes) > _MAX_LANES else ():
-        if isinstance(key, tuple) and not lane.users and lane.queue is not None:
+        if isinstance(key, tuple) and not lane.users and not lane.calls:
             runtime.releaser.discard(lane.queue)
             del lanes[key]
 
 
 class _Gathering(Preamble):
     """Gets the buffers for the copies."""
-
-    __slots__ = ("_action", "_request")
 
     def __init__(self, action: LibraryCall) -> None:
         self._action = action
@@ -106,8 +103,6 @@ class _Gathering(Preamble):
 
 
 class _Call(ThreadStep):
-    __slots__ = ("_action", "_copies", "_driver", "_events", "_lane", "_request")
-
     def __init__(self, action: LibraryCall, request: Request | None) -> None:
         super().__init__(action.call.runtime.libraries)
         self._action, self._request = action, request
@@ -131,34 +126,40 @@ class _Call(ThreadStep):
             # Its error would let the memory go at once, so first see its work out.
             self._take_back(arrays)
             with contextlib.suppress(Exception):
-                self._wait_for([MarkCall(self._events, [self._lane.open()], True)])
+                self._wait_for([MarkCall(self._events, [self._lane.queue], True)])
             raise
         self._take_back(arrays)
 
     def _lend(self) -> list[ClArray]:
         call, arrays = self._action.call, []
-        with call.runtime.dispatcher.exclusive():
-            queue = self._lane.expose()
+        with call.runtime.dispatcher.inbox.exclusive():
+            queue = self._lane.open()
             for view in call.views:
                 layout = view.layout
                 window = Window(view.storage.memory, layout.offset, layout.nbytes)
                 if _span(view) in self._copies:
                     window = Window(self._copies[_span(view)], 0, layout.nbytes)
-                arrays.append(self._driver.lend(window, layout.shape, layout.dtype, queue))
+                arrays.append(self._driver.interop.lend(window, layout.shape, layout.dtype, queue))
         if self._copies:
             self._wait_for(there_and_back(self._action.copied, self._copies)[0])
         return arrays
 
     def _wait_for(self, calls: Sequence[CopyCall | MarkCall]) -> None:
-        exclusive = self._action.call.runtime.dispatcher.exclusive
-        with exclusive():
-            event = self._lane.submit(calls, ())
+        exclusive = self._action.call.runtime.dispatcher.inbox.exclusive
+        driver, events = self._driver, cast("list[Completion]", [])
         try:
-            self._finish()
-            event.is_done()  # This raises if it has failed.
+            try:
+                with exclusive():
+                    enqueue_all(calls, self._lane, events)
+            except CutShort as cut:
+                raise cut.error from None
+            finally:
+                if events:
+                    self._finish()
+            driver.acknowledge(events)  # This raises if one has failed.
         finally:
             with exclusive():
-                event.release()
+                driver.release_events(events)
 
     def _finish(self) -> None:
         """Even if it raises, the queue is empty or the context is lost."""
@@ -170,7 +171,7 @@ class _Call(ThreadStep):
 
     def _take_back(self, arrays: Sequence[ClArray]) -> None:
         for array in arrays:
-            self._events += self._driver.disarm(array)
+            self._events += self._driver.interop.disarm(array)
 
     def sequel(self) -> DeviceStep:
         events, self._events = self._events, []

@@ -7,14 +7,10 @@ from threading import get_ident
 from typing import TypeVar
 
 from .._backend.opencl.public import ClDevice, ClQueue
-from .._core.action import Action
-from .._core.command import Command
 from .._core.errors import InvalidObjectStateError, UnsupportedConfigError
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
-from .._engine.steps import DeviceAction
-from .._memory.runtime import Runtime
 from .._resources.array import Array
 from .._resources.caller import caller
 from .._resources.interception import refuse_if_recorded
@@ -23,8 +19,9 @@ from .._resources.public import ShapeLike
 from .._resources.queue_state import QueueState
 from .._resources.resource import Resource
 from .._resources.tensor import Tensor
+from .._runtime.runtime import Runtime
 from .copy import make_copy, make_fill
-from .event import AnyEvent, CallEvent, Event, events_to_follow, follow
+from .event import AnyEvent, CallEvent, Event, events_to_follow, hold, place
 from .hosttask import HostTask
 from .launch import make_launch
 from .library import LibraryCall
@@ -64,38 +61,44 @@ class Commands:
         Sizes are in OpenCL's order, which is the reverse of NumPy's. ``round_up`` makes
         ``global_size`` a multiple of ``local_size``, for a kernel that checks its own bounds.
         """
-        state = self._queue
-        runtime = state.runtime
-        if state.state or runtime.thread != get_ident() or runtime.driver is None:
-            runtime.check_open(state)
+        queue = self._queue
+        runtime = queue.runtime
+        if queue.state or runtime.thread != get_ident() or runtime.driver is None:
+            runtime.check_open(queue)
             runtime.need_driver("launch")
-        chosen, device = kernel_of(kernel), state.kind.device
+        chosen = kernel_of(kernel)
         if chosen.life.state or chosen.runtime is not runtime:
             runtime.check_open(chosen.life)
-        values = args if len(args) == chosen.count and not named else chosen.arrange(args, named)
-        grid = chosen.grid(global_size, local_size, global_offset, device, round_up)
+        values = chosen.arrange(args, named) if named or len(args) != chosen.count else args
+        grid = chosen.grid(global_size, local_size, global_offset, queue.kind.device, round_up)
         if runtime.recorders and (recorder := recorder_of(runtime)):
-            recorder.launch(chosen, values, grid, device)
+            recorder.launch(chosen, values, grid, queue)
             return recorder.event(wait_for)
-        return _place(state, make_launch(runtime, chosen, values, grid, device), wait_for)
+        return place(queue, make_launch(chosen, values, grid, queue), wait_for)
 
     @atomic
     def copyto(self, dst: Array, src: Array, *, wait_for: Iterable[AnyEvent] = ()) -> Event:
         """Copy between tensors, images or regions of one shape and dtype. They may overlap."""
-        runtime = self._open_runtime()
+        queue = self._queue
+        runtime = queue.runtime
+        if queue.state or runtime.thread != get_ident():
+            runtime.check_open(queue)
         if runtime.recorders and (recorder := recorder_of(runtime)):
-            recorder.copy(dst, src)
+            recorder.copy(queue, dst, src)
             return recorder.event(wait_for)
-        return _place(self._queue, make_copy(runtime, dst, src), wait_for)
+        return place(queue, make_copy(queue, dst, src), wait_for)
 
     @atomic
     def fill(self, tensor: Array, value: object, *, wait_for: Iterable[AnyEvent] = ()) -> Event:
         """Set every element to ``value``, or every pixel to a sequence of channel values."""
-        runtime = self._open_runtime()
+        queue = self._queue
+        runtime = queue.runtime
+        if queue.state or runtime.thread != get_ident():
+            runtime.check_open(queue)
         if runtime.recorders and (recorder := recorder_of(runtime)):
             recorder.fill(tensor, value)
             return recorder.event(wait_for)
-        return _place(self._queue, make_fill(runtime, tensor, value), wait_for)
+        return place(queue, make_fill(runtime, tensor, value), wait_for)
 
     @atomic
     def replay(
@@ -116,7 +119,8 @@ class Commands:
             return recorder.event(wait_for)
         if state.recorded.events:
             wait_for = [*events_to_follow(runtime, wait_for), *state.recorded.events]
-        return _place(self._queue, make_replay(self._queue, state, values, times), wait_for)
+        action, lane = make_replay(self._queue, state, values, times)
+        return hold(self._queue, action, wait_for, lane)
 
     @atomic
     def run_host(
@@ -137,7 +141,7 @@ class Commands:
         call = UserCall(
             runtime, fn, views_of(reads, "reads"), views_of(writes, "writes"), "host task"
         )
-        return CallEvent(_place(self._queue, HostTask(call), wait_for), call.results)
+        return CallEvent(place(self._queue, HostTask(call), wait_for), call.results)
 
     @atomic
     def run_cl(
@@ -163,12 +167,13 @@ class Commands:
             runtime, fn, views_of(reads, "reads"), views_of(writes, "writes"), "library call"
         )
         action = LibraryCall(call, self._queue.kind.device, queue)
-        return CallEvent(_place(self._queue, action, wait_for), call.results)
+        return CallEvent(place(self._queue, action, wait_for), call.results)
 
     def _open_runtime(self) -> Runtime:
         """Return the runtime, unless the queue takes no more calls."""
         runtime = self._queue.runtime
-        runtime.check_open(self._queue)
+        if self._queue.state or runtime.thread != get_ident():
+            runtime.check_open(self._queue)
         return runtime
 
     @atomic
@@ -178,9 +183,7 @@ class Commands:
         Cancellation: stops only the wait.
         """
         state, runtime = self._queue, self._open_runtime()
-        commands = state.called_so_far()
-        await runtime.loop.checkpoint()
-        await runtime.waiter.wait_all(commands)
+        await state.wait_for_calls()
         for failure, (error, queue) in state.owner.unseen.items():
             if queue is state:
                 failure.see(state.owner)
@@ -203,9 +206,9 @@ class Commands:
         driver = self._open_runtime().need_driver("cl_queue")
         refuse_if_recorded(self._queue.runtime, "takes a cl_queue, whose uses cannot be replayed")
         lane = self._queue.lane or self._queue.take_lane()
-        self._queue.runtime.dispatcher.seal_run()
-        lane.takes_runs = False
-        return driver.cl_queue(lane.expose())
+        self._queue.runtime.dispatcher.mark_all()  # A later marker would wait for users' work too.
+        lane.expose(1)
+        return driver.interop.cl_queue(lane.open())
 
     @atomic
     async def set_cl_queue(self, queue: ClQueue) -> None:
@@ -221,11 +224,9 @@ class Commands:
         )
         assert lanes is not None
         refuse_if_recorded(runtime, "sets a queue, but a recording chooses its own")
-        handle, kind = driver.share_queue(queue)
+        handle, kind = driver.interop.share_queue(queue)
         try:
-            commands = state.called_so_far()
-            await runtime.loop.checkpoint()
-            await runtime.waiter.wait_all(commands)
+            await state.wait_for_calls()
             runtime.check_open(state)
             if driver is not runtime.driver:
                 raise InvalidObjectStateError("set_cl_context() has replaced the queue's context")
@@ -233,29 +234,6 @@ class Commands:
             releaser.discard(handle)
             raise
         state.replace_lane(lanes.create("your queue", Kind(*kind), handle))
-
-
-def _place(queue: QueueState, action: Action, wait_for: object) -> Event:
-    """Make a command of ``action`` on ``queue``. Every call on a queue ends here."""
-    runtime = queue.runtime
-    if len(pending := runtime.order.pending) >= runtime.max_pending:
-        runtime.dispatcher.poll()
-        runtime.check()
-        if len(pending) >= runtime.max_pending:
-            raise InvalidObjectStateError(
-                f"{len(pending)} commands are pending, which is max_pending: "
-                "await an event or finish() now and then, so that the device can catch up"
-            )
-    lane = (queue.lane or queue.take_lane()) if isinstance(action, DeviceAction) else None
-    follows_events = type(wait_for) is not tuple or wait_for
-    runs = runtime.dispatcher.runs
-    if runs.streak and lane and not follows_events and (run := runs.add(action, queue, lane)):
-        return Event(run, runtime, False)
-    command = Command(action, queue.owner, queue, lane)
-    if follows_events:
-        follow(runtime, command, wait_for)
-    runtime.place(command)
-    return Event(command, runtime, queue.kind.profiling)
 
 
 class Queue(Resource, Commands):

@@ -8,12 +8,12 @@ from typing import Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from .._core.action import READ, UPDATE
+from .._core.command import READ, UPDATE
 from .._core.errors import InvalidArgumentError
-from .._memory.runtime import Runtime
 from .._resources.array import Array, view_of
 from .._resources.resource import check_callback
 from .._resources.view import View
+from .._runtime.runtime import Runtime
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -21,7 +21,7 @@ T_co = TypeVar("T_co", covariant=True)
 class UserCall(Generic[T_co]):
     """The first ``inputs`` of its ``views`` are only read. ``results`` gets what it returns."""
 
-    __slots__ = ("_fn", "_results", "holds", "inputs", "label", "runtime", "uses", "views")
+    __slots__ = ("_fn", "_results", "inputs", "keeps", "label", "runtime", "uses", "views")
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class UserCall(Generic[T_co]):
         self.views, self.inputs = inputs + outputs, len(inputs)
         self.uses = [view.use(runtime, READ) for view in inputs]
         self.uses += [view.use(runtime, UPDATE) for view in outputs]
-        self.holds = [life for view in self.views for life in view.lives]
+        self.keeps = [life for view in self.views for life in view.lives]
         self._fn = fn
         self._results: list[T_co] = []
 

@@ -21,10 +21,11 @@ class Account:
 
     __slots__ = (
         "_blocked",
-        "_landlord",
+        "_borrows_from",
         "_least_stuck",
         "_shortfall",
         "admitted",
+        "borrowers",
         "is_wanted",
         "line",
         "parent",
@@ -32,7 +33,6 @@ class Account:
         "promised",
         "reserved",
         "stuck",
-        "tenants",
         "used",
         "waiting",
     )
@@ -42,18 +42,18 @@ class Account:
         self.reserved = reserved
         self.used = 0
         self.peak = 0
-        self.tenants: set[Account] = set()  # those that have a reservation out of this one
+        self.borrowers: set[Account] = set()  # those that have a reservation out of this one
         # Accounts that wait for a reservation out of this one, first come first served.
         self.line: OrderedDict[Account, tuple[int, Callable[[], None]]] = OrderedDict()
         self.waiting: set[Account] = set() if parent is None else parent.waiting  # in any line
         # Those that have it, and whose tasks have yet to go on.
         self.admitted: dict[Account, Callable[[], None]] = OrderedDict()
-        # Those that would not fit even with no tenants. They have their place in line as a number.
+        # These would not fit even with no borrowers. Each has its place in line as a number.
         self.stuck: dict[Account, tuple[int, int, Callable[[], None]]] = {}
-        self.promised = 0  # the reservations of its tenants
+        self.promised = 0  # the reservations of its borrowers
         # For an item of a stream, this says whether its result is being waited for.
         self.is_wanted: Callable[[], bool] | None = None
-        self._landlord: Account | None = None  # It is a tenant of this one.
+        self._borrows_from: Account | None = None  # It has its reservation out of this one.
         self._least_stuck = math.inf
         # The room that its parent must have before any line in or below it can move.
         self._shortfall = math.inf
@@ -77,14 +77,15 @@ class Account:
 
     def charge(self, nbytes: int) -> None:
         """Count ``nbytes`` more as used, or fewer if it is negative."""
-        account: Account | None = self
-        while account is not None and nbytes:
-            before, reserved = account.used, account.reserved
-            account.used = used = before + nbytes
+        account = self
+        while nbytes:
+            account.used = used = account.used + nbytes
             if used > account.peak:
                 account.peak = used
-            if reserved:
-                nbytes = max(reserved, used) - max(reserved, before)
+            if account.parent is None:
+                return
+            if reserved := account.reserved:
+                nbytes = max(reserved, used) - max(reserved, used - nbytes)
             account = account.parent
 
     def reserve(self, nbytes: int) -> None:
@@ -95,29 +96,29 @@ class Account:
         self.parent.charge(max(self.reserved, self.used) - before)
 
     def _set_reserved(self, nbytes: int) -> None:
-        if self._landlord is not None:
-            self._landlord.promised += nbytes - self.reserved
+        if self._borrows_from is not None:
+            self._borrows_from.promised += nbytes - self.reserved
         self.reserved = nbytes
 
     def end(self) -> None:
         """Give up the reservation."""
         self.reserve(0)
         for account in self.lineage():
-            account.tenants.discard(self)
+            account.borrowers.discard(self)
         assert self.parent is not None
         self._shortfall, siblings = math.inf, self.parent._blocked
-        if len(siblings) > 2 * len(self.parent.sponsor().tenants) + 16:
+        if len(siblings) > 2 * len(self.parent.lender().borrowers) + 16:
             siblings[:] = sorted(entry for entry in siblings if entry[2]._shortfall == entry[0])
 
-    def hand_up(self, nbytes: int, heir: Account) -> None:
+    def hand_up(self, nbytes: int, new_owner: Account) -> None:
         """Move used bytes to an ancestor, with the part of each reservation that covered them."""
         for account in self.lineage():
-            if account is heir:
+            if account is new_owner:
                 return
             account.used -= nbytes
             account._set_reserved(max(account.reserved - nbytes, 0))
 
-    def sponsor(self) -> Account:
+    def lender(self) -> Account:
         """Return the nearest account, from this one up, that has a reservation."""
         return next(a for a in self.lineage() if a.reserved or a.parent is None)
 
@@ -179,9 +180,9 @@ class Account:
                 break
             del self.line[account]
             self.waiting.discard(account)
-            account._landlord = self
+            account._borrows_from = self
             account.reserve(nbytes)
-            self.tenants.add(account)
+            self.borrowers.add(account)
             self.admitted[account] = wake
         if self.admitted:
             next(iter(self.admitted.values()))()
@@ -194,4 +195,4 @@ class Account:
 
     def is_hopeless(self) -> bool:
         """Whether this is a scope's reservation, of which no child has a part to give back."""
-        return self.parent is not None and not self.tenants
+        return self.parent is not None and not self.borrowers

@@ -8,41 +8,47 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+_FEW = 32
+
 
 class BySize(Generic[T]):
-    """A set whose members each have a size. Those of one size keep the order of their arrival."""
+    """A set whose members each have a size. Those of one size keep the order of their arrival.
 
-    __slots__ = ("_alike", "_size_of", "_sizes")
+    A size stays listed for a while after its last member has gone, since the next often comes.
+    """
+
+    __slots__ = ("_most", "_sizes", "alike")
 
     def __init__(self) -> None:
-        self._alike: dict[int, dict[T, None]] = {}
-        self._size_of: dict[T, int] = {}
+        self.alike: dict[int, dict[T, None]] = {}  # A member may be popped from here.
         self._sizes: list[int] = []
+        self._most = _FEW
 
     def add(self, member: T, size: int) -> None:
-        if size not in self._alike:
-            self._alike[size] = {}
-            insort(self._sizes, size)
-        self._alike[size][member], self._size_of[member] = None, size
+        if size not in self.alike:
+            self._list(size)
+        self.alike[size][member] = None
 
-    def discard(self, member: T) -> None:
-        if (size := self._size_of.pop(member, None)) is not None:
-            del self._alike[size][member]
-            if not self._alike[size]:
-                del self._alike[size], self._sizes[bisect_left(self._sizes, size)]
+    def _list(self, size: int) -> None:
+        if len(self._sizes) >= self._most:
+            self.alike = {size: members for size, members in self.alike.items() if members}
+            self._sizes = sorted(self.alike)
+            self._most = len(self._sizes) + _FEW
+        self.alike[size] = {}
+        insort(self._sizes, size)
+
+    def discard(self, member: T, size: int) -> None:
+        del self.alike[size][member]
 
     def smallest(self, least: int, most: int) -> dict[T, None] | None:
         """Return the members of the smallest size in that range, if there are any."""
-        index = bisect_left(self._sizes, least)
-        if index < len(self._sizes) and (size := self._sizes[index]) <= most:
-            return self._alike[size]
+        sizes = self._sizes
+        for index in range(bisect_left(sizes, least), len(sizes)):
+            if sizes[index] > most:
+                break
+            if members := self.alike[sizes[index]]:
+                return members
         return None
 
-    def __contains__(self, member: T) -> bool:
-        return member in self._size_of
-
     def __iter__(self) -> Iterator[T]:
-        return iter(self._size_of)
-
-    def __len__(self) -> int:
-        return len(self._size_of)
+        return (member for members in self.alike.values() for member in members)

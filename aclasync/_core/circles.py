@@ -6,9 +6,9 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
-from .command import Command
+from .command import Command, Point
 from .errors import InvalidObjectStateError
-from .graph import behind_holds, holds_ahead
+from .graph import behind_obstacles, obstacles_ahead
 
 _SHORT_LINE = 64
 
@@ -17,7 +17,7 @@ class CircleError(InvalidObjectStateError):
     """A wait could never end."""
 
 
-class OpenBlocks:
+class OpenMaps:
     """The maps and borrows of ``async with`` blocks, and the tasks without which they cannot end.
 
     Those are the task that entered the block, and the tasks of scopes and streams inside it.
@@ -25,7 +25,7 @@ class OpenBlocks:
 
     def __init__(self) -> None:
         self.of_task: dict[object, list[Command]] = {}
-        self._awaited: dict[object, Command] = {}  # by each task that waits behind a hold now
+        self._awaited: dict[object, Command] = {}  # by each task that waits behind an obstacle now
         self._waiting: dict[Command, dict[object, None]] = {}  # the same, the other way round
         self._tasks: dict[Command, list[object]] = {}
 
@@ -38,7 +38,7 @@ class OpenBlocks:
             self._forget(task, ticket)
 
     def join(self, task: object, tickets: Iterable[Command]) -> None:
-        """Note that these blocks cannot end before another task has gone on."""
+        """Note that these maps cannot end before another task has gone on."""
         for ticket in tickets:
             if ticket in self._tasks:
                 self._tasks[ticket].append(task)
@@ -67,7 +67,7 @@ class OpenBlocks:
                 del self._waiting[command]
 
     def awaited(self) -> list[Command]:
-        """Return the commands behind a hold for which tasks wait now."""
+        """Return the commands behind an obstacle for which tasks wait now."""
         return list(self._waiting)
 
     def refuse_if_stuck(self, task: object, commands: Iterable[Command] | None = None) -> None:
@@ -77,12 +77,13 @@ class OpenBlocks:
         for command, culprit in self.stuck(task, commands).items():
             raise self.error(task, command, culprit)
 
-    def stuck(self, task: object, commands: Iterable[Command]) -> dict[Command, Command]:
+    def stuck(self, task: object, commands: Iterable[Point]) -> dict[Command, Command]:
         """Return the commands that cannot end while ``task`` waits, each with the map to blame."""
         # A long line may be ahead of the commands, or behind the task, but seldom both.
         if (held_up := self._held_up_by(task)) is not None:
             commands = [command for command in commands if command in held_up]
-        return behind_holds(commands, functools.cache(lambda hold: bool(self._circle(task, hold))))
+        is_in_circle = functools.cache(lambda obstacle: bool(self._circle(task, obstacle)))
+        return behind_obstacles(commands, is_in_circle)
 
     def _held_up_by(self, task: object) -> set[Command] | None:
         """Return all that cannot end before ``task`` goes on, or ``None`` if that is much."""
@@ -102,24 +103,24 @@ class OpenBlocks:
         """Explain an entry of what `stuck` returned."""
         circle = self._circle(task, culprit)
         text = f"this task would wait for ever: {command.label} is held by {culprit.label}"
-        for awaited, hold in zip(circle[1::2], circle[2::2], strict=True):
-            text += f", whose task waits for {awaited.label}, which is held by {hold.label}"
+        for awaited, obstacle in zip(circle[1::2], circle[2::2], strict=True):
+            text += f", whose task waits for {awaited.label}, which is held by {obstacle.label}"
         is_own = self._tasks[circle[-1]][0] is task
         text += ", which the same task has open. " if is_own else ", whose block waits for it. "
         if len(circle) > 1:
             return CircleError(f"{text}To break the circle, take them in one order in every task")
         return CircleError(f"{text}Leave that `async with` block first")
 
-    def _circle(self, task: object, hold: Command) -> list[Command]:
-        """Return the way from ``hold`` to a block of ``task``, as holds and waits in turn."""
-        seen, stack = {hold}, [[hold]]
+    def _circle(self, task: object, obstacle: Command) -> list[Command]:
+        """Return the way from ``obstacle`` to a map of ``task``: obstacles and waits in turn."""
+        seen, stack = {obstacle}, [[obstacle]]
         while stack:
             way = stack.pop()
             tasks = self._tasks.get(way[-1], ())
             if task in tasks:
                 return way
             for awaited in filter(None, map(self._awaited.get, tasks)):
-                for ahead in holds_ahead(awaited):
+                for ahead in obstacles_ahead(awaited):
                     if ahead not in seen:
                         seen.add(ahead)
                         stack.append([*way, awaited, ahead])

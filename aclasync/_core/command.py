@@ -1,17 +1,29 @@
-"""A command: one doing of an action, on its way through the dispatcher."""
+"""The records of calls, and of what they use. They refer to each other, and so stand together.
+
+An *action* says what to do. Once the driver has it, it is a *point* on a lane. One that cannot go
+to the driver at once, or that is work for the host, is a *command* until it has gone or ended.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import Final, Protocol, TypeAlias
+from weakref import WeakSet
 
-from .action import Action, Step
+from .invalid import InvalidRanges
+from .ledger import Failure, Ledger
 from .states import COMMAND_CHANGES, COMMAND_STATES, HELD
 
-if TYPE_CHECKING:
-    from .hazards import Hazards
-    from .lifetime import Lifetime
-    from .scope_state import ScopeState
+# How an action uses a range of bytes: three bits, and then their four combinations.
+READS: Final = 1
+WRITES: Final = 2
+REPLACES: Final = 4
+READ: Final = READS
+UPDATE: Final = READS | WRITES
+PATCH: Final = WRITES  # It overwrites some of the range.
+REPLACE: Final = WRITES | REPLACES  # It overwrites all of the range.
+
+Use: TypeAlias = "tuple[Allocation, int, int, int]"  # with its first byte, its end and its mode
 
 
 class Completion(Protocol):
@@ -20,14 +32,8 @@ class Completion(Protocol):
     def is_done(self) -> bool:
         """Free. Raises if the work failed."""
 
-    def acknowledge(self) -> None:
-        """Free. Wait for work that `is_done`: by the specification, only then may the host look."""
-
     def times(self) -> tuple[int, int, int]:
         """Free. When profiled work was enqueued, began and ended, in nanoseconds; else zeros."""
-
-    def release(self) -> None:
-        """Gated. Give it back, once."""
 
 
 class Waker(Protocol):
@@ -37,108 +43,160 @@ class Waker(Protocol):
 
 
 class Place:
-    """Where commands run: a lane, or a group of threads."""
-
-    __slots__ = ("name",)
+    """Where calls run: a lane, or a group of threads."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
 
-class Failure:
-    """An error, shared by the command that met it and by those that failed because of it."""
+class Timeline(Place):
+    """The calls that one driver queue has, in their order. They are known to end in that order."""
 
-    __slots__ = ("error", "label", "origin", "traceback")
-
-    def __init__(self, error: BaseException, label: str, origin: ScopeState | None) -> None:
-        self.error = error
-        self.traceback = error.__traceback__
-        self.label = label
-        self.origin = origin  # the owner of the command that failed first
-
-    def see(self, owner: ScopeState | None) -> None:
-        """Record that the error was raised to the user, through a command of ``owner``."""
-        for scope in (owner, self.origin):
-            if scope is not None:
-                scope.forget(self)
+    def __init__(self, name: str, *, out_of_order: bool = False) -> None:
+        super().__init__(name)
+        self.out_of_order = out_of_order  # The driver does not keep their order by itself.
+        self.calls: list[Point] = []
 
 
-class Command:
-    """One doing of an action: its place in the order, its progress and its outcome.
+class Kept:
+    """Something that stays open while calls use it. This is the base of `Lifetime`."""
 
-    A command with no owner, queue or holds is one of aclasync's own. When a command has ended it
-    lets go of its action and its step, so that an event which a user keeps holds no arrays.
+    owner: Ledger
+    state: int
+    commands: dict[Command, None]  # These use it, in call order. Its points are not listed.
+    lanes: Sequence[Timeline]  # Points that use it, or are on it as a queue, are on these.
+    charged: int  # It has this many bytes of the memory limit.
+
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Close it if it is doomed and nothing keeps it."""
+
+
+class Allocation(Kept):
+    """Something that has bytes, with what the order knows of them."""
+
+    nbytes: int
+    # If this is a lane, a call on that lane may use the bytes with no further thought: no command
+    # waits for them, they are valid and on the device, and no other lane has a call on them.
+    lane: Timeline | None
+    used: int  # No point that uses it has a higher number,
+    written: int  # and none that writes it a higher one than this.
+    earlier: Sequence[Point]  # These use the tensor that had its memory before.
+    writer: Ledger | None  # This scope's write to it was the last to begin.
+    is_coarse = False  # Every use counts as one of all its bytes.
+    is_imported = False
+    invalid = InvalidRanges()  # It gets ranges of its own once some bytes are invalid.
+    is_written_by_owner = False  # Other scopes keep their own account of that.
+
+    def span(self, lo: int, hi: int) -> tuple[int, int]:
+        """Return the bytes that count for a use of these."""
+        return (0, self.nbytes) if self.is_coarse and lo < hi else (lo, hi)
+
+    def note_write(self, scope: Ledger) -> None:
+        self.writer = scope
+        if scope is self.owner:
+            self.is_written_by_owner = True
+        else:
+            scope.written = scope.written or WeakSet()
+            scope.written.add(self)
+
+    def was_written_by(self, scope: Ledger) -> bool:
+        if scope is self.owner and self.is_written_by_owner:
+            return True
+        return scope.written is not None and self in scope.written
+
+
+class Step:
+    """The work that a call does once its turn has come, with what it borrows for that."""
+
+    def complete(self) -> None:
+        """Do what is left once the work has succeeded. What this raises fails the command."""
+
+    def release(self) -> None:
+        """Give back what was borrowed, however the command has ended."""
+
+
+class Action:
+    """What to do, with the bytes that it uses and all that it keeps open, which includes those.
+
+    It names allocations rather than buffers, so it can be done wherever its memory is by then.
+    This base only keeps a place in the order.
     """
 
-    __slots__ = (
-        "action",
-        "after",
-        "culprit",
-        "deps",
-        "duration",
-        "error",
-        "event",
-        "failure",
-        "followers",
-        "heirs",
-        "hold",
-        "label",
-        "must_run",
-        "owner",
-        "place",
-        "queue",
-        "refusals",
-        "serial",
-        "signal",
-        "state",
-        "step",
-        "unsubmitted",
-        "waiters",
-        "waits_for_completion",
-    )
+    uses: Sequence[Use] = ()
+    works_on_host = False  # It can use the host's copy of a tensor that is spilled.
 
-    def __init__(
-        self,
-        action: Action,
-        owner: ScopeState | None = None,
-        queue: Lifetime | None = None,
-        lane: Place | None = None,
-    ) -> None:
-        self.action = action
-        self.label = action.label
-        self.owner = owner  # It reports a failure that nobody saw.
-        self.queue = queue
-        self.state = HELD
+    def __init__(self, label: str, uses: Sequence[Use] = (), keeps: Sequence[Kept] = ()) -> None:
+        self._label = label
+        self.uses = uses
+        self._keeps = keeps
 
-        # Its place in the order.
-        self.serial = 0
-        self.after: Collection[Command] = ()  # These come from `wait_for`.
-        self.deps: list[Command] | set[Command] | None = None  # These have not ended yet.
-        self.unsubmitted = 0  # The driver does not have this many of them.
-        self.followers: list[Command] | None = None
-        self.heirs: Sequence[Command] = ()  # A withdrawn writer leaves its dependencies here.
-        # A command for a lane may start once the driver has its dependencies, since events keep
-        # the order from there. Any other must wait until they have ended.
-        self.waits_for_completion = lane is None
-        # It is never withdrawn, and it runs even if a command in `after` has failed.
-        self.must_run = False
-        # A hold lasts for as long as the user likes: a map, a borrow or a pyopencl event. This is
-        # the command itself while it is one, and otherwise a hold that it was placed behind.
-        self.hold: Command | None = None
-        self.culprit: Command | None = None  # `behind_holds` last found it to wait for this hold.
+    # Frequent actions make these two only when they are asked, which the usual call never does.
 
-        # Its progress.
-        self.place = lane
-        self.step: Step | None = None
-        self.event: Completion | None = None
-        self.refusals = 0  # The driver has had no memory for it this often.
-        self.signal: Waker | None = None
-        self.waiters = 0  # This many tasks would raise its error.
+    @property
+    def label(self) -> str:
+        return self._label
 
-        # Its outcome.
-        self.error: BaseException | None = None
-        self.failure: Failure | None = None
-        self.duration: float | None = None
+    @property
+    def keeps(self) -> Sequence[Kept]:
+        return self._keeps
+
+    def begin(self) -> Step | None:
+        """On the loop, return the step that does it, or ``None`` if it needs none."""
+        return None
+
+
+NOTHING: Final = Action("nothing")
+
+
+class Point:
+    """A call that the driver has: a lane and a number. Later it has the call's outcome.
+
+    Numbers rise through a whole context. The usual call sets only the first six attributes.
+    """
+
+    action: Action
+    place: Place | None
+    number: int
+    owner: Ledger | None  # It reports a failure that nobody saw.
+    queue: Kept | None
+    state: int
+
+    event: Completion | None = None  # This is the last of its own, or else a marker just behind it.
+    closing: list[Kept] | None = None  # These wait for it before they close.
+    waiters = 0  # This many tasks would raise its error.
+    error: BaseException | None = None
+    failure: Failure | None = None
+    duration: float | None = None
+
+    # Unless it `is_watched`, it has none of the following, and its end only changes its state.
+    is_watched = False
+    step: Step | None = None
+    signal: Waker | None = None
+    followers: list[Command] | None = None
+    after: Collection[Point] = ()  # These come from `wait_for`.
+    must_run = False  # It is never withdrawn, and it runs even if one in `after` has failed.
+
+    # An obstacle lasts for as long as the user likes: a map, a borrow or a pyopencl event. This is
+    # the command itself while it is one, and otherwise an obstacle that it was placed behind.
+    obstacle: Command | None = None
+
+    @property
+    def label(self) -> str:
+        return self.action.label
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether users know that it is pending, as they do not of a small write that returned."""
+        return self.queue is not None or self.waiters > 0
+
+    @property
+    def serial(self) -> int:
+        """Its place in call order."""
+        return self.number
 
     def become(self, state: int) -> None:
         if state not in COMMAND_CHANGES[self.state]:
@@ -149,26 +207,43 @@ class Command:
         return f"{self.label} ({COMMAND_STATES[self.state]})"
 
 
-# A use as the order sees it: the allocation's hazards, first byte, end, and whether it writes.
-Claim: TypeAlias = "tuple[Hazards, int, int, bool]"
+class Command(Point):
+    """A call that is held or runs on the host, with its edges to the other such calls.
 
-
-class Run(Command):
-    """Device commands of one queue that follow each other at once, kept in the books as one.
-
-    Its action is that of them all, and grows until the run is sealed. It counts as using the
-    whole of each allocation, which is harmless because the driver has all of it already.
+    One with no owner, queue or kept resources is aclasync's own. When a command has ended it lets
+    go of its action and its step, so that an event which a user keeps holds no arrays.
     """
 
-    __slots__ = ("claims", "parts")
+    label = ""
+    serial = 0
+    number = 0
+    is_counted = True
+    is_watched = True
+    deps: list[Point] | set[Point] | None = None  # It waits for these.
+    predecessors: Sequence[Command] = ()  # A withdrawn writer leaves its dependencies here.
+    culprit: Command | None = None  # `behind_obstacles` last found it to wait for this obstacle.
+    refusals = 0  # The driver has had no memory for it this often.
 
-    def __init__(self, first: Action, queue: Lifetime, lane: Place) -> None:
-        super().__init__(
-            Action(f"a run of commands from {first.label} on"), queue.owner, queue, lane
-        )
-        self.claims: dict[Lifetime, int] = {}  # the mode of each use; 0 for what is only held
-        self.parts: list[Action] = []  # Failures spread by the bytes that these really use.
+    def __init__(
+        self,
+        action: Action,
+        owner: Ledger | None = None,
+        queue: Kept | None = None,
+        lane: Place | None = None,
+    ) -> None:
+        self.action = action
+        self.label = action.label
+        self.owner = owner
+        self.queue = queue
+        self.place = lane
+        self.state = HELD
+        # A command for a lane may start once the driver has all that it follows, since the driver
+        # keeps the order from there. Any other must wait until those have ended.
+        self.goes_behind = lane is not None
 
+
+# A use as the graph sees it: the allocation, first byte, end, and whether it writes.
+Claim: TypeAlias = tuple[Allocation, int, int, bool]
 
 _JOIN = Action("many earlier commands")
 
@@ -176,15 +251,11 @@ _JOIN = Action("many earlier commands")
 class Join(Command):
     """Stands for many earlier commands, so that each of their followers needs one edge.
 
-    It is submitted once they all are, and done once they have all ended. With a ``claim``, its
-    members are commands that conflict with that claim. With ``of_readers``, each of them reads
-    all of the claim's bytes.
+    It is done once none of them is held or running. With a ``claim``, its members are commands
+    that conflict with that claim. With ``of_readers``, each of them reads all of the claim's bytes.
     """
-
-    __slots__ = ("claim", "of_readers")
 
     def __init__(self, claim: Claim | None = None, *, of_readers: bool = False) -> None:
         super().__init__(_JOIN)
-        self.waits_for_completion = False
         self.claim = claim
         self.of_readers = of_readers

@@ -1,13 +1,15 @@
-"""How failures spread from command to command, through the bytes they use."""
+"""How failures spread from call to call, through the bytes they use."""
 
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 
-from .action import READS, REPLACES, WRITES, Action
-from .command import Command, Failure, Run
+from .command import READS, REPLACES, WRITES, Allocation, Kept, Point
 from .errors import AclError, DeviceError, DeviceLostError, InvalidObjectStateError
-from .states import FAILED
+from .invalid import InvalidRanges
+from .ledger import Failure
+from .states import CLOSED, FAILED
 
 _FAILED_EVENT = "it waits for an event that failed"
 
@@ -19,59 +21,60 @@ class Refusal(Exception):
         self.error = error
 
 
-def cause(command: Command) -> tuple[Failure, str] | None:
-    """Return the failure that spoils something the command needs, and what that is."""
-    if found := _invalid_input(command.action):
-        return found
-    for other in () if command.must_run else command.after:
+def cause(point: Point) -> tuple[Failure, str] | None:
+    """Return the failure that spoils something the call needs, and what that is."""
+    for allocation, lo, hi, mode in point.action.uses:
+        if mode & READS and allocation.invalid and (failure := allocation.invalid.cause(lo, hi)):
+            return failure, f"the contents of {allocation.label} are invalid"
+    for other in () if point.must_run else point.after:
         if other.state == FAILED and other.failure is not None:
             return other.failure, _FAILED_EVENT
     return None
 
 
-def _invalid_input(action: Action) -> tuple[Failure, str] | None:
-    for allocation, lo, hi, mode in action.uses:
-        if mode & READS and allocation.invalid and (failure := allocation.invalid.cause(lo, hi)):
-            return failure, f"the contents of {allocation.label} are invalid"
-    return None
-
-
-def refuse_if_doomed(command: Command) -> None:
-    """Raise at the call if the command reads invalid bytes that nothing pending may mend."""
-    for allocation, lo, hi, mode in command.action.uses:
+def refuse_if_doomed(
+    point: Point, is_being_written: Callable[[Allocation, int, int], bool]
+) -> None:
+    for allocation, lo, hi, mode in point.action.uses:
         failure = allocation.invalid.cause(lo, hi) if mode & READS else None
-        if failure is not None and not allocation.hazards.is_being_written(lo, hi):
-            failure.see(command.owner)
-            raise _consequence(command, failure, f"the contents of {allocation.label} are invalid")
+        if failure is not None and not is_being_written(allocation, lo, hi):
+            failure.see(point.owner)
+            raise _consequence(point, failure, f"the contents of {allocation.label} are invalid")
 
 
-def record_outcome(command: Command, loss: Failure | None) -> bool:
-    """Decide whether a command that has ended failed, and mark the bytes that it wrote."""
+def fail_together(points: list[Point], error: AclError) -> None:
+    """The driver has failed one of these calls, and nobody knows which. That is one failure."""
+    # A call on a queue speaks for them, so that the queue's `finish` raises the error.
+    last = next((point for point in reversed(points) if point.queue is not None), points[-1])
+    last.error = last.error or error
+    if others := [point for point in points if point is not last]:
+        label = f"{last.label}, or one of the {len(others)} calls next to it in its queue"
+        last.error.add_note(f"in {label}")
+        last.failure = Failure(last.error, label, last.owner)
+    for point in others:
+        point.failure, point.error = last.failure, type(error)(str(error))
+        point.error.__dict__.update(vars(last.error))
+
+
+def record_outcome(point: Point, loss: Failure | None, spoiled: set[Kept]) -> bool:
+    """Decide whether a call that has ended failed, and mark the bytes that it wrote."""
     if loss is not None:
-        command.failure, command.error = loss, loss_error(loss)
-    elif not isinstance(command, Run) and (inherited := cause(command)):
-        command.failure, command.error = inherited[0], _consequence(command, *inherited)
-    elif command.error is not None:
-        command.failure = Failure(command.error, command.label, command.owner)
-        if isinstance(command.error, AclError):
-            command.error.add_note(f"in {command.label}")
-    failure = command.failure
-    for action in command.parts if isinstance(command, Run) else [command.action]:
-        inherited = None if failure else _invalid_input(action)
-        if inherited and command.failure is None:
-            command.failure, command.error = inherited[0], _consequence(command, *inherited)
-        _mark(action, inherited[0] if inherited else failure)
-    return command.failure is not None
-
-
-def _mark(action: Action, failure: Failure | None) -> None:
-    for allocation, lo, hi, mode in action.uses:
-        if mode & (REPLACES if failure is None else WRITES):
+        point.failure, point.error = loss, loss_error(loss)
+    elif point.failure is None and (inherited := cause(point)):
+        point.failure, point.error = inherited[0], _consequence(point, *inherited)
+    elif point.failure is None and point.error is not None:
+        point.failure = Failure(point.error, point.label, point.owner)
+        if isinstance(point.error, AclError):
+            point.error.add_note(f"in {point.label}")
+    failure = point.failure
+    for allocation, lo, hi, mode in point.action.uses:
+        if mode & (REPLACES if failure is None else WRITES) and (failure or allocation.invalid):
+            allocation.invalid = allocation.invalid or InvalidRanges()
             allocation.invalid.mark(lo, hi, failure)
-            spoiled = allocation.census.spoiled
-            (spoiled.add if allocation.invalid else spoiled.discard)(allocation)
-        if failure is not None:
-            allocation.hazards.sweep_soon()  # The error's traceback may hold a host task's arrays.
+            allocation.lane = None
+            is_spoiled = allocation.invalid and allocation.state != CLOSED
+            (spoiled.add if is_spoiled else spoiled.discard)(allocation)
+    return failure is not None
 
 
 def lighten(error: BaseException, *, keep_traceback: bool) -> None:
@@ -104,9 +107,9 @@ def loss_error(loss: Failure) -> DeviceLostError:
     return error
 
 
-def _consequence(command: Command, failure: Failure, what: str) -> AclError:
+def _consequence(point: Point, failure: Failure, what: str) -> AclError:
     message = (
-        f"{command.label} cannot run: {what}, because {failure.label} failed with {failure.error!r}"
+        f"{point.label} cannot run: {what}, because {failure.label} failed with {failure.error!r}"
     )
     error: AclError
     if what != _FAILED_EVENT:

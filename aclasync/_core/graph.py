@@ -1,4 +1,4 @@
-"""Questions about the graph of pending commands.
+"""Questions about the graph of commands.
 
 Each looks only at the commands that it concerns, never at all that are pending.
 """
@@ -6,10 +6,15 @@ Each looks only at the commands that it concerns, never at all that are pending.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import cast
 
-from .action import WRITES
-from .command import Claim, Command, Join
-from .states import DONE
+from .command import WRITES, Claim, Command, Join, Point
+from .states import SUBMITTED
+
+
+def commands_among(points: Iterable[Point]) -> list[Command]:
+    """Return those that are in the graph, since they are held or run on the host."""
+    return [cast("Command", point) for point in points if point.state < SUBMITTED]
 
 
 def claims(command: Command) -> list[Claim]:
@@ -18,8 +23,8 @@ def claims(command: Command) -> list[Claim]:
         return [] if command.claim is None else [command.claim]
     found = []
     for allocation, lo, hi, mode in command.action.uses:
-        lo, hi = allocation.hazards.span(lo, hi)
-        found.append((allocation.hazards, lo, hi, bool(mode & WRITES)))
+        lo, hi = allocation.span(lo, hi)
+        found.append((allocation, lo, hi, bool(mode & WRITES)))
     return found
 
 
@@ -33,16 +38,16 @@ def _clashes(ours: Collection[Claim], other: Command) -> Iterator[tuple[Claim, C
 
 def stand_ins(withdrawn: Command) -> list[Command]:
     """Return the pending commands that a withdrawn writer followed, through other such ones."""
-    seen = set(withdrawn.heirs)
-    stack, pending = list(withdrawn.heirs), []
+    seen = set(withdrawn.predecessors)
+    stack, pending = list(withdrawn.predecessors), []
     while stack:
         other = stack.pop()
-        if other.state < DONE:
+        if other.state < SUBMITTED:
             pending.append(other)
         else:
-            stack += [heir for heir in other.heirs if heir not in seen]
-            seen.update(other.heirs)
-    withdrawn.heirs = pending  # The next to ask need not walk the same chain.
+            stack += [earlier for earlier in other.predecessors if earlier not in seen]
+            seen.update(other.predecessors)
+    withdrawn.predecessors = pending  # The next to ask need not walk the same chain.
     return pending
 
 
@@ -52,7 +57,7 @@ def conflicting(command: Command, earlier: Iterable[Command]) -> list[Command]:
     found, stack = [], list(earlier)
     while stack:
         other = stack.pop()
-        if other.state >= DONE or not (clashes := list(_clashes(ours, other))):
+        if other.state >= SUBMITTED or not (clashes := list(_clashes(ours, other))):
             continue
         if not isinstance(other, Join):
             found.append(other)
@@ -61,7 +66,7 @@ def conflicting(command: Command, earlier: Iterable[Command]) -> list[Command]:
         elif any(c[1] <= lo and hi <= c[2] and c[3] >= mixed for c, (_, lo, hi, mixed) in clashes):
             found.append(other)
         else:
-            stack += other.deps or ()
+            stack += commands_among(other.deps or ())
     return found
 
 
@@ -69,42 +74,44 @@ def still_ahead(command: Command, found: list[Command]) -> list[Command]:
     """Return those of ``found`` that are pending, with the stand-ins of withdrawn writers."""
     ahead = []
     for other in found:
-        if other.state < DONE:
+        if other.state < SUBMITTED:
             if other is not command:
                 ahead.append(other)
-        elif other.heirs:
+        elif other.predecessors:
             ahead += conflicting(command, stand_ins(other))
     return ahead
 
 
-def behind_holds(
-    commands: Iterable[Command], counts: Callable[[Command], bool]
+def behind_obstacles(
+    points: Iterable[Point], counts: Callable[[Command], bool]
 ) -> dict[Command, Command]:
-    """Return those of ``commands`` that are, or wait for, a hold that ``counts``, each with one."""
-    asked = {command: None for command in commands if command.hold is not None}
+    """Return those that are, or wait for, an obstacle that ``counts``, each with one."""
+    asked = dict.fromkeys(_near_obstacles(points))
     followers: dict[Command, list[Command]] = {command: [] for command in asked}
     culprits: dict[Command, Command] = {}
-    stack, met_a_hold = list(asked), False
+    stack, met_one = list(asked), False
     while stack:
         command = stack.pop()
-        hold, known = command.hold, command.culprit
-        if known is not None and known.hold is known and counts(known):
-            culprits[command], met_a_hold = known, True
+        obstacle, known = command.obstacle, command.culprit
+        if known is not None and known.obstacle is known and counts(known):
+            culprits[command], met_one = known, True
             continue
-        if hold is not None and hold.hold is hold:
-            met_a_hold = True
-            if (hold is command or any(_clashes(claims(command), hold))) and counts(hold):
-                culprits[command] = hold
+        if obstacle is not None and obstacle.obstacle is obstacle:
+            met_one = True
+            is_in_the_way = obstacle is command or any(_clashes(claims(command), obstacle))
+            if is_in_the_way and counts(obstacle):
+                culprits[command] = obstacle
                 continue
-        for other in command.deps or ():
-            if other.hold is not None:
-                if other not in followers:
-                    followers[other] = []
-                    stack.append(other)
-                followers[other].append(command)
-    if not met_a_hold:  # They never will, since every new hold comes after them.
+        for other in _near_obstacles(command.deps or ()):
+            if other not in followers:
+                followers[other] = []
+                stack.append(other)
+            followers[other].append(command)
+    if not met_one:
+        # Every obstacle that was ahead of these commands has ended. A new one would be behind them
+        # in the order, so they need never be searched again.
         for command in followers:
-            command.hold = None
+            command.obstacle = None
     stack = list(culprits)
     while stack:
         command = stack.pop()
@@ -116,8 +123,12 @@ def behind_holds(
     return {command: culprits[command] for command in asked if command in culprits}
 
 
+def _near_obstacles(points: Iterable[Point]) -> list[Command]:
+    return [cast("Command", point) for point in points if point.obstacle is not None]
+
+
 def forget_culprits(withdrawn: Command) -> None:
-    """The commands behind a withdrawn one may have waited for a hold only by way of it."""
+    """The commands behind a withdrawn one may have waited for an obstacle only by way of it."""
     stack = [withdrawn]
     while stack:
         command = stack.pop()
@@ -126,13 +137,13 @@ def forget_culprits(withdrawn: Command) -> None:
             stack += command.followers or ()
 
 
-def holds_ahead(command: Command) -> list[Command]:
-    """Return every hold that must end before ``command`` can."""
-    holds: list[Command] = []
+def obstacles_ahead(command: Command) -> list[Command]:
+    """Return every obstacle that must end before ``command`` can."""
+    obstacles: list[Command] = []
 
-    def note(hold: Command) -> bool:
-        holds.append(hold)
+    def note(obstacle: Command) -> bool:
+        obstacles.append(obstacle)
         return False
 
-    behind_holds([command], note)
-    return holds
+    behind_obstacles([command], note)
+    return obstacles

@@ -1,18 +1,15 @@
-"""Which commands conflict, and which bytes are invalid, by byte range."""
+"""Which commands conflict, by byte range."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Protocol
 
-from .action import WRITES
-from .command import Command, Failure, Join
-from .graph import conflicting, stand_ins, still_ahead
-from .states import DONE
+from .command import Allocation, Command, Join
+from .graph import stand_ins, still_ahead
+from .states import SUBMITTED
 
-_SLACK = 32  # This many entries may be added before finished commands are first swept out.
+_SLACK = 32  # This many entries may be added before old commands are first swept out.
 MANY = 16  # More commands than this are followed through a join, and more parts split a stretch.
 
 
@@ -88,8 +85,10 @@ class _Stretch:
 
     def _readers(self, newcomer: Command, table: Hazards, folder: Folder) -> list[Command]:
         if len(self.readers) > MANY:
-            join = Join((table, self.lo, self.hi, True), of_readers=True)
-            self.readers = folder.fold(join, [r for r in self.readers if r.state < DONE], newcomer)
+            join = Join((table.allocation, self.lo, self.hi, True), of_readers=True)
+            self.readers = folder.fold(
+                join, [r for r in self.readers if r.state < SUBMITTED], newcomer
+            )
         return self.readers
 
     def _below(
@@ -105,7 +104,7 @@ class _Stretch:
                 members += [half.writer] if half.writer is not None else []
                 members += half._readers(newcomer, table, folder) if writes else []
                 members += half._below(writes, newcomer, table, folder)
-            join = Join((table, self.lo, self.hi, writes))
+            join = Join((table.allocation, self.lo, self.hi, writes))
             summaries[writes] = folder.fold(join, members, newcomer)
         return summaries[writes]
 
@@ -138,10 +137,10 @@ class _Stretch:
             ]
 
     def sweep(self) -> int:
-        """Forget the commands that have ended, and return how many entries are left."""
+        """Forget the commands that have left the graph, and return how many entries are left."""
         if self.writer is not None and not _counts(self.writer):
             self.writer = None
-        self.readers = [reader for reader in self.readers if reader.state < DONE]
+        self.readers = [reader for reader in self.readers if reader.state < SUBMITTED]
         self.parts = [part for part in self.parts or () if _counts(part[3])] or None
         below = len(self.parts or ()) + sum([half.sweep() for half in self.halves or ()])
         if not below:
@@ -151,30 +150,23 @@ class _Stretch:
 
 
 def _counts(command: Command) -> bool:
-    """Whether it is pending, or was withdrawn and hides earlier commands that still are."""
-    return command.state < DONE or bool(command.heirs and stand_ins(command))
+    """Whether it is in the graph, or was withdrawn and hides earlier commands that still are."""
+    return command.state < SUBMITTED or bool(command.predecessors and stand_ins(command))
 
 
 class Hazards:
-    """The pending uses of one allocation, as a tree of ever smaller stretches.
+    """The commands' uses of one allocation, as a tree of ever smaller stretches.
 
-    A use costs time in the logarithm of the number of pending ones. Finished commands stay until
-    the table has doubled, so whoever asks must skip them. Most commands are the only pending one
-    on their allocation. Such a one is just noted as ``lone``, and enters the tree if others come.
+    A use costs time in the logarithm of the number of pending ones. Commands that have left the
+    graph stay here until the table has doubled, so whoever asks must skip them.
     """
 
-    __slots__ = ("_budget", "_whole", "coarse", "lone", "size")
+    __slots__ = ("_budget", "_whole", "allocation")
 
-    def __init__(self, size: int, *, coarse: bool = False) -> None:
-        self.coarse = coarse  # Every use counts as one of the whole allocation.
-        self.size = size
-        self.lone: Command | None = None
-        self._whole: _Stretch | None = None
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+        self._whole = _Stretch(0, allocation.nbytes)
         self._budget = _SLACK
-
-    def span(self, lo: int, hi: int) -> tuple[int, int]:
-        """Return the bytes that count for a use of these."""
-        return (0, self.size) if self.coarse and lo < hi else (lo, hi)
 
     def add(
         self, command: Command, lo: int, hi: int, writes: bool, found: list[Command], folder: Folder
@@ -184,63 +176,18 @@ class Hazards:
         A writer always follows the previous writer directly, even with readers in between, so
         that any reader can be withdrawn without a change to the other commands' edges.
         """
-        if self.lone is not None:
-            self.catch_up(folder)
         if lo < hi:
-            if self.coarse:
-                lo, hi = self.span(lo, hi)
-            if self._whole is None:
-                self._whole = _Stretch(0, self.size)
+            if self.allocation.is_coarse:
+                lo, hi = self.allocation.span(lo, hi)
             self._whole.enter(command, lo, hi, writes, found, self, folder)
             self._budget -= 1
             if self._budget < 0:
                 self._budget = _SLACK + self._whole.sweep()
 
-    def catch_up(self, folder: Folder) -> None:
-        """Enter the uses of the lone command, if it is still pending."""
-        lone, self.lone = self.lone, None
-        if lone is not None and lone.state < DONE:
-            for allocation, lo, hi, mode in lone.action.uses:
-                if allocation.hazards is self:
-                    self.add(lone, lo, hi, mode & WRITES != 0, [], folder)
-
     def is_being_written(self, lo: int, hi: int) -> bool:
-        """Whether a pending command may write any of these bytes."""
-        reader = Join((self, lo, hi, False))
-        if self.lone is not None and conflicting(reader, [self.lone]):
-            return True
-        writers = () if self._whole is None else self._whole.writers(lo, hi)
-        return any(still_ahead(reader, [writer]) for writer in writers)
+        """Whether a command may write any of these bytes."""
+        reader = Join((self.allocation, lo, hi, False))
+        return any(still_ahead(reader, [writer]) for writer in self._whole.writers(lo, hi))
 
     def sweep_soon(self) -> None:
         self._budget -= 2 * _SLACK
-
-
-class InvalidRanges(list[tuple[int, int, Failure]]):
-    """The ranges of one allocation that failed commands left invalid: sorted and disjoint."""
-
-    __slots__ = ()
-
-    def _overlapping(self, lo: int, hi: int) -> range:
-        if lo == hi:
-            return range(0)
-        return range(
-            bisect_right(self, lo, key=itemgetter(1)), bisect_left(self, hi, key=itemgetter(0))
-        )
-
-    def cause(self, lo: int, hi: int) -> Failure | None:
-        """Return why some byte from ``lo`` to ``hi`` is invalid, if one is."""
-        span = self._overlapping(lo, hi)
-        return self[span.start][2] if span.start < span.stop else None
-
-    def mark(self, lo: int, hi: int, failure: Failure | None) -> None:
-        """Make the bytes invalid because of ``failure``, or valid if that is ``None``."""
-        span = self._overlapping(lo, hi)
-        ranges = [(lo, hi, failure)] if failure is not None and lo < hi else []
-        if span.start < span.stop:
-            first, last = self[span.start], self[span.stop - 1]
-            if first[0] < lo:
-                ranges.insert(0, (first[0], lo, first[2]))
-            if hi < last[1]:
-                ranges.append((hi, last[1], last[2]))
-        self[span.start : span.stop] = ranges

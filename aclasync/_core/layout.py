@@ -46,7 +46,7 @@ class Box(NamedTuple):
 class Layout:
     """An array within a block of memory. Its strides are positive and in C order."""
 
-    __slots__ = ("_strides", "dense", "dtype", "end", "nbytes", "offset", "shape")
+    __slots__ = ("_strides", "dense", "dtype", "end", "nbytes", "offset", "run", "shape")
 
     def __init__(self, shape: Shape, dtype: DType, offset: int = 0, strides: Shape | None = None):
         self.shape = shape
@@ -58,6 +58,7 @@ class Layout:
             span = dtype.itemsize + sum([(n - 1) * s for n, s in zip(shape, strides, strict=True)])
         self.end = offset + span
         self.dense = span == self.nbytes
+        self.run = Box(offset, span)  # It goes from the first byte to the last.
 
     @property
     def strides(self) -> Shape:
@@ -98,9 +99,9 @@ class Layout:
     def box(self, row: int | None = None) -> Box | None:
         """Return the one of `boxes` that covers all the elements, if there is one."""
         if row is None and self.dense:
-            return Box(self.offset, self.nbytes)
-        first = next(self.boxes(row))
-        return first if first.nbytes == self.nbytes else None
+            return self.run
+        width, axes = self._runs(row)
+        return Box(self.offset, width, tuple(axes)) if len(axes) <= 2 else None
 
     def boxes(self, row: int | None = None) -> Iterator[Box]:
         """Cover the elements, in order, with as few boxes as possible.
@@ -108,15 +109,20 @@ class Layout:
         For an image, ``row`` is the length of a row in bytes, which no run may cross.
         """
         if row is None and self.dense:
-            yield Box(self.offset, self.nbytes)
+            yield self.run
             return
-        width = self.dtype.itemsize
-        axes = [(n, s) for n, s in zip(self.shape, self.strides, strict=True) if n > 1]
-        while axes and axes[-1][1] == width and width != row:
-            width *= axes.pop()[0]
+        width, axes = self._runs(row)
         outer, inner = axes[:-2], tuple(axes[-2:])
         for steps in itertools.product(*[range(0, n * s, s) for n, s in outer]):
             yield Box(self.offset + sum(steps), width, inner)
+
+    def _runs(self, row: int | None) -> tuple[int, list[tuple[int, int]]]:
+        """Return the bytes of the longest run, and the count and stride of each axis around it."""
+        width = self.dtype.itemsize
+        axes = [axis for axis in zip(self.shape, self.strides) if axis[0] > 1]  # noqa: B905
+        while axes and axes[-1][1] == width and width != row:
+            width *= axes.pop()[0]
+        return width, axes
 
     def pieces(self, array: NDArray, limit: int) -> Iterator[tuple[Layout, NDArray]]:
         """Cut this layout and ``array``, of the same shape, into parts of ``limit`` bytes."""

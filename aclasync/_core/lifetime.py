@@ -1,16 +1,20 @@
-"""The owner, refcount and state of a resource, and the books of one that has bytes."""
+"""Who owns what: the books of a context, of its scopes and of their resources."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Protocol
 
-from .command import Command
-from .errors import LeakError
-from .hazards import Hazards, InvalidRanges
-from .scope_state import ScopeState
+from .budget import Account
+from .command import Command, Kept, Point, Timeline, Waker
+from .errors import ClosedError, LeakError
+from .ledger import Ledger
+from .lines import Line
 from .states import CLOSED, DOOMED, OPEN, RESOURCE_CHANGES, RESOURCE_STATES
+from .timelines import points_keeping
 
 
 class OpenAccess(Protocol):
@@ -29,56 +33,119 @@ class Watch(weakref.ref[object]):
     life: Lifetime
 
 
-class Lifetime:
+class ContextState:
+    """What all the scopes of one context count together."""
+
+    def __init__(self) -> None:
+        self.serial = 0  # This is the last number that was given to a scope or a resource,
+        self.latest = 0  # and this the last that was given to a call.
+        self.live = 0  # Users have made this many of the resources.
+        self.scopes = 0  # This many are open below the context.
+        self.active: dict[Timeline, None] = {}  # The driver has calls on these.
+        self.maps: dict[Command, OpenAccess] = {}  # Users have these maps and borrows.
+        self.spoiled: set[Kept] = set()  # These have invalid bytes.
+        self.away: set[Kept] = set()  # These lack memory of their own on the device, for now.
+        self.dropped: deque[Watch] = deque()  # Users cannot reach these. Any thread may add one.
+        # Lifetimes that are closing together, with the account whose reservation ends with them.
+        self.closing: dict[object, tuple[Collection[Lifetime], Account | None]] = {}
+
+
+class ScopeState(Ledger):
+    """What the runtime knows of a scope."""
+
+    parent: ScopeState | None
+    has_adopted = False
+    last_release: Command | None = None  # It unpins a user's array, and must end first.
+    adopted: list[Lifetime] | None = None  # A stream learns here what it handed up.
+
+    def __init__(
+        self, label: str, parent: ScopeState | None, account: Account, device: int
+    ) -> None:
+        Ledger.__init__(self, label, parent, account)
+        self.context: ContextState = ContextState() if parent is None else parent.context
+        self.device = device
+        self.closing = False  # It takes no new resources.
+        self.admits = True  # It takes no new child scopes once this is false.
+        self.has_account = parent is not None and account is not parent.account
+        self.queue: Lifetime | None = None  # This is its own.
+        self.lives: dict[Lifetime, None] = {}  # They are in order of age, unless it has adopted.
+        self.children: dict[ScopeState, None] = {}
+        self.applicants: dict[Waker, None] = {}  # These wake the children that wait for memory.
+
+    @property
+    def status(self) -> str:
+        return "closed" if self.closed else "closing" if self.closing else "open"
+
+    def lineage(self) -> Iterator[ScopeState]:
+        scope: ScopeState | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def check(self) -> None:
+        if self.closing:
+            raise ClosedError(f"{self.label} has ended")
+
+    def check_admits(self) -> None:
+        if not self.admits:
+            raise ClosedError(f"{self.label} has ended")
+
+
+class Lifetime(Kept):
     """What all the views of one resource share. A subclass says in `dispose` what closing frees.
 
     ``origin`` is the line that made it. With none, it is aclasync's own, and is not counted.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "callbacks",
-        "census",
-        "charged",
-        "commands",
-        "dependents",
-        "label",
-        "maps",
-        "needs",
-        "origin",
-        "owner",
-        "reported",
-        "retains",
-        "serial",
-        "state",
-        "used",
-        "watch",
-    )
+    owner: ScopeState
+    needs: tuple[Lifetime, ...] = ()  # An image or a recording keeps these alive.
+    reported = False  # It was named as a leak.
+    callbacks: list[Callable[[], object]] | None = None
+    retains: Sequence[Line] = ()  # This has the line of each.
+    maps: Mapping[int, OpenAccess] = MappingProxyType({})  # These are listed by their array's id.
+    dependents = 0  # This many have it among their `needs`.
 
-    def __init__(self, owner: ScopeState, kind: str, name: object, origin: str) -> None:
-        self.census = census = owner.census
-        census.serial = self.serial = census.serial + 1
-        self.label = f"{kind} #{self.serial}" if name is None else f"{kind} {name!r}"
+    def __init__(self, owner: ScopeState, kind: str, name: object, origin: Line | None) -> None:
+        self.context = context = owner.context
+        context.serial = self.serial = context.serial + 1
+        self._born = context.latest
+        self._kind = kind
+        self._name = name
         self.origin = origin
         self.owner = owner
         self.state = OPEN
-        self.commands: dict[Command, None] = {}  # in call order
-        self.used = 0  # the serial of its latest command
-        self.retains: list[str] = []  # the line of each
-        self.maps: dict[int, OpenAccess] = {}  # by the id of their array
-        self.needs: tuple[Lifetime, ...] = ()  # An image or a recording keeps these alive.
-        self.dependents = 0  # This many keep it alive so.
-        self.charged = 0  # bytes of the memory limit
-        self.reported = False  # as a leak
-        self.callbacks: list[Callable[[], object]] | None = None
+        self.commands = {}
+        self.lanes = ()
+        self.charged = 0
         self.watch: Watch | None = None
         owner.lives[self] = None
-        census.live += bool(origin)
+        if origin:
+            context.live += 1
+
+    @property
+    def label(self) -> str:
+        if self._name is None:
+            return f"{self._kind} #{self.serial}"
+        return f"{self._kind} {self._name!r}"
+
+    def name_after(self, other: Lifetime) -> None:
+        """Have it called as another is, for which it stands in."""
+        self._kind, self._name, self.serial = other._kind, other._name, other.serial
+
+    def points(self) -> list[Point]:
+        """Return all the calls on it that the driver has."""
+        return points_keeping(self, self.context.active, self._born)
+
+    def last_points(self) -> Sequence[Point]:
+        """Return enough of its `points` that the others end before them."""
+        return list({point.place: point for point in reversed(self.points())}.values())
 
     @property
     def refcount(self) -> int:
-        hidden = sum([command in self.commands for command in self.census.detached])
-        return len(self.commands) - hidden + len(self.retains)
+        count = len(self.commands) + len(self.retains)
+        if self in self.context.away:  # The command that moves it is no user's.
+            count -= sum([not command.is_counted for command in self.commands])
+        return count + sum([point.is_counted for point in self.points()])
 
     @property
     def status(self) -> str:
@@ -91,16 +158,17 @@ class Lifetime:
         self.state = state
 
     def doom(self) -> None:
-        """Refuse new uses, and close it as soon as nothing holds it."""
+        """Refuse new uses, and close it as soon as nothing keeps it."""
         if self.state < DOOMED:
-            self.become(DOOMED)
+            self.state = DOOMED
+            self.watch = None
         self.settle()
 
     def close_soon(self) -> None:
         """Doom it, and let those who lack memory count on that."""
         self.doom()
-        if self.state != CLOSED:
-            self.census.closing[self] = ((self,), None)
+        if self.charged or self in self.context.away:
+            self.context.closing[self] = ((self,), None)
 
     @property
     def is_noticed(self) -> bool:
@@ -114,27 +182,43 @@ class Lifetime:
 
     @property
     def will_close(self) -> bool:
-        """Whether one that is closing waits for nothing but commands."""
+        """Whether one that is closing waits for nothing but calls."""
         return not (self.retains or (self.dependents and self.state == DOOMED))
 
     def settle(self) -> None:
-        """Close it if it is doomed and nothing holds it."""
-        if self.state == DOOMED and not (self.commands or self.retains or self.dependents):
+        if self.state != DOOMED or self.commands or self.retains or self.dependents:
+            return
+        points = self.last_points() if self.context.active else ()
+        # Calls that users know nothing of keep it open only for as long as they need its memory.
+        if not points or (
+            self.close_behind(points) and not (points[0].is_counted or self.refcount)
+        ):
             self.close()
+            return
+        for point in points:
+            if point.closing is None:
+                point.closing = [self]
+            else:
+                point.closing.append(self)
+
+    def close_behind(self, points: Sequence[Point]) -> bool:
+        """Give its memory to whoever will follow these, its last calls. Say whether it has."""
+        return False
 
     def close(self) -> None:
-        """Close one that is doomed, whatever holds it."""
+        """Close one that is doomed, whatever keeps it."""
+        context = self.context
         self.become(CLOSED)
-        self.retains.clear()
         self.watch = None
         del self.owner.lives[self]
-        self.census.live -= bool(self.origin)
-        self.census.closing.pop(self, None)
-        self.census.spoiled.discard(self)
+        if self.origin:
+            context.live -= 1
+        if context.closing:
+            context.closing.pop(self, None)
         self.dispose()
         while self.callbacks:
             self.owner.call_back(self.callbacks.pop())
-        for life in reversed(self.needs):
+        for life in self.needs and reversed(self.needs):
             life.let_go()
 
     def let_go(self) -> None:
@@ -142,18 +226,18 @@ class Lifetime:
         self.dependents -= 1
         self.settle()
         if self.watch is not None and self.watch() is None:
-            self.census.dropped.append(self.watch)
+            self.context.dropped.append(self.watch)
 
     def dispose(self) -> None:
         """Give back what it has of the context's."""
 
-    def move_to(self, heir: ScopeState) -> None:
+    def move_to(self, new_owner: ScopeState) -> None:
         del self.owner.lives[self]
-        heir.lives[self], heir.has_adopted = None, True
-        self.owner = heir
+        new_owner.lives[self], new_owner.has_adopted = None, True
+        self.owner = new_owner
 
     def holders(self) -> list[str]:
-        """Say what keeps it open, apart from commands that will end by themselves."""
+        """Say what keeps it open, apart from calls that will end by themselves."""
         holders = [access.ticket.label for access in self.maps.values()]
         if self.retains:
             more = f" and {len(self.retains) - 1} more" if self.retains[1:] else ""
@@ -168,25 +252,3 @@ class Lifetime:
             f"{'; '.join(holders[:5])}. Call release() or unmap() first, or adopt() it into a "
             "scope that lasts longer"
         )
-
-
-class Allocation(Lifetime):
-    """A lifetime that has bytes, with what the order knows of them."""
-
-    __slots__ = ("hazards", "invalid", "is_imported", "is_written_by_owner", "writer")
-
-    def __init__(
-        self, owner: ScopeState, kind: str, name: object, origin: str, hazards: Hazards
-    ) -> None:
-        Lifetime.__init__(self, owner, kind, name, origin)
-        self.hazards = hazards
-        self.invalid = InvalidRanges()
-        self.is_imported = False
-        self.writer: ScopeState | None = None  # This scope's write to it ran last.
-        self.is_written_by_owner = False  # Other scopes keep their own account of that.
-
-    def move_to(self, heir: ScopeState) -> None:
-        former, was_written, self.is_written_by_owner = self.owner, self.is_written_by_owner, False
-        super().move_to(heir)
-        if was_written:
-            former.note_write(self)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 import numpy as np
 
+from .command import READ, UPDATE
 from .errors import InvalidArgumentError
 from .layout import Layout
 from .structs import Struct, find_mismatch, may_hold
@@ -45,14 +46,22 @@ _ALIASES = {"cfloat_t": "float2", "cdouble_t": "double2"} | {
 # The name of the hidden parameter that a kernel gets where the compiler needs it to have one.
 FILLER: Final = "aclasync_filler"
 
+_MAX_LAYOUTS = 256
+
 POINTER: Final = 0
 VALUE: Final = 1
 LOCAL: Final = 2
 IMAGE: Final = 3
 SAMPLER: Final = 4
 
-Grid: TypeAlias = tuple[Shape, Shape | None, Shape | None]
-"""A launch's global size, local size and offset."""
+
+class Grid(NamedTuple):
+    """The sizes of a launch."""
+
+    total: Shape
+    local: Shape | None
+    offset: Shape | None
+    items: int
 
 
 class Declaration(NamedTuple):
@@ -120,12 +129,14 @@ class Parameter:
 
     __slots__ = (
         "accepted",
+        "accepted_layouts",
         "alignment",
         "constant",
         "element",
         "has_row_rule",
         "kind",
         "lanes",
+        "mode",
         "name",
         "pack",
         "read_only",
@@ -134,6 +145,7 @@ class Parameter:
         "struct",
         "text",
         "type_name",
+        "whole_layouts",
     )
 
     def __init__(self, declared: Declaration) -> None:
@@ -144,6 +156,9 @@ class Parameter:
         self.constant = declared.space == "constant"
         # A dtype that has passed its check is remembered, so that later launches skip it.
         self.accepted: set[DType] = set()
+        self.accepted_layouts: set[Layout] = set()
+        self.whole_layouts: set[Layout] = set()  # For these it gets a tensor's buffer as it is.
+        self.mode = READ if declared.read_only else UPDATE
         self.scalar: DType | None = None
         self.lanes = 1
         self.size = declared.size or 1
@@ -171,6 +186,8 @@ class Parameter:
 
     def check_elements(self, layout: Layout) -> None:
         """Check a tensor for a pointer."""
+        if layout in self.accepted_layouts:
+            return
         if layout.dtype not in self.accepted:
             self._check_dtype(layout.dtype)
             self.accepted.add(layout.dtype)
@@ -186,6 +203,13 @@ class Parameter:
                 f"the tensor's {layout.nbytes} bytes are not a whole number of "
                 f"{self.size}-byte {self.element} elements{note}"
             )
+        if len(self.accepted_layouts) >= _MAX_LAYOUTS:
+            self.accepted_layouts.clear()
+            self.whole_layouts.clear()
+        self.accepted_layouts.add(layout)
+        # A view from byte 0 needs no sub-buffer, unless its buffer may overflow constant memory.
+        if layout.nbytes and not (layout.offset or self.constant):
+            self.whole_layouts.add(layout)
 
     def straddles_rows(self, layout: Layout) -> bool:
         """Whether an element would start in the middle of one row and end in another."""
@@ -352,4 +376,4 @@ def check_grid(
                 f"local_size {local} is too large: a work-group may have {most} items, "
                 f"and at most {max_items} along each axis"
             )
-    return total, local, offset
+    return Grid(total, local, offset, math.prod(total))

@@ -140,9 +140,9 @@ def packer(dtype: DType) -> Callable[[object], bytes]:
     def pack_integer(value: object) -> bytes:
         if type(value) is not int:
             value = _whole(value)
-        if not low <= value <= high:
-            raise ValueError(f"{value} is outside {low} to {high}")
-        return pack(value)
+        if low <= value <= high:
+            return pack(value)
+        raise ValueError(f"{value} is outside {low} to {high}")
 
     return pack_integer
 

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import takewhile
 
-from .action import PATCH, REPLACES, WRITES, Use
-from .command import Command, Join
-from .hazards import Hazards
-from .lifetime import Allocation
-from .scope_state import ScopeState
+from .command import PATCH, REPLACES, WRITES, Allocation, Command, Join, Use
+from .ledger import Ledger
 from .states import DONE, HELD
 
 
-def lasting_writes(command: Command, owner: ScopeState) -> list[Use]:
+def lasting_writes(command: Command, owner: Ledger) -> list[Use]:
     """Return the command's writes to memory that outlives the scope of ``owner``."""
     return [
         (allocation, lo, hi, PATCH)
@@ -37,17 +34,17 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
     def runs(other: Command) -> bool:
         return other.state < DONE and other.owner is not None and verdicts.get(other, True)
 
-    def is_read(hazards: Hazards, lo: int, hi: int, later: Iterable[Command]) -> bool:
+    def is_read(allocation: Allocation, lo: int, hi: int, later: Iterable[Command]) -> bool:
         for other in later:
             if isinstance(other, Join):
                 claim = None if other.of_readers else other.claim
-                if claim is not None and claim[0] is hazards and claim[1] < hi and lo < claim[2]:
+                if claim is not None and claim[0] is allocation and claim[1] < hi and lo < claim[2]:
                     if other not in verdicts:
                         verdicts[other] = is_read(*claim[:3], other.followers or ())
                     if verdicts[other]:
                         return True
             elif runs(other) and any(
-                used.hazards is hazards and max(a, lo) < min(b, hi) and not how & REPLACES
+                used is allocation and max(a, lo) < min(b, hi) and not how & REPLACES
                 for used, a, b, how in other.action.uses
             ):
                 return True
@@ -58,15 +55,15 @@ def _is_needed(command: Command, verdicts: dict[Command, bool]) -> bool:
         return True
     for allocation, lo, hi, mode in command.action.uses:
         later: Iterable[Command] = followers
-        if allocation.hazards.coarse:  # An edge may lead through a writer of other bytes.
+        if allocation.is_coarse:  # An edge may lead through a writer of other bytes.
             later = takewhile(lambda other: other is not command, reversed(allocation.commands))
-        if mode & WRITES and is_read(allocation.hazards, lo, hi, later):
+        if mode & WRITES and is_read(allocation, lo, hi, later):
             return True
     return False
 
 
 def casualties(
-    owner: ScopeState, commands: Collection[Command], withdrawn: Sequence[Command]
+    owner: Ledger, commands: Collection[Command], withdrawn: Sequence[Command]
 ) -> dict[Command, list[Use]]:
     """Return the bytes that are invalid once ``withdrawn``, of the scope's ``commands``, are gone.
 
@@ -79,7 +76,7 @@ def casualties(
     for command in reversed(withdrawn):  # The first write to each tensor decides.
         for allocation, *_ in lasting_writes(command, owner):
             if allocation not in is_intact:
-                is_begun = allocation in written or owner.has_written(allocation)
+                is_begun = allocation in written or allocation.was_written_by(owner)
                 is_intact[allocation] = not is_begun and _has_contents(allocation, command)
     spoiled: dict[Use, Command] = {}  # Of equal writes, the latest speaks for all.
     for command in withdrawn:

@@ -93,14 +93,14 @@ class CloseDeadline:
         return await self._dispatcher.loop.shielded(attempt, caught)
 
     def _on_signal(self) -> None:
-        self._dispatcher.post(lambda: self._interrupted() if self._armed else None)
+        self._dispatcher.inbox.post(lambda: self._interrupted() if self._armed else None)
 
     def _set(self, delay: float, reason: str) -> None:
         self._reason, self._deadline = reason, perf_counter() + delay
         self._dispatcher.watcher.call_later(delay, self._run_out)
 
     def _run_out(self) -> None:
-        self._dispatcher.post(self._give_up)
+        self._dispatcher.inbox.post(self._give_up)
 
     def _give_up(self) -> None:
         if self._armed and perf_counter() >= self._deadline:

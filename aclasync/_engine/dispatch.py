@@ -1,263 +1,167 @@
-"""The dispatcher: hands commands to the driver or to threads, and finds out when they end.
+"""The dispatcher: where calls come in, and where the loop finds out what has ended.
 
-A command goes from `Dispatcher.place` to `_start`, where its action gives a step. A device step
-goes on through `_hand_over` to the driver, and comes back in `_collect`. A thread step goes through
-`_feed_threads`, and comes back in `_worked`. Both end in `_retire` and `_clear_up`.
+The usual call goes from `Dispatcher.submit` straight to the `Submitter`. Any other is placed in the
+order as a command. When its turn has come, `_start` gives it to the `Feeder`, which passes it to
+the same submitter, or to a thread. `poll` has the `Collector` retire what the driver has done.
 
-Everything here runs on the loop's thread and never waits. Other threads get in through
-`Dispatcher.post` and `Dispatcher.exclusive`.
+Everything here runs on the loop's thread and never waits. Other threads use the `inbox`.
 """
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from time import perf_counter
-from typing import TypeVar
+from collections.abc import Sequence
+from time import perf_counter, sleep
+from typing import cast
 
-from .._backend.calls import last_of
-from .._backend.protocol import Events
 from .._core import failures
-from .._core.action import NOTHING, Step, Use
-from .._core.command import Command, Completion, Join, Run
-from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
+from .._core.command import Command, Completion, Join, Kept, Point, Step
+from .._core.errors import AclError, InvalidObjectStateError, OutOfMemoryError
+from .._core.ledger import Ledger
 from .._core.order import Order
-from .._core.scope_state import ScopeState
-from .._core.states import DONE, FAILED, HELD, RUNNING, SUBMITTED
+from .._core.states import HELD, RUNNING, SUBMITTED
+from .books import Books
+from .completion import Collector
+from .feeding import BURST, Feeder
+from .foreign import EventWatch, ForeignEvents
+from .inbox import Inbox
 from .lane_care import LaneCare
-from .lanes import SHARE, Lane, ThreadLimit
-from .loop import Loop, atomic
-from .runs import Runs
-from .steps import QUICK, SLOW, DeviceStep, Job, Once, Preamble, ThreadStep
+from .lanes import Lane, QueueFinish
+from .loop import Loop
+from .steps import DeviceAction, DeviceStep, Once, Preamble, ThreadStep
+from .submission import Submitter
+from .supervisor import Supervisor
+from .thread_steps import ThreadSteps
 from .threads import Watcher, Workers
 from .trace import Trace
 
-T = TypeVar("T")
-_log = logging.getLogger("aclasync")
-
-_BURST = 48  # After this many driver calls for held commands, other tasks get a turn.
+MARK_EVERY = 32  # A burst of calls gets a mark, and looks for what has ended, this often.
 _BYTES_PER_CALL = 1 << 17  # Copying this much takes about as long as a driver call.
-_KEPT_EVENTS = 256  # This many finished commands keep their event, for `Event.cl_event`.
-
-_RELEASED_TOGETHER = 16  # Releasing this many in one go is faster than one at each command.
 
 
-class Supervisor:
-    """What the dispatcher tells, and asks, the layers above it. `Runtime` is the real one."""
-
-    def report(self, command: Command) -> None:
-        """The command has failed."""
-
-    def report_loss(self) -> None:
-        """The context is lost."""
-
-    def retry_later(self, command: Command) -> bool:
-        """The driver had no memory for the command. Say whether `retry` will be called for it."""
-        return False
-
-    def holds_back(self, command: Command) -> bool:
-        """Say whether a command must wait for tensors that are away. It is then retried."""
-        return False
-
-    def note_end(self, command: Command) -> None:
-        """The command has ended, while the dispatcher `is_observed`."""
-
-
-class Dispatcher:
-    """The commands of one context."""
+class Dispatcher(Books):
+    """The calls of one context."""
 
     def __init__(
-        self,
-        loop: Loop,
-        supervisor: Supervisor,
-        root: ScopeState | None = None,
-        trace: Trace | None = None,
+        self, loop: Loop, order: Order, supervisor: Supervisor, trace: Trace | None = None
     ) -> None:
+        super().__init__(order, supervisor, trace)
         self.loop = loop
-        self.order = Order(root)
-        self.trace = trace
+        self.inbox = inbox = Inbox(loop, self._attend)
         self.workers = Workers()
         self.watcher = Watcher(self._look)
-        self.gate = threading.Lock()  # `protocol` says which calls need it.
-        self.active: dict[Lane, None] = {}  # the lanes with commands in flight
+        self.active = cast("dict[Lane, None]", order.context.active)
         self.parked = 0  # This many tasks rely on the watcher.
-        self.abandoned = False  # Busy work was given up on, and may still be running.
-        self.keep_alive: list[object] = []  # Work that a loss has cut off may still touch these.
-        self.left_running: list[Completion] = []  # The driver had these at the loss.
-        self.called_before_ctrl_c = 0  # This is the serial of the last such command.
-        self.is_observed = False
-        self.runs = Runs(self)
-        self.is_busy = False  # The books are open, further up the stack.
-        self.fault: BaseException | None = None  # It was met in the books, and is not dealt with.
-        self._supervisor = supervisor
-        self._inbox: deque[Callable[[], object]] = deque()
-        self._later: deque[Callable[[], object]] = deque()
-        self._finished: deque[Command] = deque()  # These still have their event.
-        self._gated: dict[Lane, None] = {}
-        self._flushers = ThreadLimit("driver calls", 4)
-        self.care = LaneCare(self)
-        self._allowance = _BURST
-        self._nudged = False
-        self._will_reopen = False
-        self._knows_loss = False
+        self.called_before_ctrl_c = 0  # This is the serial of the last such call.
+        self.foreign = ForeignEvents(inbox, self.finish)
+        self.care = LaneCare(order.context, inbox, self.watcher, self.place, self.lose)
+        self._submitter = Submitter(order.context, inbox, self.watcher, self.care, trace)
+        self._feeder = feeder = Feeder(self, supervisor, self._submitter, self.workers, self.care)
+        self._collector = Collector(order, self._retire, feeder.feed, self._submitter.spent, trace)
+        self._threads = ThreadSteps(self, supervisor, self.workers, self._run, self.resume)
 
-    # Taking commands in
+    # Taking calls in
+
+    def submit(
+        self, action: DeviceAction, lane: Lane, queue: Kept | None, owner: Ledger | None
+    ) -> Point:
+        """Give a user's call to the driver now, or else hold it as a command."""
+        gate = self.inbox.gate
+        if lane.sent >= lane.limit or not gate.acquire(False):
+            return self._keep_back(action, lane, queue, owner, None)
+        try:
+            try:
+                point = self._submitter.send(action, action, lane, queue, owner)
+            finally:
+                gate.release()
+        except AclError as refusal:
+            return self._keep_back(action, lane, queue, owner, refusal)
+        except BaseException as fault:
+            self.order.fault = fault  # This makes no call, for which a stack may have no room.
+            self._settle()
+            raise
+        if point is None:
+            return self._keep_back(action, lane, queue, owner, None)
+        if action.borrows:
+            action.sent(point)
+        if lane.sent >= lane.next_look:
+            lane.next_look = lane.sent + MARK_EVERY
+            self.mark(point)
+            self.poll_lane(lane)
+        return point
+
+    def _keep_back(
+        self,
+        action: DeviceAction,
+        lane: Lane,
+        queue: Kept | None,
+        owner: Ledger | None,
+        refusal: AclError | None,
+    ) -> Command:
+        command = Command(action, owner, queue, lane if action.lane is None else None)
+        if refusal is None:
+            return self.hold(command)
+        with self.paused():
+            self.order.enter(command)
+            if self.trace is not None:
+                self.trace.placed(command)
+            self._feeder.refused(command, refusal)
+        return command
+
+    def hold(self, command: Command) -> Command:
+        """Check a user's command, and `place` it."""
+        self._supervisor.admit(command)
+        self.place(command)
+        return command
 
     def place(self, command: Command) -> None:
-        """Give ``command`` its place in the order, and start it if nothing holds it."""
-        order, runs, was_busy = self.order, self.runs, self.is_busy
-        if runs.open is not None:
-            self.seal_run()
-        self.is_busy = True
+        """Give a command its place in the order, and start it if nothing holds it."""
+        order = self.order
         try:
             found = order.enter(command)
             if self.trace is not None:
-                self.trace.placed(command, found)
-            if was_busy or (found and not self._is_only_queued_behind(command, found)):
-                order.link(command, found)
-                order.ready.append(command)
-                runs.streak = 0
+                self.trace.placed(command)
+            if found:
+                self._hold_behind(command, found)
             else:
-                # The usual launch follows only work that is ahead of it in the same driver queue,
-                # which retires first anyway. Once the driver has it, it needs no edges.
-                if self._allowance < 1:
-                    self._allowance = 1
-                self._start(command)
-                if found and command.state != SUBMITTED and command.state < DONE:
-                    order.link(command, found)
-                runs.streak = runs.streak + 1 if command.place is runs.lane else 1
-                runs.lane = command.place
+                order.ready.append(command)
         except BaseException as fault:
-            self.fault = fault  # This makes no call, for which a full stack may have no room.
-            self.is_busy = was_busy
-            self.poll()
+            order.fault = fault  # This makes no call, for which a full stack may have no room.
+            self._settle()
             raise
-        self.is_busy = was_busy
-        if not order.serial & 15:
-            self.poll(ends_streak=False)  # A loop that never awaits must still make progress.
-        elif order.ready or order.ended:
-            if self._allowance < 1:
-                self._allowance = 1
+        if not command.serial & 15:
+            self.poll()  # A loop that never awaits must still make progress.
+        elif not self.is_busy:
+            self._feeder.allowance = max(self._feeder.allowance, 1)
             self._settle()
 
-    def _is_only_queued_behind(self, command: Command, found: Sequence[Command]) -> bool:
-        """Whether all that it must follow is ahead of it in its own, ordered, driver queue.
-
-        A command with no lane may take theirs, if nothing else is ahead of it there.
-        """
-        lane = found[0].place
-        for other in found:
-            if other.state != SUBMITTED or other.place is not lane:
-                return False
-        if not isinstance(lane, Lane) or lane.out_of_order:
-            return False
-        if command.place is not None:
-            return command.place is lane and not command.waits_for_completion
-        is_last = lane.inflight[-1] in found and not lane.backlog and lane.load < lane.share
-        if is_last and not (lane.is_exposed or self.order.spoiled or command.after or self.trace):
-            command.step = command.action.begin_behind(lane)
-            command.waits_for_completion = command.step is None
-        return not command.waits_for_completion
-
-    def seal_run(self) -> None:
-        """Give the open run its event, which makes it a command like any other."""
-        if self.runs.open is None:
-            return
-        (run, step), self.runs.open = self.runs.open, None
-        lane = step.lane
-        try:
-            self._submitted(run, step, lane, step.submit(lane, ()))
-        except AclError as error:
-            _log.warning("a thread waits for %s, after %r", run.label, error)
-            self._wait_on_a_thread(run, lane)
-        finally:
-            self.gate.release()
-        if self._gated:
-            self.post(self._reopen)
-
-    def _wait_on_a_thread(self, run: Run, lane: Lane) -> None:
-        """End a run that has no event. What is ahead of it in its lane must still retire first."""
-
-        def finish() -> None:
-            self.care.finish_on_worker(lane)
-            self.post(partial(self._collect, lane))
-
-        run.step, run.must_run = Job(self._flushers, finish), True
-        run.place = self._flushers
-        self._flushers.backlog.append(run)
-        self._feed_threads(self._flushers)
+    def _hold_behind(self, command: Command, ahead: Sequence[Point]) -> None:
+        self.order.link(command, ahead)
+        if self.trace is not None:
+            self.trace.held(command, ahead)
 
     def run_on_thread(self, label: str, step: ThreadStep) -> Command:
         """Place a command of aclasync's own."""
         self.place(command := Command(Once(label, step)))
         return command
 
-    def later(self, fn: Callable[[], object]) -> None:
-        """Call ``fn`` as soon as the books are in order, which may be now."""
-        self._later.append(fn)
-        self._settle()
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Start nothing, and make no put-off call, until the block ends."""
-        was_busy, self.is_busy = self.is_busy, True
-        try:
-            yield
-        finally:
-            self.is_busy = was_busy
-            self._settle()
-
-    def _settle(self) -> None:
-        """Clear up after what has ended, start what is ready, and make the put-off calls."""
-        if self.is_busy:
-            return
-        order = self.order
-        self.is_busy = True
-        try:
-            while True:
-                if order.ended:
-                    self._clear_up(order.ended.popleft())
-                elif order.loss is not None and not self._knows_loss:
-                    self._fail_all()
-                elif order.ready:
-                    self._start(order.ready.popleft())
-                elif order.unused:
-                    order.unused.popleft().settle()
-                elif self._later:
-                    self._later.popleft()()
-                else:
-                    break
-        except BaseException as fault:
-            self.fault = fault
-        self.is_busy = False
-        if self.fault is not None:
-            self._break_down()
-
-    # Starting them
+    # Starting commands
 
     def _start(self, command: Command) -> None:
-        """Start a command if its turn has come. This is the one place where actions begin."""
+        """Start a command if its turn has come. This is the one place where its action begins."""
         order = self.order
-        if type(command) is Join:
-            order.advance(command)
+        if command.state != HELD or command.deps:
             return
-        if command.state != HELD or command.unsubmitted:
-            return
-        if command.error is not None or (
+        cannot_run = command.error is not None or (
             (order.spoiled or command.after) and failures.cause(command)
-        ):
-            command.waits_for_completion = True
-            if not command.deps:
-                order.retire(command)
+        )
+        # Only the outcome of what the driver has can tell whether an invalid tensor stays so.
+        if (cannot_run or not command.goes_behind) and self._waits_for_points(command):
             return
-        if command.waits_for_completion and command.deps:
+        if cannot_run or type(command) is Join:
+            order.retire(command)
             return
-        if order.away and command.action.uses and self._must_wait_for_tensors(command):
+        if order.context.away and command.action.uses and self._waits_for_tensors(command):
             return
         if (step := command.step) is None:
             if self.trace is not None:
@@ -266,27 +170,33 @@ class Dispatcher:
                 step = command.step = command.action.begin()
             except Exception as error:
                 command.error = error
-        if step is None and not command.deps:
-            order.retire(command)
+        if step is None:
+            if not (command.goes_behind and self._waits_for_points(command)):
+                order.retire(command)
         elif isinstance(step, DeviceStep):
             lane = command.place = step.lane or command.place
-            assert isinstance(lane, Lane)
-            if lane.backlog or not self._hand_over(command, step, lane):
-                lane.backlog.append(command)
-                self._feed(lane)
+            self._feeder.add(command, step, cast("Lane", lane))
         elif isinstance(step, ThreadStep):
-            command.place = step.limit
-            step.limit.backlog.append(command)
-            self._feed_threads(step.limit)
+            self.mark_all()  # The thread may take the gate, and keep it for long.
+            self._threads.add(command, step.limit)
         elif isinstance(step, Preamble):
             self._advance(command, step)
-        elif step is not None:
-            self._run(command)
         else:
-            command.waits_for_completion = True
+            self._run(command)
+            if isinstance(step, EventWatch):
+                self.foreign.add(command, step)
+                self.watcher.rouse()
 
-    def _must_wait_for_tensors(self, command: Command) -> bool:
-        if self.order.away.isdisjoint(command.action.holds):
+    def _waits_for_points(self, command: Command) -> bool:
+        if not (self.active and (points := self.order.points_before(command))):
+            return False
+        self._hold_behind(command, points)
+        for point in points:
+            self.mark(point)
+        return True
+
+    def _waits_for_tensors(self, command: Command) -> bool:
+        if self.order.context.away.isdisjoint(command.action.keeps):
             return False
         try:
             return self._supervisor.holds_back(command)
@@ -312,435 +222,151 @@ class Dispatcher:
             command.signal.wake()
 
     def resume(self, command: Command, step: Step | None) -> None:
-        """Give a granted command the step that ends it, if it needs one."""
-        command.hold = None
+        """Give a running command the step that ends it, if it needs one."""
+        command.obstacle = None
         if step is None:
             self.finish(command)
         else:
             command.become(HELD)
             command.step, command.must_run = step, True
+            self._feeder.allowance = max(self._feeder.allowance, 1)
             self.retry(command)
 
-    def retry(self, command: Command) -> None:
-        """Start a command again that was put off."""
-        self.order.ready.append(command)
-        self._settle()
-
     def may_copy(self, nbytes: int) -> bool:
-        """Whether the loop has time left in this go to copy ``nbytes`` itself."""
-        if self._allowance <= 0:
+        """Whether the loop has time left in this go to copy ``nbytes`` for a held command."""
+        if self._feeder.allowance <= 0:
             return False
-        self._allowance -= nbytes // _BYTES_PER_CALL
+        self._feeder.allowance -= nbytes // _BYTES_PER_CALL
         return True
 
-    def _feed(self, lane: Lane) -> None:
-        """Hand the driver as much of the lane's backlog as it has room for."""
-        backlog = lane.backlog
-        while backlog:
-            command = backlog.popleft()
-            step = command.step if command.state == HELD else None
-            if isinstance(step, DeviceStep) and not self._hand_over(command, step, lane):
-                backlog.appendleft(command)
-                return
+    # Finding out what has ended
 
-    def _hand_over(self, command: Command, step: DeviceStep, lane: Lane) -> bool:
-        """Make the driver calls of a command, unless it must stay in the lane's backlog."""
-        if lane.load >= lane.share:
+    def mark(self, point: Point) -> None:
+        """See that the end of a point will show. If the gate is shut, that follows its opening."""
+        lane, gate = cast("Lane", point.place), self.inbox.gate
+        if point.state == SUBMITTED and point.number > lane.marked and gate.acquire(False):
+            try:
+                self._submitter.mark(lane)
+            finally:
+                gate.release()
+
+    def event_behind(self, point: Point) -> Completion | None:
+        """Return an event of the driver's that ends with a point, or ``None`` once it has ended."""
+        self.mark(point)
+        if point.event is not None:
+            return point.event
+        lane = cast("Lane", point.place)
+        end = lane.mark_behind(point)[1] if point.number <= lane.marked else None
+        if end is None or type(end) is QueueFinish:
+            self.block_for([point], "cl_event")
+            return None
+        return end
+
+    def mark_all(self) -> None:
+        for lane in self.active:
+            self.mark(lane.calls[-1])
+
+    def poll_lane(self, lane: Lane) -> bool:
+        """Retire what has ended on one lane, and say whether there was any."""
+        if self.is_busy:
             return False
-        if lane.opens_slowly and lane.queue is None:
-            self.care.open(lane, partial(self.later, partial(self._feed, lane)))
+        order, has_retired = self.order, False
+        self.is_busy = True
+        try:
+            self._feeder.allowance = BURST
+            self.watcher.is_relieved = not self.parked
+            if (has_retired := self._collector.collect(lane)) and self.is_observed:
+                self._supervisor.note_end(None)
+        except BaseException as fault:
+            order.fault = fault
+        self.is_busy = False
+        if order.ended or order.ready or order.unused or self._later or order.fault is not None:
+            self._settle()
+        return has_retired
+
+    def poll(self) -> bool:
+        """Retire what has ended and start what that sets free. Say whether there was any."""
+        if self.is_busy:
             return False
-        if self._allowance <= 0 or not self.gate.acquire(False):
-            if self._allowance <= 0 and not self._will_reopen:
-                self._will_reopen = True
-                self.post(self._reopen)
-            self._gated[lane] = None
-            return False
-        thread_has_gate = False
+        order, feeder, has_retired = self.order, self._feeder, False
+        self.is_busy = True
         try:
-            after = _events_before(command, lane) if command.deps else ()
-            if (way := step.prepare(command, lane)) == SLOW:
-                self.workers.run(partial(self._submit_slowly, command, step, lane, after))
-                thread_has_gate = True
-                command.become(RUNNING)
-            if way != QUICK:
-                return True
-            event = step.submit(lane, after)
-        except Exception as error:
-            self._refused(command, error)
-        else:
-            self._allowance -= step.weight
-            self._submitted(command, step, lane, event)
-        finally:
-            if not thread_has_gate:
-                self.gate.release()
-        return True
+            feeder.allowance = BURST
+            self.watcher.is_relieved = not self.parked
+            if self.inbox.calls:
+                self.inbox.drain()
+            for lane in tuple(self.active):
+                has_retired |= self._collector.collect(lane)
+            if self.foreign.watches:
+                self.foreign.collect()
+            if feeder.stalled:
+                feeder.feed_stalled()
+            if has_retired and self.is_observed:
+                self._supervisor.note_end(None)
+        except BaseException as fault:
+            order.fault = fault
+        self.is_busy = False
+        if order.ended or order.ready or order.unused or self._later or order.fault is not None:
+            self._settle()
+        return has_retired
 
-    def _submit_slowly(self, command: Command, step: DeviceStep, lane: Lane, after: Events) -> None:
-        """On a worker, make an enqueue that may block. The loop has passed it the gate."""
-        outcome: Completion | Exception
-        try:
-            outcome = step.submit(lane, after)
-        except Exception as error:
-            outcome = error
-        self.post(partial(self._take_over, command, step, lane, outcome))
+    def block_for(self, points: Sequence[Point], what: str) -> None:
+        """Stop the loop until those have ended, for a call that is not async. It is seldom long."""
+        for point in points:
+            if point.state == SUBMITTED and self.is_busy:
+                raise InvalidObjectStateError(f"{what} must wait, which it cannot in a callback")
+            while point.state == SUBMITTED:
+                self.mark(point)
+                if not self.poll():
+                    sleep(0)
 
-    def _take_over(
-        self, command: Command, step: DeviceStep, lane: Lane, outcome: Completion | Exception
-    ) -> None:
-        try:
-            if isinstance(outcome, Exception):
-                if command.state == RUNNING:
-                    command.become(HELD)
-                    self._refused(command, outcome)
-            elif command.state == RUNNING and self.order.loss is None:
-                self._submitted(command, step, lane, outcome)
-            else:
-                self.left_running.append(outcome)
-                self.keep_alive.append(step)
-                self.finish(command)
-        finally:
-            self.gate.release()
-        self._reopen()
-
-    def _submitted(self, command: Command, step: DeviceStep, lane: Lane, event: Completion) -> None:
-        """With the gate held, note that the driver has the command, and have it begin."""
-        command.event, flushed = event, True
-        try:
-            lane.flush()  # This comes first, so that the device works while the books are kept.
-        except AclError as error:
-            # The traceback would keep driver objects alive.
-            command.error, flushed = error.with_traceback(None), False
-        if not lane.inflight:
-            self.active[lane] = None
-        lane.inflight.append(command)
-        lane.load += step.weight
-        self.order.submit(command)
-        if not flushed:
-            self.care.finish(lane)
-        if lane.hides_resets:
-            self.care.watch_for_resets()
-        if not self.watcher.alert:
-            self.watcher.rouse()
-        if self.trace is not None:
-            self.trace.started(command)
-        if len(self._finished) > _KEPT_EVENTS + _RELEASED_TOGETHER:
-            for finished in self._take_events(len(self._finished) - _KEPT_EVENTS):
-                finished.release()
-
-    def _refused(self, command: Command, error: Exception) -> None:
-        error.__traceback__ = error.__context__ = None  # They would keep driver objects alive.
-        if isinstance(command.step, DeviceStep) and command.step.tries_again():
-            _log.warning("%s is tried again on a thread, after %r", command.label, error)
-            self.order.ready.append(command)
-        elif not (isinstance(error, OutOfMemoryError) and self._supervisor.retry_later(command)):
-            command.error = error
-            self.order.ready.append(command)
-
-    def _feed_threads(self, limit: ThreadLimit) -> None:
-        while limit.backlog and limit.running < limit.share:
-            command = limit.backlog.popleft()
-            if command.state == HELD and isinstance(command.step, ThreadStep):
-                try:
-                    self.workers.run(partial(self._work, command, command.step))
-                except RuntimeError as error:  # The system has no more threads.
-                    self.finish(command, error)
-                else:
-                    limit.running += 1
-                    self._run(command)
-
-    def _work(self, command: Command, step: ThreadStep) -> None:
-        """On a worker."""
-        error, limit, began = None, step.limit, perf_counter()
-        try:
-            step.run()
-        except BaseException as caught:
-            error = caught
-        del step  # The error's traceback keeps this frame.
-        self.post(partial(self._worked, command, limit, error, perf_counter() - began))
-
-    def _worked(
-        self, command: Command, limit: ThreadLimit, error: BaseException | None, seconds: float
-    ) -> None:
-        limit.running -= 1
-        may_repeat = limit.repeatable and command.state == RUNNING and self.order.loss is None
-        lacks_memory = may_repeat and isinstance(error, OutOfMemoryError)
-        if lacks_memory and self._supervisor.retry_later(command):
-            command.become(HELD)
-            command.must_run = True  # It may have written a part.
-        else:
-            command.duration, step = seconds, command.step
-            goes_on = error is None and command.state == RUNNING and self.order.loss is None
-            if goes_on and isinstance(step, ThreadStep) and (sequel := step.sequel()):
-                self.resume(command, sequel)
-            else:
-                self.finish(command, error)
-        self._feed_threads(limit)
-
-    # Other threads' way in
-
-    def post(self, fn: Callable[[], object] | None = None) -> None:
-        """Have the loop call ``fn``, and poll. Safe in any thread."""
-        if fn is not None:
-            self._inbox.append(fn)
-        if not self._nudged:
-            self._nudged = True
-            self.loop.call_soon(self._nudge)
-
-    def note_ctrl_c(self) -> None:
-        """In a signal handler. Calls that a task makes before it next yields count as earlier."""
-
-        def note() -> None:
-            self.called_before_ctrl_c = self.order.serial
-
-        self.called_before_ctrl_c = sys.maxsize
-        self.loop.call_soon(note)
-
-    @atomic
-    def _nudge(self) -> None:
-        self._nudged = False
+    def _attend(self) -> None:
+        """Act on a post, by which time the task that was running has yielded."""
+        if self.order.fault is None and not self.is_busy:
+            self.mark_all()
         self.poll()
         self.watcher.is_relieved = False  # This poll was not the loop's own doing.
         if self.parked and self.active:
             self.watcher.hurry(perf_counter())
 
     def _look(self) -> bool:
-        lanes = tuple(self.active)
-        if not self._nudged and any(lane.has_news() for lane in lanes):
-            self.post()
-        return bool(lanes)
+        """On the watcher, post if something has ended. Say whether there is anything to watch."""
+        lanes, inbox = tuple(self.active), self.inbox
+        if not inbox.is_nudged:
+            can_mark = not inbox.gate.locked()
+            if any(lane.has_news(can_mark) for lane in lanes) or self.foreign.have_news():
+                inbox.post()
+        return bool(lanes or self.foreign.watches)
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """On a worker, keep the loop out of the driver during a slow call."""
-        try:
-            with self.gate:
-                yield
-        finally:
-            self.post(self._reopen)
+    def _stop_watching(self) -> list[Completion]:
+        events = [event for lane in self.active for event in lane.take_events()]
+        self.active.clear()
+        self.foreign.watches.clear()
+        return events
 
-    def call_exclusively(self, fn: Callable[[], T]) -> T:
-        """On a worker, make one call under `exclusive`."""
-        with self.exclusive():
-            return fn()
+    def points(self) -> list[Point]:
+        """Return all the calls that the driver has."""
+        return [point for lane in self.active for point in lane.calls]
 
-    @contextlib.contextmanager
-    def gate_if_open(self) -> Iterator[bool]:
-        """On the loop, take the gate unless a worker has it, and say whether that worked."""
-        self.seal_run()
-        has_gate = self.gate.acquire(False)
-        try:
-            yield has_gate
-        finally:
-            if has_gate:
-                self.gate.release()
-
-    def _reopen(self) -> None:
-        gated, self._gated, self._will_reopen = self._gated, {}, False
-        for lane in gated:
-            self._feed(lane)
-
-    # Ending them
-
-    def poll(self, only: Lane | None = None, ends_streak: bool = True) -> None:
-        """Retire what has finished, and start what that sets free."""
-        if ends_streak:
-            self.runs.streak = 0
-        if self.is_busy:
-            return
-        if self.fault is not None:
-            self._break_down()
-        self.is_busy = True
-        try:
-            if self.runs.open is not None:
-                self.seal_run()
-            self._allowance = _BURST
-            self.watcher.is_relieved = not self.parked
-            if self._inbox:
-                for _ in range(len(self._inbox)):
-                    self._inbox.popleft()()
-            if only is not None:
-                self._collect(only)
-            else:
-                # Retiring in one lane can clear the way in another.
-                while sum(map(self._collect, tuple(self.active))):
-                    if not any(_was_set_free(lane.inflight[0]) for lane in self.active):
-                        break
-        except BaseException as fault:
-            self.fault = fault
-        self.is_busy = False
-        if self.fault is not None:
-            self._break_down()
-        elif self.order.ended or self.order.ready or self._later:
-            self._settle()
-
-    def _collect(self, lane: Lane) -> int:
-        inflight = lane.inflight
-        count = 0
-        if lane.out_of_order:
-            if (began := perf_counter()) < lane.rests_until and len(inflight) > SHARE:
-                return 0
-            for command in tuple(inflight):
-                if self._has_ended(command, lane):
-                    inflight.remove(command)
-                    self._retire(command)
-                    count += 1
-            if len(inflight) > SHARE:  # Only plain pyopencl events come in such numbers.
-                lane.rests_until = began + 10 * (perf_counter() - began)
-        else:
-            while inflight and self._has_ended(inflight[0], lane):
-                self._retire(inflight.popleft())
-                count += 1
-        if count:
-            if not inflight:
-                self.active.pop(lane, None)
-            if lane.backlog and self.order.loss is None:
-                self._feed(lane)
-        return count
-
-    def _has_ended(self, command: Command, lane: Lane) -> bool:
-        event, step = command.event, command.step
-        if command.deps or event is None or not isinstance(step, DeviceStep):
-            return False
-        try:
-            if not event.is_done():
-                return False
-            event.acknowledge()
-            if lane.kind.profiling:
-                queued, began, ended = event.times()
-                command.duration = (ended - began) * 1e-9
-                if self.trace is not None and queued:
-                    self.trace.timed(command, lane.kind.device, queued * 1e-9, began * 1e-9)
-        except AclError as error:
-            error.__traceback__ = error.__context__ = None
-            command.error = command.error or error
-        lane.load -= step.weight
-        self._finished.append(command)
-        return True
-
-    def finish(self, command: Command, error: BaseException | None = None) -> None:
-        """End a command that the driver does not have, unless it has ended already."""
-        if command.state < DONE:
-            command.error = error
-            self.later(partial(self._retire, command))
-
-    def _retire(self, command: Command) -> None:
-        if command.state >= DONE:
-            return
-        order, step = self.order, command.step
-        is_sound = command.error is None and order.loss is None
-        if step is not None and is_sound and not (order.spoiled and failures.cause(command)):
-            try:
-                step.complete()
-            except Exception as error:
-                command.error = error
-        order.retire(command)
-
-    def withdraw(self, command: Command, spoiled: Sequence[Use] = ()) -> None:
-        """See `Order.withdraw`."""
-        try:
-            self.seal_run()
-            self.order.withdraw(command, spoiled)
-        except BaseException as fault:
-            self.fault = fault
-        self._settle()
-
-    def _clear_up(self, command: Command) -> None:
-        """Tell the world outside the books that a command has ended."""
-        if command.signal is not None:
-            command.signal.wake()
-        step, command.action, command.step = command.step, NOTHING, None
-        if type(command) is Run:
-            command.claims, command.parts = {}, []
-        if command.state == FAILED:
-            self._supervisor.report(command)
-        command.queue = None
-        if step is not None:
-            step.release()
-        if self.is_observed:
-            self._supervisor.note_end(command)
-        if self.trace is not None:
-            self.trace.ended(command)
+    def count_pending(self) -> int:
+        """Return how many of users' calls have not ended."""
+        return len(self.order.pending) + sum([point.is_counted for point in self.points()])
 
     def take_events(self) -> list[Completion]:
-        """Take the events of all commands that have ended, for the back end to release."""
-        events, self.left_running = self.left_running, []
-        return events + self._take_events(len(self._finished))
+        """Take the events of all calls that have ended, for the back end to release."""
+        events = [*self.left_running, *self._submitter.spent, *self._collector.profiled]
+        self._collector.profiled.clear()
+        self.left_running, self._submitter.spent[:] = [], ()
+        return events
 
-    def _take_events(self, count: int) -> list[Completion]:
-        return [_take_event(self._finished.popleft()) for _ in range(count)]
+    def stop_tracing(self) -> None:
+        self.trace = self._submitter.trace = self._collector.trace = None
 
-    # Losing the context
+    def note_ctrl_c(self) -> None:
+        """In a signal handler. Calls that a task makes before it next yields count as earlier."""
 
-    def lose(self, error: DeviceLostError, *, abandon: bool = False) -> None:
-        """Fail everything. With ``abandon``, do not even wait for threads."""
-        self.order.lose(error, "the context")
-        self.abandoned |= abandon
-        self.later(self._fail_all)
+        def note() -> None:
+            self.called_before_ctrl_c = self.order.context.latest
 
-    def _fail_all(self) -> None:
-        for command in self._let_all_go():
-            self._retire(command)
-
-    def _let_all_go(self) -> list[Command]:
-        """Stop watching the driver, and return the commands that a lost context ends at once."""
-        self._knows_loss = True
-        if self.runs.open is not None:
-            self.runs.open = None
-            self.gate.release()
-        self._supervisor.report_loss()
-        for lane in self.active:
-            self.left_running += [_take_event(c) for c in lane.inflight if lane.driver is not None]
-            lane.inflight.clear()
-        self.active.clear()
-        commands = [*self.order.pending, *self.order.internal]
-        commands = [c for c in commands if self.abandoned or not _is_on_a_thread(c)]
-        self.keep_alive += [command.step for command in commands]
-        return commands
-
-    def break_down(self, fault: BaseException) -> None:
-        """Lose the context to an unexpected error, after which the books cannot be trusted."""
-        self.fault = fault
-        self.poll()
-
-    def _break_down(self) -> None:
-        fault, order = self.fault, self.order
-        error = DeviceLostError(f"aclasync's bookkeeping was cut short by {fault!r}")
-        error.__cause__ = fault
-        order.lose(error, "the context")
-        commands = self._let_all_go()
-        order.end_unconditionally(commands)
-        for command in commands:
-            if command.signal is not None:
-                command.signal.wake()
-        self.fault, self._nudged = None, False
-        if self._inbox or self._later or order.ready or order.ended or order.unused:
-            self.post()
-        if fault is not None and not isinstance(fault, Exception):
-            raise fault
-
-
-def _events_before(command: Command, lane: Lane) -> list[Completion]:
-    """Return the events that the driver must wait for, all of which it has."""
-    events, stack = [], list(command.deps or ())
-    while stack:
-        other = stack.pop()
-        if type(other) is Join:
-            stack += other.deps or ()
-        elif other.event is not None and (other.place is not lane or lane.out_of_order):
-            events.append(last_of(other.event))
-    return events
-
-
-def _take_event(command: Command) -> Completion:
-    event, command.event = command.event, None
-    assert event is not None
-    return event
-
-
-def _is_on_a_thread(command: Command) -> bool:
-    return command.state == RUNNING and command.place is not None and command.duration is None
-
-
-def _was_set_free(command: Command) -> bool:
-    return command.deps is not None and not command.deps
+        self.called_before_ctrl_c = sys.maxsize
+        self.loop.call_soon(note)

@@ -1,65 +1,90 @@
-"""Users' own pyopencl events, as commands that end when they do."""
+"""Users' own pyopencl events, as commands that run until they end.
+
+The driver is never asked to wait for one, since it could then give back no command behind it.
+"""
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Callable
+from time import perf_counter
 
 from .._backend import ForeignEvent
 from .._backend.opencl.public import ClEvent
-from .._backend.protocol import Events
-from .._core.command import Command, Completion
+from .._core.command import Command, Step
+from .._core.errors import AclError
 from .._core.states import DONE
-from .lanes import Kind, Lane
-from .steps import DeviceStep, Once
+from .inbox import Inbox
+from .steps import Once, without_frames
+
+_FEW = 128  # More events than this take long to poll, so they are left alone for a while after.
 
 
-def foreign_lane() -> Lane:
-    lane = Lane("pyopencl events", Kind(0, out_of_order=True), None)
-    lane.share = sys.maxsize
-    return lane
-
-
-class _Polling:
-    """See `Completion`. It also counts as done once the command that waits for it has ended."""
-
-    __slots__ = ("_event", "_follower")
-
-    def __init__(self, event: ForeignEvent, follower: Command) -> None:
-        self._event = event
-        self._follower = follower
-
-    def is_done(self) -> bool:
-        return self._follower.state >= DONE or self._event.is_done()
-
-    def acknowledge(self) -> None:
-        if self._follower.state < DONE:
-            self._event.acknowledge()
-
-    def times(self) -> tuple[int, int, int]:
-        return 0, 0, 0
-
-    def release(self) -> None:
-        """The step has let go of the event already."""
-
-
-class _Watch(DeviceStep):
-    __slots__ = ("_event", "_follower")
+class EventWatch(Step):
+    """The step of such a command. It also ends once the command that waits for it has."""
 
     def __init__(self, event: ClEvent, follower: Command) -> None:
-        self._event = ForeignEvent(event)
-        self._follower = follower
+        self.event = ForeignEvent(event)
+        self.follower = follower
 
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        self._event.flush()
-        return _Polling(self._event, self._follower)
+    def has_ended(self) -> bool:
+        """Safe in any thread. Raises if the event has failed."""
+        return self.follower.state >= DONE or self.event.is_done()
+
+    def complete(self) -> None:
+        if self.follower.state < DONE:
+            self.event.acknowledge()
 
     def release(self) -> None:
-        self._event.let_go()
+        self.event.let_go()
 
 
-def watch(event: ClEvent, follower: Command, lane: Lane) -> Command:
-    """Return a command that polls ``event``. A driver that had it could withdraw no follower."""
-    command = Command(Once("a pyopencl event", _Watch(event, follower)), lane=lane)
-    command.hold = command
-    follower.waits_for_completion = True
+def watch(event: ClEvent, follower: Command) -> Command:
+    """Return a command for ``event``, for the caller to place."""
+    command = Command(Once("a pyopencl event", EventWatch(event, follower)))
+    command.obstacle = command
     return command
+
+
+class ForeignEvents:
+    """Polls those of one dispatcher. ``finish`` ends a command, with an error or none."""
+
+    def __init__(self, inbox: Inbox, finish: Callable[[Command, AclError | None], None]) -> None:
+        self.watches: dict[Command, EventWatch] = {}
+        self.rests_until = 0.0
+        self._inbox = inbox
+        self._finish = finish
+        self._unflushed: list[EventWatch] = []
+
+    def add(self, command: Command, step: EventWatch) -> None:
+        self.watches[command] = step
+        self._unflushed.append(step)
+        self._flush()
+
+    def _flush(self) -> None:
+        with self._inbox.gate_if_open() as has_gate:
+            while has_gate and self._unflushed:
+                self._unflushed.pop().event.flush()
+
+    def collect(self) -> None:
+        if self._unflushed:
+            self._flush()
+        if (began := perf_counter()) < self.rests_until and len(self.watches) > _FEW:
+            return
+        for command, step in tuple(self.watches.items()):
+            error = None
+            try:
+                if not step.has_ended():
+                    continue
+            except AclError as caught:
+                error = without_frames(caught)
+            del self.watches[command]
+            self._finish(command, error)
+        if len(self.watches) > _FEW:
+            self.rests_until = began + 10 * (perf_counter() - began)
+
+    def have_news(self) -> bool:
+        """Safe in any thread."""
+        try:
+            return any(step.has_ended() for step in tuple(self.watches.values()))
+        except AclError:
+            return True

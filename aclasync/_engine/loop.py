@@ -12,6 +12,7 @@ import sys
 import threading
 import types
 from collections.abc import Awaitable, Callable, Generator
+from time import perf_counter
 from types import FrameType, TracebackType
 from typing import Protocol, Self, TypeVar, TypeVarTuple, cast
 
@@ -26,6 +27,9 @@ Arguments = TypeVarTuple("Arguments")
 # Marks bookkeeping that Ctrl-C must not cut in half. Trio then delivers it at a checkpoint, as
 # asyncio's runner does with the first Ctrl-C anyway.
 atomic = trio.lowlevel.enable_ki_protection
+
+TURN = 200e-6  # A task that has run for this many seconds yields in its next async call.
+_SLOWEST_IDLE_YIELD = 20e-6
 
 
 class Flag(Protocol):
@@ -74,18 +78,48 @@ class Nursery(Protocol):
 _OpenNursery = Callable[[], contextlib.AbstractAsyncContextManager[Nursery]]
 
 
+class _Errands:
+    """A system task that makes calls for others. ``run_sync_soon`` would take a system call."""
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], None] | None] = []
+        self._bell: trio.Event | None = None
+
+    def add(self, call: Callable[[], None] | None) -> None:
+        """``None`` ends the task."""
+        self._calls.append(call)
+        if self._bell is not None:
+            self._bell.set()
+        elif call is not None:
+            self._bell = trio.Event()
+            trio.lowlevel.spawn_system_task(self._run, name="aclasync errands")
+
+    async def _run(self) -> None:
+        while True:
+            while self._calls:
+                if (call := self._calls.pop(0)) is None:
+                    return
+                call()
+            self._bell = trio.Event()
+            await self._bell.wait()
+
+
 class Loop:
     """The running event loop, as the few operations that aclasync needs."""
 
     token: object
     checkpoint: Callable[[], Awaitable[None]]
     check_cancelled: Callable[[], Awaitable[None]]  # It yields only if it raises.
+    shielded_checkpoint: Callable[[], Awaitable[None]]  # No cancel scope makes it raise.
     flag: Callable[[], Flag]
     task: Callable[[], object]
     nursery: _OpenNursery
     cancel_scope: Callable[[], CancelScope]
     # What a wait can raise in spite of a shield.
     unshieldable: tuple[type[BaseException], ...]
+    # On the loop's thread, and in no signal handler, have a function called once the task yields.
+    call_after_yield: Callable[[Callable[[], None]], object]
+    _errands: _Errands | None = None
     _running: Callable[[], object]
     _schedule: Callable[[Callable[[], None]], object]
 
@@ -94,6 +128,9 @@ class Loop:
             library = sniffio.current_async_library()
         except sniffio.AsyncLibraryNotFoundError:
             raise InvalidObjectStateError("aclasync must run in a trio or asyncio task") from None
+        self.turn_ends = 0.0
+        self.is_idle = False  # The last yield came back so soon that no other task had work.
+        self._quickest_yield = _SLOWEST_IDLE_YIELD
         if library == "trio":
             self._use_trio()
         else:
@@ -102,8 +139,11 @@ class Loop:
     def _use_trio(self) -> None:
         self.token = token = trio.lowlevel.current_trio_token()
         self._schedule = token.run_sync_soon
+        self._errands = _Errands()
+        self.call_after_yield = self._errands.add
         self.checkpoint = trio.lowlevel.checkpoint
         self.check_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self.shielded_checkpoint = trio.lowlevel.cancel_shielded_checkpoint
         self.flag = trio.Event
         self.task = trio.lowlevel.current_task
         open_nursery = functools.partial(trio.open_nursery, strict_exception_groups=True)
@@ -123,14 +163,48 @@ class Loop:
             ) from None
         self.token = loop = asyncio.get_running_loop()
         self._schedule = loop.call_soon_threadsafe
+        self.call_after_yield = loop.call_soon
         self.checkpoint = anyio.lowlevel.checkpoint
         self.check_cancelled = anyio.lowlevel.checkpoint_if_cancelled
+        self.shielded_checkpoint = anyio.lowlevel.cancel_shielded_checkpoint
         self.flag = asyncio.Event
         self.task = asyncio.current_task
         self.nursery = cast("_OpenNursery", anyio.create_task_group)
         self.cancel_scope = anyio.CancelScope
         self.unshieldable = (KeyboardInterrupt, asyncio.CancelledError)
         self._running = asyncio.get_running_loop
+
+    def close(self) -> None:
+        """Nothing will be called after a yield any more."""
+        if self._errands is not None:
+            self._errands.add(None)
+
+    def begin_turn(self) -> None:
+        """The task has just yielded."""
+        self.turn_ends = perf_counter() + TURN
+
+    def pause(self) -> Awaitable[None]:
+        """Be a point of cancellation, and let other tasks run if this one has had its turn."""
+        return self.check_cancelled() if perf_counter() < self.turn_ends else self.give_way()
+
+    def pause_here(self) -> Awaitable[None]:
+        """`pause`, unless the task is of another event loop."""
+        self.check_running()
+        return self.check_cancelled() if perf_counter() < self.turn_ends else self.give_way()
+
+    def check_here(self) -> Awaitable[None]:
+        """The same with no yield."""
+        self.check_running()
+        return self.check_cancelled()
+
+    async def give_way(self, *, shielded: bool = False) -> None:
+        """Let other tasks run, and then begin a new turn."""
+        began = perf_counter()
+        await (self.shielded_checkpoint if shielded else self.checkpoint)()
+        took = (now := perf_counter()) - began
+        if took < self._quickest_yield:
+            self._quickest_yield = took
+        self.is_idle, self.turn_ends = took < 3 * self._quickest_yield, now + TURN
 
     def check_running(self) -> None:
         """Refuse a task of another event loop in the same thread, which would never be woken."""
@@ -242,6 +316,7 @@ class Signal:
         if self._flag is None:
             self._flag = self._loop.flag()
         await self._flag.wait()
+        self._loop.begin_turn()
 
 
 def is_ctrl_c(error: BaseException | None) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Final, Generic, TypeVar
 
-from .._backend.protocol import Events
-from .._core.action import Action, Step
-from .._core.command import Command, Completion
-from .lanes import Lane, ThreadLimit
+from .._backend.calls import Call
+from .._backend.protocol import NewEvents
+from .._core.command import Action, Command, Place, Point, Step
+from .._core.errors import AclError
+from .lanes import PLAIN, Lane
 
 T = TypeVar("T")
 
@@ -18,44 +20,88 @@ SLOW: Final = 1  # They may block, so a thread makes them.
 PUT_OFF: Final = 2  # The command stays held until `Dispatcher.retry` is called for it.
 
 
-class DeviceAction(Action):
-    """An action whose step goes to the lane of the queue that it is called on."""
-
-    __slots__ = ()
-
-
 class DeviceStep(Step):
-    """Work for a driver queue: its own ``lane`` if it has one, and else that of its command."""
+    """Work for a driver queue: its own ``lane`` if it has one, and else that of its call."""
 
-    __slots__ = ()
     lane: Lane | None = None
-    weight = 1  # The step takes this many driver calls, as far as `prepare` has counted.
+    pace = PLAIN
+    borrows = False  # It wants to be told of its point by `sent`.
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        """On the loop, once the lane has room, get what `submit` needs and say how to call it."""
+        """For a held command whose lane has room, get what `enqueue` needs and say how to call it.
+
+        The usual call goes straight to `enqueue`.
+        """
         return QUICK
 
-    def can_join_a_run(self, lane: Lane) -> bool:
-        """Whether it is one quick call that needs no `prepare`, and borrows nothing."""
-        return False
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        """With the gate held, make the driver calls and return their number.
 
-    def detach(self) -> bool:
-        """Its caller wants no result any more. Say whether it can end with no effect for them."""
-        return False
+        Unless it was prepared, it may do nothing and return 0. Its call is then held.
+        """
+        raise NotImplementedError
+
+    def sent(self, point: Point) -> None:
+        """Give back what its next user can have by following ``point``."""
 
     def tries_again(self) -> bool:
         """The driver has refused it. Say whether to start it once more."""
         return False
 
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        """With the gate held, look up the memory and make the driver calls."""
-        raise NotImplementedError
+
+class DeviceAction(Action, DeviceStep):
+    """An action that is its own step, and so can go to the driver at its call."""
+
+    def begin(self) -> Step | None:
+        return self
+
+
+class CutShort(Exception):
+    """The driver has taken ``count`` calls of a step, and then refused one with ``error``."""
+
+    def __init__(self, count: int, error: AclError) -> None:
+        self.count = count
+        self.error = error
+
+
+def enqueue_all(calls: Iterable[Call], lane: Lane, events: NewEvents) -> int:
+    """Gated. Enqueue ``calls`` one behind the other, and return their number."""
+    driver, queue, count = lane.driver, lane.queue, 0
+    try:
+        for call in calls:
+            if lane.out_of_order and count:
+                driver.follow(queue, ())
+            call.enqueue(driver, queue, events)
+            count += 1
+    except AclError as error:
+        if count:
+            raise CutShort(count, without_frames(error)) from None
+        raise
+    return count
+
+
+ErrorT = TypeVar("ErrorT", bound=BaseException)
+
+
+def without_frames(error: ErrorT) -> ErrorT:
+    """Return the error of a driver call, without the frames that would keep its objects alive."""
+    error.__traceback__ = error.__context__ = None
+    return error
+
+
+class ThreadLimit(Place):
+    """A limit on how many commands of one kind have a thread at a time."""
+
+    def __init__(self, name: str, share: int, *, repeatable: bool = False) -> None:
+        super().__init__(name)
+        self.repeatable = repeatable  # Its commands may be run again if they found no memory.
+        self.share = share
+        self.running = 0
+        self.backlog: deque[Command] = deque()
 
 
 class ThreadStep(Step):
     """Work for a thread."""
-
-    __slots__ = ("limit",)
 
     def __init__(self, limit: ThreadLimit) -> None:
         self.limit = limit
@@ -72,13 +118,9 @@ class ThreadStep(Step):
 class Grant(Step):
     """Leaves its command running until somebody resumes it, as a map does."""
 
-    __slots__ = ()
-
 
 class Preamble(Step):
     """Gathers what a command needs before its real step, which then gives that back."""
-
-    __slots__ = ()
 
     def advance(self, command: Command) -> Step | None:
         """Return the real step, or else see that `Dispatcher.retry` is called for the command."""
@@ -87,8 +129,6 @@ class Preamble(Step):
 
 class Job(ThreadStep, Generic[T]):
     """One of aclasync's own calls on a thread. Its ``results`` get what the call returns."""
-
-    __slots__ = ("_fn", "results", "undo")
 
     def __init__(self, limit: ThreadLimit, fn: Callable[[], T]) -> None:
         super().__init__(limit)
@@ -105,9 +145,7 @@ class Job(ThreadStep, Generic[T]):
 
 
 class Once(Action):
-    """One of aclasync's own actions, which is done only once and so has its step from the start."""
-
-    __slots__ = ("_step",)
+    """One of aclasync's own actions, which uses no bytes and has its step from the start."""
 
     def __init__(self, label: str, step: Step) -> None:
         super().__init__(label)

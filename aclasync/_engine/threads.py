@@ -131,7 +131,7 @@ class Watcher:
                 if due <= now and self._timers.pop(timer, None) is not None:
                     timer()
             is_relieved, self.is_relieved = self.is_relieved, False
-            if is_relieved or self._look():
+            if self._look() or is_relieved:
                 last_busy = now
             cost = perf_counter() - now  # which is high only with thousands of pyopencl events
             if is_relieved:

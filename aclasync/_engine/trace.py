@@ -11,9 +11,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
-from .._core.command import Command
+from .._core.command import Command, Point
 from .._core.errors import InvalidArgumentError
-from .._core.states import COMMAND_STATES, SUBMITTED
+from .._core.states import COMMAND_STATES
 
 MAX_RECORDS = 200_000  # Past this, the oldest go.
 _MAX_ROWS = 32  # Further overlapping spans are left to the viewer to lay out.
@@ -59,7 +59,7 @@ class Trace:
         self._records: deque[_Span | _Sample] = deque(maxlen=MAX_RECORDS)
         self._count = 0
         self._offsets: dict[int, float] = {}  # from each device's clock to the host's
-        self._open: dict[Command, _Progress] = {}
+        self._open: dict[Point, _Progress] = {}
 
     def check_writable(self) -> None:
         """Find out before the run, rather than after it."""
@@ -68,15 +68,21 @@ class Trace:
         except (OSError, ValueError) as error:
             raise InvalidArgumentError(f"cannot write the trace to {self._path}: {error}") from None
 
-    def placed(self, command: Command, deps: Sequence[Command]) -> None:
-        waits = command.waits_for_completion
-        blockers = (dep.label for dep in reversed(deps) if waits or dep.state != SUBMITTED)
-        self._open[command] = _Progress(perf_counter(), next(blockers, None))
+    def placed(self, command: Command) -> None:
+        self._open[command] = _Progress(perf_counter(), None)
+
+    def held(self, command: Command, deps: Sequence[Point]) -> None:
+        if (progress := self._open.get(command)) is not None and progress.held_by is None:
+            progress.held_by = deps[-1].label
 
     def started(self, command: Command) -> None:
         self._open[command].started = perf_counter()
 
-    def timed(self, command: Command, device: int, queued: float, began: float) -> None:
+    def sent(self, point: Point) -> None:
+        now = perf_counter()
+        self._open.setdefault(point, _Progress(now, None)).started = now
+
+    def timed(self, command: Point, device: int, queued: float, began: float) -> None:
         """Note when the command was enqueued and when it began, by the device's clock."""
         progress = self._open[command]
         progress.on_device = (device, began)
@@ -84,7 +90,7 @@ class Trace:
         offset = (progress.started or progress.placed) - queued
         self._offsets[device] = min(offset, self._offsets.get(device, offset))
 
-    def ended(self, command: Command) -> None:
+    def ended(self, command: Point) -> None:
         if (progress := self._open.pop(command, None)) is None:  # The order made it for itself.
             return
         now, placed = perf_counter(), progress.placed

@@ -1,30 +1,34 @@
-"""How tasks wait for commands: by polling between checkpoints at first, then by sleeping."""
+"""How tasks wait for calls: by polling tightly, then between yields, and then by sleeping."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial, wraps
-from time import perf_counter
-from typing import ParamSpec, TypeVar
+from time import perf_counter, sleep
+from typing import ParamSpec, TypeVar, cast
 
-from .._core.circles import OpenBlocks
-from .._core.command import Command
+from .._core.circles import OpenMaps
+from .._core.command import Command, Point
 from .._core.errors import InvalidObjectStateError
 from .._core.states import DONE, HELD, RUNNING, SUBMITTED
 from .deadline import CloseDeadline
 from .dispatch import Dispatcher
-from .lanes import Lane, ThreadLimit
+from .lanes import Lane
 from .long_waits import LongWaits
 from .loop import Signal, will_repeat
-from .steps import DeviceStep, Job
+from .steps import Job, ThreadLimit
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 GPU_SPIN = 2e-3  # A task polls for this many seconds before it sleeps.
 CPU_SPIN = 200e-6  # It is less on a CPU device, whose kernels need the core.
-# The only command is polled so long with no checkpoint, since a tiny one ends by then.
-_TIGHT_SPIN = 15e-6
+# If no other task has work, a call is polled for this long with no yield, since a small one ends
+# by then.
+_TIGHT_SPIN = 45e-6
+# After that, the task lets go of the GIL between polls. The system rounds this up to some tens of
+# microseconds, which another thread needs to take the GIL. A mere yield would starve that thread.
+_NAP = 1e-6
 
 
 class Waiter:
@@ -42,8 +46,8 @@ class Waiter:
         self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
         self.spin = CPU_SPIN
         self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
-        self.blocks = OpenBlocks()
-        self._long_waits = LongWaits(dispatcher, self.blocks)
+        self.maps = OpenMaps()
+        self._long_waits = LongWaits(dispatcher, self.maps)
         self._poller: object = None  # the one wait that polls between checkpoints, for all
         self._standing_by: dict[object, Signal] = {}  # waits that can take over from it
 
@@ -52,68 +56,83 @@ class Waiter:
 
     async def wait(
         self,
-        command: Command,
+        point: Point,
         goal: int = DONE,
         deadline: CloseDeadline | None = None,
         would_raise: bool = False,
     ) -> None:
-        """Wait until ``command`` has reached the state ``goal``. Always a checkpoint.
+        """Wait until a call has reached the state ``goal``. Always a point of cancellation.
 
-        With ``would_raise``, the caller raises the command's error, so that need not be logged.
+        With ``would_raise``, the caller raises the call's error, so that need not be logged.
         """
-        command.waiters += would_raise
+        point.waiters += would_raise
         try:
-            await self.loop.checkpoint()
-            if command.state >= goal:
-                return
-            dispatcher = self.dispatcher
-            place = command.place if command.state == SUBMITTED and not command.deps else None
-            lane = place if type(place) is Lane else None
-            dispatcher.poll(lane)
-            if command.state >= goal:
-                return
-            if command.state == SUBMITTED and len(dispatcher.order.pending) == 1:
-                until = perf_counter() + _TIGHT_SPIN
-                while command.state < goal and perf_counter() < until:
-                    dispatcher.poll(lane)
-            if command.state >= goal:
-                return
-            if command.hold is None:
-                await self._linger(command, goal, deadline)
-            else:
-                await self._linger_behind_a_hold(command, goal, deadline)
+            await self.loop.pause()
+            if point.state < goal and not self.poll_briefly(point, goal):
+                await self._wait_on(point, goal, deadline)
         finally:
-            command.waiters -= would_raise
+            point.waiters -= would_raise
 
-    async def _linger_behind_a_hold(
+    def poll_briefly(self, point: Point, goal: int = DONE) -> bool:
+        """Poll once, or for a moment if no other task has work. Say whether that was enough."""
+        dispatcher = self.dispatcher
+        if point.state == SUBMITTED:
+            if point.number > (lane := cast("Lane", point.place)).marked:
+                dispatcher.mark(point)
+            dispatcher.poll_lane(lane)
+            if point.state < goal and self.loop.is_idle:
+                until = perf_counter() + _TIGHT_SPIN
+                while point.state < goal and perf_counter() < until:
+                    dispatcher.poll_lane(lane)
+        else:
+            dispatcher.poll()
+            if self.loop.is_idle and point.obstacle is None and self._may_poll(point):
+                until = perf_counter() + _TIGHT_SPIN
+                while point.state < goal and perf_counter() < until:
+                    dispatcher.poll()
+        return point.state >= goal
+
+    def _wait_on(self, point: Point, goal: int, deadline: CloseDeadline | None) -> Awaitable[None]:
+        if point.obstacle is None:
+            return self._linger(point, goal, deadline)
+        return self._linger_behind_an_obstacle(cast("Command", point), goal, deadline)
+
+    def _may_poll(self, point: Point) -> bool:
+        """Whether it waits for the device, and no transfer threads need the GIL and the cores."""
+        dispatcher = self.dispatcher
+        if point.state == RUNNING and point.obstacle is None:
+            return False
+        has_work = dispatcher.active or dispatcher.foreign.watches
+        return bool(has_work) and not self._transfer_threads.running
+
+    async def _linger_behind_an_obstacle(
         self, command: Command, goal: int, deadline: CloseDeadline | None
     ) -> None:
         """Of the tasks in a circle, the last to begin its wait finds that it is one."""
         self.refuse_if_stuck([command])
         self._long_waits.look_later()
-        with self.blocks.waiting(self.loop.task(), command):
+        with self.maps.waiting(self.loop.task(), command):
             await self._linger(command, goal, deadline)
 
-    async def _linger(self, command: Command, goal: int, deadline: CloseDeadline | None) -> None:
+    async def _linger(self, point: Point, goal: int, deadline: CloseDeadline | None) -> None:
         """Poll for a while, or stand by while another task does; then rely on the watcher."""
-        dispatcher, began = self.dispatcher, perf_counter()
-        self.loop.check_running()
-        signal = command.signal if isinstance(command.signal, Signal) else Signal(self.loop)
-        command.signal = signal
-        ticket = object()
+        dispatcher, loop = self.dispatcher, self.loop
+        loop.check_running()
+        signal = point.signal if isinstance(point.signal, Signal) else Signal(loop)
+        point.signal, point.is_watched = signal, True
+        ticket, began = object(), perf_counter()
         try:
-            while (
-                command.state < goal
-                and dispatcher.active
-                and command.state != RUNNING
-                and not self._transfer_threads.running  # They need the GIL, and the cores.
-                and perf_counter() - began < self.spin
-            ):
+            while point.state < goal and self._may_poll(point):
+                if perf_counter() - began >= self.spin:
+                    break
                 if self._poller is None:
                     self._poller = ticket
                 if self._poller is ticket:
-                    await self.loop.checkpoint()
-                    dispatcher.poll()
+                    await loop.give_way()
+                    has_news = dispatcher.poll() or point.state >= goal
+                    if loop.is_idle and not has_news:
+                        sleep(_NAP)  # noqa: ASYNC251
+                        dispatcher.poll()
                     continue
                 if deadline is not None and deadline.has_timeout:
                     deadline.arm()  # Standing by lasts for as long as others keep polling.
@@ -126,105 +145,100 @@ class Waiter:
                 self._poller = None
             if self._poller is None and self._standing_by:
                 self._standing_by.popitem()[1].wake()
-        if command.state >= goal:
+        if point.state >= goal:
             return
         if deadline is not None:
             deadline.arm()
-        if dispatcher.active:
+        if dispatcher.active or dispatcher.foreign.watches:
             dispatcher.watcher.hurry(began)
         dispatcher.parked += 1
         try:
-            while command.state < goal:
+            while point.state < goal:
                 await signal.wait()
         finally:
             dispatcher.parked -= 1
 
     async def wait_all(
-        self, commands: Collection[Command], deadline: CloseDeadline | None = None
+        self, points: Collection[Point], deadline: CloseDeadline | None = None
     ) -> None:
-        """Wait until all have ended. A checkpoint only if one has not."""
-        self.refuse_if_stuck(commands)
-        for command in reversed(tuple(commands)):
-            if command.state < DONE:
-                await self.wait(command, DONE, deadline)
+        """Wait until all have ended. A point of cancellation only if one has not."""
+        if self.maps.of_task:
+            self.refuse_if_stuck(points)
+        for point in reversed(tuple(points)):
+            if point.state < DONE:
+                await self.wait(point, DONE, deadline)
 
-    def stuck_on_caller(self, commands: Iterable[Command]) -> dict[Command, Command]:
+    def stuck_on_caller(self, commands: Iterable[Point]) -> dict[Command, Command]:
         """Return those that cannot end before this task leaves a map, each with the one ahead."""
-        if not self.blocks.of_task or (task := self.loop.task()) not in self.blocks.of_task:
+        if not self.maps.of_task or (task := self.loop.task()) not in self.maps.of_task:
             return {}
         self.dispatcher.poll()
-        return self.blocks.stuck(task, commands)
+        return self.maps.stuck(task, commands)
 
-    def refuse_if_stuck(self, commands: Iterable[Command]) -> None:
+    def refuse_if_stuck(self, commands: Iterable[Point]) -> None:
         for command, culprit in self.stuck_on_caller(commands).items():
-            raise self.blocks.error(self.loop.task(), command, culprit)
+            raise self.maps.error(self.loop.task(), command, culprit)
 
-    def open_blocks(self) -> Sequence[Command]:
+    def open_maps(self) -> Sequence[Command]:
         """Return the maps and borrows that cannot end before the calling task goes on."""
-        of_task = self.blocks.of_task
+        of_task = self.maps.of_task
         return tuple(of_task.get(self.loop.task(), ())) if of_task else ()
 
     def inside(
-        self, blocks: Sequence[Command], fn: Callable[P, Awaitable[T]]
+        self, maps: Sequence[Command], fn: Callable[P, Awaitable[T]]
     ) -> Callable[P, Awaitable[T]]:
-        """Return ``fn`` as the function of a task that those `open_blocks` will wait for."""
-        if not blocks:
+        """Return ``fn`` as the function of a task that those `open_maps` will wait for."""
+        if not maps:
             return fn
 
         @wraps(fn)
         async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            self.blocks.join(task := self.loop.task(), blocks)
+            self.maps.join(task := self.loop.task(), maps)
             try:
                 return await fn(*args, **kwargs)
             finally:
-                self.blocks.leave(task, blocks)
+                self.maps.leave(task, maps)
 
         return run
 
     async def wait_or_withdraw(
         self,
-        command: Command,
-        *,
+        point: Point,
         must_report: bool = False,
-        on_interruption: Callable[[], None] | None = None,
+        on_interruption: Callable[[], bool | None] | None = None,
     ) -> None:
-        """Wait for the caller's own command, for as long as it needs the caller's array.
+        """Wait for the caller's own call, for as long as it needs the caller's array.
 
-        If the wait is interrupted, the command is withdrawn if it is held, and else seen
-        out, unless its step can do without the array. Its error is raised.
-        With ``must_report``, a command that took effect returns normally where it can, and
-        leaves the cancellation to the next checkpoint.
+        If the wait is interrupted, the call is withdrawn if it is held. Otherwise it is seen out,
+        unless ``on_interruption`` says that the driver can finish it with no effect for the caller.
+        Its error is raised. With ``must_report``, a call that took effect returns normally where it
+        can, and leaves the cancellation to the next point of cancellation.
         """
-        command.waiters += 1
+        point.waiters += 1
         try:
-            await self.wait(command)
+            if not self.poll_briefly(point):
+                await self._wait_on(point, DONE, None)
+            elif perf_counter() > self.loop.turn_ends:
+                await self.loop.give_way(shielded=True)
         except BaseException as interruption:
-            if on_interruption is not None:
-                on_interruption()
-            if command.state == HELD and not command.must_run:
-                self.dispatcher.withdraw(command)
-            elif command.state < DONE and not self._detach(command):
-                await self.wait_shielded([command], interruption)
-            if not (must_report and command.state == DONE and will_repeat(interruption)):
+            can_be_left = on_interruption is not None and on_interruption()
+            if point.state == HELD and not point.must_run:
+                self.dispatcher.withdraw(cast("Command", point))
+            elif point.state == SUBMITTED and can_be_left:
+                point.owner = None  # Its failure concerns nobody.
+                if isinstance(point, Command):
+                    point.is_counted = False
+            elif point.state < DONE:
+                await self.wait_shielded([point], interruption)
+            if not (must_report and point.state == DONE and will_repeat(interruption)):
                 raise
         finally:
-            command.waiters -= 1
-        if command.state != DONE:
-            raise_outcome(command)
-
-    def _detach(self, command: Command) -> bool:
-        """Leave a command to the driver, if it can do without its caller's array."""
-        step = command.step
-        if command.state != SUBMITTED or command.error or not isinstance(step, DeviceStep):
-            return False
-        # aclasync's own commands may use memory that nothing holds.
-        if is_detached := command.owner is not None and step.detach():
-            self.dispatcher.order.detached.add(command)
-            command.owner = None  # Its failure is nobody's concern any more.
-        return is_detached
+            point.waiters -= 1
+        if point.state != DONE:
+            raise_outcome(point)
 
     async def wait_shielded(
-        self, commands: Collection[Command], interruption: BaseException | None
+        self, commands: Collection[Point], interruption: BaseException | None
     ) -> None:
         """Wait in spite of ``interruption``, and raise any graver one that comes meanwhile."""
         with self.deadline() as deadline:
@@ -274,8 +288,8 @@ class Waiter:
             job.results.clear()
 
 
-def raise_outcome(command: Command) -> None:
-    """Raise the error of a command that failed or was withdrawn."""
+def raise_outcome(command: Point) -> None:
+    """Raise the error of a call that failed or was withdrawn."""
     if command.failure is not None:
         command.failure.see(command.owner)
         if command.error is not None:  # Each waiter would add its frames to the last one's.

@@ -9,19 +9,17 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from .._backend.protocol import Backend
 from .._core.budget import Account
-from .._core.command import Command
+from .._core.command import Command, Place, Point
 from .._core.errors import AclError, DeviceLostError, InvalidObjectStateError, OutOfMemoryError
 from .._core.failures import Refusal
-from .._core.graph import behind_holds
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
-from .._core.states import HELD, RUNNING, SUBMITTED
+from .._core.graph import behind_obstacles
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import ThreadLimit
 from .._engine.loop import Signal
+from .._engine.steps import ThreadLimit
 from .pool import Block, Pool
-from .reclaim import Reclaimer, has_begun
+from .reclaim import Reclaimer
 from .releases import Releaser
 from .requests import Request, largest_holders
 from .reservations import Reservations
@@ -57,9 +55,9 @@ class Allocator:
     ) -> None:
         self.releaser = Releaser(dispatcher, backend, threads, self._released)
         self.pool = Pool(backend, root.account, self.releaser, dispatcher.trace)
-        self.reclaimer = Reclaimer(dispatcher, root.census, self.pool, self._note_drop)
-        parts = (self.pool, self.reclaimer, self, mover)
-        self.spiller = Spiller(dispatcher, root.census, spill_limit, parts)
+        self.reclaimer = Reclaimer(root.context, self.pool, self._note_drop)
+        parts = (self.pool, self, mover)
+        self.spiller = Spiller(dispatcher, root.context, spill_limit, parts)
         self.reservations = Reservations(dispatcher.loop, root, self)
         # Devices with separate memories each move whole buffers, so parts cannot run apart.
         self.moves_whole_buffers = len(backend.devices) > 1 and not backend.shared
@@ -70,7 +68,7 @@ class Allocator:
         self.streams: dict[object, Callable[[Account], Iterable[Ahead]]] = {}
         self._dispatcher = dispatcher
         self._root = root
-        self._census = root.census
+        self._context = root.context
         self._lines: dict[Hashable, OrderedDict[Request, None]] = {}
         self._will_serve = False
         self._lent: dict[Request, None] = {}  # Commands have these temporary buffers.
@@ -86,15 +84,12 @@ class Allocator:
             self._streams_can_step_back,
         )
 
-    def give(self, block: Block) -> None:
-        """Take a block back. No command may be using it."""
+    def give(self, block: Block, points: Sequence[Point] = ()) -> None:
+        """See `Pool.give`."""
         account = block.account
-        self.pool.give(block)
-        self.announce(account)
-
-    def now(self) -> int:
-        """Return the serial of the latest command, by which uses are dated."""
-        return self._dispatcher.order.serial
+        self.pool.give(block, points)
+        if self._lines or self.reservations.applicants or self._dispatcher.is_observed:
+            self.announce(account)
 
     def _released(self) -> None:
         self.pool.sample()
@@ -103,7 +98,7 @@ class Allocator:
     def _note_drop(self) -> None:
         """In any thread, learn that a tensor has become unreachable."""
         if self._lines or self.watchers:
-            self._dispatcher.post(self.look_again)
+            self._dispatcher.inbox.post(self.look_again)
 
     def close(self) -> None:
         self.releaser.close()
@@ -111,12 +106,29 @@ class Allocator:
 
     # For tasks
 
+    def allocate_now(self, account: Account, nbytes: int, lane: Place | None) -> Block | None:
+        """Return a buffer for a tensor, if one that was used before is to be had at once."""
+        if self.spiller.absences:
+            return None
+        block = self.pool.reuse(nbytes, account, lane)
+        if block is None and self.reclaimer.close_unreachable(nbytes):
+            return self.pool.reuse(nbytes, account, lane)
+        return block
+
     async def allocate(
-        self, account: Account, nbytes: int, what: str, key: Hashable, check: Callable[[], None]
+        self,
+        account: Account,
+        nbytes: int,
+        what: str,
+        check: Callable[[], None],
+        *,
+        key: Hashable = None,
+        lane: Place | None = None,
     ) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
         signal = Signal(self._dispatcher.loop)
         request = Request(account, (nbytes,), what, signal.wake, key=key, check=check)
+        request.lane = lane
         if not self.take(request):
             await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             await self._wait(request, signal)
@@ -124,13 +136,6 @@ class Allocator:
             check()
             raise request.error
         return request.blocks[0]
-
-    def find_forerunner(self, owner: ScopeState, nbytes: int) -> Storage | None:
-        """Return a closing tensor whose block a new, empty one should inherit."""
-        self.reclaimer.close_unreachable(nbytes)
-        # A forerunner's commands must not have to wait for room that only its heir could give.
-        may_wait = not (self.spiller.limit or self.spiller.absences)
-        return self.reclaimer.find_forerunner(owner, nbytes, may_wait=may_wait)
 
     async def give_way(self, check: Callable[[], None]) -> bool:
         """The driver has refused memory. Give it all that is unused; say whether there was any."""
@@ -161,36 +166,32 @@ class Allocator:
 
     def prepare(self, command: Command) -> None:
         """A user's command is about to be placed, and some of its tensors are away."""
-        for life in command.action.holds:
-            if self.reclaimer.is_undecided(storage := cast("Storage", life)):
-                is_harmless = _is_held_anyway(command) or (
-                    command.place is not None and has_begun(self.reclaimer.forerunners[storage])
-                )
-                if is_harmless or not self._leave_forerunner(storage):
-                    self.reclaimer.hand_over(storage, command)
         self.spiller.check(command)
         if self.spiller.lacks_room_to_swap(command):
             self.reclaimer.close_all_unreachable()
-            may_clear = self._census.closing or self._lent or self.streams
+            may_clear = self._context.closing or self._lent or self.streams
             if (nbytes := self.spiller.lacks_room_to_swap(command)) and not may_clear:
                 raise self.no_room(Request(self.pool.root, (nbytes,), command.label, self._serve))
 
     def settle(self, storage: Storage, what: str) -> None:
-        """See that a tensor has memory of its own, with no command to wait in."""
-        if self.reclaimer.is_undecided(storage) and not self._leave_forerunner(storage):
-            raise self.no_room(Request(storage.owner.account, [storage.charged], what, self._serve))
+        """See that only calls which users know of can still use a tensor's memory."""
         if storage in self.spiller.absences:
             why = self.spiller.absences[storage].why.value
             raise InvalidObjectStateError(
                 f"{storage.label} is on the host for now, {why}, and {what} cannot wait for it: "
                 "take it inside `async with tensor.borrow()`"
             )
-
-    def _leave_forerunner(self, storage: Storage) -> bool:
-        request = Request(storage.owner.account, (storage.charged,), storage.label, self._serve)
-        if self.take(request) and request.blocks:
-            self.reclaimer.hand_back(storage, request.blocks[0])
-        return bool(request.blocks)
+        is_unused = not (storage.commands or storage.images or storage.last_points())
+        if is_unused and storage.block is not None and (earlier := storage.points_on_memory()):
+            request = Request(storage.owner.account, (storage.charged,), what, self._serve)
+            if self.take(request) and request.blocks:
+                self.give(storage.block, earlier)
+                storage.give_up_block()
+                storage.earlier = ()
+                storage.fill_with(request.blocks[0])
+        # Users know nothing of these calls, and so cannot wait for them.
+        hidden = [point for point in storage.points() if not point.is_counted]
+        self._dispatcher.block_for([*hidden, *storage.earlier], what)
 
     def lend(
         self,
@@ -199,6 +200,7 @@ class Allocator:
         what: str,
         favourites: Sequence[Block] = (),
         *,
+        lane: Place | None = None,
         refuses: bool = False,
     ) -> Request:
         """Ask for temporary buffers. If they do not come at once, the command is retried later.
@@ -217,6 +219,7 @@ class Allocator:
 
         assert command.owner is not None
         request = Request(command.owner.account, sizes, what, answer, command=command)
+        request.lane = lane
         request.favourites, self._put_off[command] = favourites, request
         self._submit(request)
         if request.blocks:
@@ -254,22 +257,24 @@ class Allocator:
         if command.owner is None:
             return False
         request.account, request.command = command.owner.account, command
-        nbytes = sum([life.charged for life in set(command.action.holds)])
+        nbytes = sum([life.charged for life in set(command.action.keeps)])
         return nbytes > 0 and any(way(request, nbytes) for way in self._ways[2:])
 
-    def cancel(self, request: Request) -> None:
-        """Take a request out of its line, or its blocks back."""
+    def cancel(self, request: Request, points: Sequence[Point] | None = None) -> None:
+        """Take a request out of its line, or its blocks back with the ``points`` of their use."""
         if self._lines and request in self._lines.get(request.line, ()):
             del self._lines[request.line][request]
             self._put_off.pop(cast("Command", request.command), None)
             self.look_again()
         self._lent.pop(request, None)
         while request.blocks:
-            self.give(request.blocks.pop())
+            block = request.blocks.pop()
+            self.give(block, block.points if points is None else points)
 
-    def note_end(self, command: Command) -> None:
-        """A command has ended while something waits for tensors to be idle."""
-        self.spiller.note_end(command)
+    def note_end(self, command: Command | None) -> None:
+        """A command, or else some points, have ended while something waits for idle memory."""
+        if command is not None:
+            self.spiller.note_end(command)
         self.look_again()
 
     # The lines
@@ -286,7 +291,7 @@ class Allocator:
             signal.wake()
         if not self._will_serve and (self._lines or self._dispatcher.is_observed):
             self._will_serve = True
-            self._dispatcher.post(self._serve)
+            self._dispatcher.inbox.post(self._serve)
 
     def wake_all(self) -> None:
         """The context is lost, which every waiter finds out as it looks again."""
@@ -301,6 +306,8 @@ class Allocator:
                 self._join_line(request)
 
     def _join_line(self, request: Request) -> None:
+        self._dispatcher.is_observed = True
+        self._dispatcher.mark_all()
         self._lines.setdefault(request.line, OrderedDict())[request] = None
 
     def _serve(self) -> None:
@@ -361,9 +368,7 @@ class Allocator:
             return False
         if not sizes:
             is_early = request.command is not None and _is_early(request.account)
-            return not (
-                is_early or self.spiller.is_leaving or (request.command and pool.give_way())
-            )
+            return not (is_early or self.spiller.is_leaving or pool.give_way())
         if request.key is None:
             self.reclaimer.close_unreachable(sizes[0])
         if self.spiller.absences and self.spiller.must_let_closings_end(request, sum(sizes)):
@@ -392,7 +397,9 @@ class Allocator:
     def _from_pool(self, request: Request) -> list[Block] | None:
         if request.hollow is not None:
             return [request.hollow] if self.pool.refill(request.hollow) else None
-        return self.pool.take(request.sizes, request.account, request.key, request.favourites)
+        return self.pool.take(
+            request.sizes, request.account, request.key, request.favourites, request.lane
+        )
 
     def _lacks_room(self, request: Request) -> bool:
         nbytes = sum(request.sizes)
@@ -428,15 +435,15 @@ class Allocator:
 
     def _closings_will_end(self, request: Request, missing: int) -> bool:
         """Whether resources that close with no help from any user's task will free enough."""
-        maps = self._census.maps
-        for lives, ending in self._census.closing.values():
+        maps = self._context.maps
+        for lives, ending in self._context.closing.values():
             if missing <= 0:
                 break
             commands = (command for life in lives for command in life.commands)
             if request.check is None:  # Held commands may be waiting for the one that asks.
-                will_end = all(command.state == SUBMITTED for command in commands)
+                will_end = next(commands, None) is None
             else:
-                will_end = not (maps and behind_holds(commands, maps.__contains__))
+                will_end = not (maps and behind_obstacles(commands, maps.__contains__))
             if will_end:
                 missing -= sum(life.charged for life in lives if life.will_close)
                 missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
@@ -475,9 +482,3 @@ class Allocator:
 def _is_early(account: Account) -> bool:
     """Whether it is that of a stream's item for whose result nobody waits yet."""
     return any(a.is_wanted is not None and not a.is_wanted() for a in account.lineage())
-
-
-def _is_held_anyway(command: Command) -> bool:
-    """Whether a command that is about to be placed will be behind one that the driver lacks."""
-    others = [next(reversed(use[0].commands), None) for use in command.action.uses]
-    return any(other and other.state in (HELD, RUNNING) for other in [*others, *command.after])

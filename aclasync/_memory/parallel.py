@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from .._core.layout import Layout
 from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
-from .pinned import Slot, Staging
+from .staging import Slot, Staging
 
 
 class ParallelCopy:

@@ -1,4 +1,4 @@
-"""Host memory for transfers: staging blocks, pinned arrays and recycled results.
+"""Host memory that users get: pinned arrays and recycled results.
 
 NumPy owns all of it, and pinning only registers it with the driver. So an array that a user
 keeps is ordinary memory once its context has closed, and can never dangle.
@@ -7,31 +7,21 @@ keeps is ordinary memory once its context has closed, and can never dangle.
 from __future__ import annotations
 
 import mmap
-import threading
 from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from time import perf_counter
 
 import numpy as np
 
 from .._backend.host import physical_memory
 from .._backend.protocol import Driver, Handle, host_bytes
-from .._backend.system import usable_cores
 from .._core.errors import OutOfMemoryError
 from .._core.layout import Layout
 from .._core.types import KIB, MIB, NDArray, format_bytes
 from .._engine.dispatch import Dispatcher
 from .releases import Releaser
 
-PIECE = 8 * MIB  # the most that a thread stages at a time; each piece costs about 0.1 ms
-INLINE = MIB  # the most that the loop copies itself, in about 0.1 ms
-THREADS = min(usable_cores(), 12)
-# With nothing to overlap, the loop copies up to this much, since waking threads would take longer.
-INLINE_ALONE = 4 * MIB
-_INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16), (INLINE_ALONE, 3))  # size, count
 RECYCLED_FROM = 256 * KIB  # smaller arrays cost less to allocate than to track
-_UNPREPARED: NDArray = np.empty(0, np.uint8)
 
 
 def recycling_cap() -> int:
@@ -129,7 +119,7 @@ class HostPool:
             if not self._closed:
                 self._returned.append(block)
                 if self not in self._releaser.caches:  # Or else the next trim will collect it.
-                    self._dispatcher.post(self.collect)
+                    self._dispatcher.inbox.post(self.collect)
 
         memory = np.asarray(Lease(block.memory, block, on_end))
         return np.ndarray(layout.shape, layout.dtype, memory)
@@ -158,14 +148,14 @@ class HostPool:
         """On a worker, pin the block under ``array``, which keeps it from being reused."""
         block = self.block_under(array)
         if self._driver is not None and block is not None and block.pin is None:
-            with self._dispatcher.exclusive():
+            with self._dispatcher.inbox.exclusive():
                 if block.pin is None:
                     block.pin = self._pin(block.memory)
                     self._pins[block] = None
 
     def pin_bytes(self, memory: NDArray) -> Handle:
         """On a worker, pin memory that is not the pool's."""
-        with self._dispatcher.exclusive():
+        with self._dispatcher.inbox.exclusive():
             return self._pin(memory)
 
     def _pin(self, memory: NDArray) -> Handle:
@@ -228,77 +218,3 @@ class HostPool:
         self._pins.clear()
         self._unpinned = self._ever_pinned
         self._returned.clear()
-
-
-class Slot:
-    """One thread's staging block, with its own driver queue on each device."""
-
-    __slots__ = ("memory", "moved", "queues")
-
-    def __init__(self) -> None:
-        self.memory = _UNPREPARED
-        self.moved = 0  # bytes
-        self.queues: dict[int, Handle] = {}
-
-
-class Staging:
-    """A context's fixed set of staging blocks. Holding a slot is also the right to a thread."""
-
-    def __init__(self, dispatcher: Dispatcher, driver: Driver | None) -> None:
-        self.pinned = 0
-        self.moved_on_loop = 0  # bytes
-        self._dispatcher = dispatcher
-        self._driver = driver  # None where pinning gains nothing
-        self._small: dict[int, list[NDArray]] = {size: [] for size, _ in _INLINE_SLOTS}
-        self._slots = [Slot() for _ in range(THREADS)]
-        self._idle: SimpleQueue[Slot] = SimpleQueue()
-        self._lock = threading.Lock()
-        for slot in self._slots:
-            self._idle.put(slot)
-
-    @property
-    def moved(self) -> int:
-        """How many bytes have gone through the blocks."""
-        return self.moved_on_loop + sum([slot.moved for slot in self._slots])
-
-    def prepare(self) -> None:
-        """On a worker, allocate and pin the blocks unless that is done."""
-        with self._lock:
-            if self._slots[0].memory is not _UNPREPARED:
-                return
-            sizes = [PIECE] * THREADS + [size for size, n in _INLINE_SLOTS for _ in range(n)]
-            arena = host_bytes(sum(sizes), whole_pages=True)
-            if self._driver is not None:
-                with self._dispatcher.exclusive():
-                    self._driver.pin(arena)
-                self.pinned = arena.nbytes
-            blocks = np.split(arena, np.cumsum(sizes[:-1]))
-            for slot, block in zip(self._slots, blocks, strict=False):
-                slot.memory = block
-            for block in blocks[THREADS:]:
-                self.give_small(block)
-
-    def take_small(self, nbytes: int) -> NDArray | None:
-        for size, blocks in self._small.items():
-            if nbytes <= size and blocks and (size <= INLINE or nbytes > INLINE):
-                return blocks.pop()
-        return None
-
-    def give_small(self, block: NDArray) -> None:
-        self._small[block.nbytes].append(block)
-
-    def take(self, *, wait: bool) -> Slot | None:
-        try:
-            return self._idle.get(wait)
-        except Empty:
-            return None
-
-    def give(self, slot: Slot) -> None:
-        self._idle.put(slot)
-
-    def close(self) -> None:
-        self.pinned = 0
-        for slot in self._slots:
-            slot.memory = _UNPREPARED
-        for blocks in self._small.values():
-            blocks.clear()

@@ -7,8 +7,8 @@ from operator import attrgetter
 
 from .._backend.protocol import Handle, address_of
 from .._core.errors import InvalidArgumentError
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
+from .._core.lines import Line
 from .._core.types import NDArray
 from .pinned import HostPool
 from .reach import has_shared_base
@@ -20,9 +20,9 @@ _START = attrgetter("start")
 class PinnedRange(Lifetime):
     """The lifetime of a pinning. Transfers that use it hold it."""
 
-    __slots__ = ("_ranges", "end", "handle", "memory", "start")
-
-    def __init__(self, ranges: PinnedRanges, owner: ScopeState, origin: str, memory: NDArray):
+    def __init__(
+        self, ranges: PinnedRanges, owner: ScopeState, origin: Line | None, memory: NDArray
+    ):
         super().__init__(owner, "pinning", None, origin)
         self.memory = memory
         self.start = address_of(memory)

@@ -1,11 +1,12 @@
 """The blocks of device memory: which are in use, and which are kept for reuse.
 
-A block may serve a smaller tensor. What that leaves unused is its *slack*.
+A block may serve a smaller tensor. What that leaves unused is its *slack*. A block comes back as
+soon as the driver has all the calls on it, and is *busy* until they have ended.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from time import perf_counter
 from typing import Final
@@ -13,6 +14,8 @@ from typing import Final
 from .._backend.protocol import Backend, Memory
 from .._core.budget import Account
 from .._core.by_size import BySize
+from .._core.command import Place, Point
+from .._core.states import DONE
 from .._core.types import KIB
 from .._engine.trace import Trace
 from .releases import Releaser
@@ -30,7 +33,7 @@ class Block:
     An image has a ``key``, and can stand in only for those with the same.
     """
 
-    __slots__ = ("account", "capacity", "key", "leases", "memory", "nbytes", "since")
+    __slots__ = ("account", "capacity", "key", "leases", "memory", "nbytes", "points", "since")
 
     def __init__(self, key: Hashable, capacity: int, account: Account) -> None:
         self.key = key
@@ -38,6 +41,7 @@ class Block:
         self.account = account  # It is charged while the block is in use.
         self.memory = NO_MEMORY
         self.leases: set[object] = set()  # While it has any, a user can still reach its bytes.
+        self.points: Sequence[Point] = ()  # Its next user must follow these.
         self.since = 0.0
 
     def never_reuse(self) -> None:
@@ -56,6 +60,7 @@ class Pool:
         self.slack = 0
         self.hollow = 0  # These bytes of `in_use` have no memory for now, and lessen `slack`.
         self.pooled = 0
+        self.busy = 0
         self.peak = 0
         self._most_in_use = 0
         self._backend = backend
@@ -64,13 +69,16 @@ class Pool:
         self._cap = min(device.memory for device in backend.devices) // 4
         self._buffers: BySize[Block] = BySize()
         self._images: dict[Hashable, dict[Block, None]] = {}
-        self._by_age: OrderedDict[Block, None] = OrderedDict()
+        self._by_age: OrderedDict[Block, None] = OrderedDict()  # It has no busy ones.
+        # Busy blocks are listed by their lane, unless they have several, and by their last size.
+        self._busy: dict[tuple[Place | None, int], deque[Block]] = {}
 
     @property
     def total(self) -> int:
         """All the memory that the driver has given and not yet got back."""
         releaser = self._releaser
-        return self.in_use + self.slack + self.pooled + releaser.waiting + releaser.releasing
+        unused = self.pooled + self.busy + releaser.waiting + releaser.releasing
+        return self.in_use + self.slack + unused
 
     @property
     def is_releasing(self) -> bool:
@@ -94,8 +102,44 @@ class Pool:
     def has(self, nbytes: int) -> bool:
         return self._buffers.smallest(nbytes, self.roomiest(nbytes)) is not None
 
+    def reuse(
+        self, nbytes: int, account: Account, lane: Place | None, *, spare: int = 1
+    ) -> Block | None:
+        """Return a buffer that the pool has, if there is room for it. This calls nothing outside.
+
+        It may be busy on ``lane``, if ``spare`` others are too. Those let the filling of one tensor
+        overlap the kernel on the last.
+        """
+        if account.room() < nbytes:
+            return None
+        alike = self._buffers.alike.get(nbytes)
+        busy = None if alike or lane is None else self._busy.get((lane, nbytes))
+        if (
+            busy
+            and (len(busy) > spare or busy[0].points[0].state >= DONE)
+            and (busy[0].capacity == nbytes or busy[0].capacity <= self.roomiest(nbytes))
+        ):
+            block = busy.popleft()
+            self.busy -= block.capacity
+        elif alike or (alike := self._buffers.smallest(nbytes, self.roomiest(nbytes))):
+            block = alike.popitem()[0]
+            del self._by_age[block]
+            self.pooled -= block.capacity
+        else:
+            return None
+        block.account = account
+        block.nbytes = nbytes
+        self.slack += block.capacity - nbytes
+        self._count(account, nbytes)
+        return block
+
     def take(
-        self, sizes: Sequence[int], account: Account, key: Hashable, favourites: Sequence[Block]
+        self,
+        sizes: Sequence[int],
+        account: Account,
+        key: Hashable,
+        favourites: Sequence[Block],
+        lane: Place | None,
     ) -> list[Block] | None:
         """Return a block for each size, or ``None`` if there is no room for them all now.
 
@@ -104,6 +148,11 @@ class Pool:
         nbytes = sum(sizes)
         if account.room() < nbytes:
             return None
+        self._sweep()
+        if lane is not None and len(sizes) == 1 and not self.has(nbytes):
+            spare = int(self.total + nbytes <= self.root.reserved)
+            if block := self.reuse(nbytes, account, lane, spare=spare):
+                return [block]
         blocks, new = [], 0
         for index, size in enumerate(sizes):
             most = self.roomiest(nbytes) - nbytes + size if len(sizes) == 1 else size
@@ -121,13 +170,28 @@ class Pool:
         except BaseException:
             self._put_back(blocks)
             raise
+        self.slack += capacity - nbytes
+        self._count(account, nbytes)
+        return blocks
+
+    def _count(self, account: Account, nbytes: int) -> None:
         account.charge(nbytes)
         self.in_use += nbytes
-        self.slack += capacity - nbytes
-        if self.in_use > self._most_in_use:
-            self._most_in_use = self.in_use
-        self.sample()
-        return blocks
+        if self.in_use + self.busy > self._most_in_use:
+            self._most_in_use = self.in_use + self.busy
+        if self._trace is not None:
+            self.sample()
+
+    def _sweep(self) -> None:
+        """Put the busy blocks whose calls have ended among the others."""
+        for key, blocks in tuple(self._busy.items()):
+            while blocks and all([point.state >= DONE for point in blocks[0].points]):  # noqa: C419
+                block = blocks.popleft()
+                self.busy -= block.capacity
+                block.points = ()
+                self._keep(block)
+            if not blocks:
+                del self._busy[key]
 
     def _free_block(
         self, nbytes: int, most: int, key: Hashable, favourite: Block | None
@@ -154,8 +218,8 @@ class Pool:
 
         That is so at the limit, and at twice the most that was ever in use.
         """
-        releaser, needed = self._releaser, self.in_use + self.slack + capacity
-        twice = max(2 * self._most_in_use, 2 * (self.in_use + nbytes), _TRIFLE)
+        releaser, needed = self._releaser, self.in_use + self.slack + self.busy + capacity
+        twice = max(2 * self._most_in_use, 2 * (self.in_use + self.busy + nbytes), _TRIFLE)
         twice += releaser.waiting  # These go back soon in any case.
         total, most = self.total + capacity, self.root.reserved
         if needed <= twice < min(total, most):
@@ -170,28 +234,46 @@ class Pool:
         self.peak = max(self.peak, total)
         return True
 
-    def give(self, block: Block) -> None:
-        """Take a block back. No command may be using it."""
-        block.account.charge(-block.nbytes)
-        self.in_use -= block.nbytes
-        self.slack -= block.capacity - block.nbytes
-        self.hollow -= 0 if block.capacity else block.nbytes
+    def give(self, block: Block, points: Sequence[Point] = ()) -> None:
+        """Take a block back, on which no call is pending but those that end with ``points``."""
+        nbytes, capacity = block.nbytes, block.capacity
+        self.in_use -= nbytes
+        if capacity != nbytes:
+            self.slack -= capacity - nbytes
+            self.hollow -= 0 if capacity else nbytes
+        block.account.charge(-nbytes)
+        block.points = points
         if block.memory is NO_MEMORY or self._releaser.is_closed:
             pass
-        elif block.leases:
-            self._releaser.discard(block.memory, block.capacity)
+        elif points:
+            can_be_followed = len(points) == 1 and not block.leases and block.key is None
+            key = (points[0].place if can_be_followed else None, nbytes)
+            if (alike := self._busy.get(key)) is None:
+                alike = self._busy[key] = deque()
+                self._releaser.trim_later(self)
+            alike.append(block)
+            self.busy += capacity
         else:
-            self._put_back([block])
-            if len(self._by_age) > _MAX_BLOCKS or self.pooled > self._cap:
-                self._evict(max(self.pooled - self._cap, 1))
-        self.sample()
+            self._keep(block)
+        if self._trace is not None:
+            self.sample()
 
-    def resize(self, block: Block, nbytes: int) -> None:
-        """Change how much of a block is in use."""
-        more, block.nbytes = nbytes - block.nbytes, nbytes
-        block.account.charge(more)
-        self.in_use += more
-        self.slack -= more
+    def _keep(self, block: Block) -> None:
+        if block.leases:
+            self._releaser.discard(block.memory, block.capacity)
+            return
+        block.since = perf_counter()
+        block.account = self.root
+        if block.key is None:
+            self._buffers.add(block, block.capacity)
+        else:
+            self._images.setdefault(block.key, {})[block] = None
+        self._by_age[block] = None
+        self.pooled += block.capacity
+        if self not in self._releaser.caches:
+            self._releaser.trim_later(self)
+        if self.pooled > self._cap or len(self._by_age) > _MAX_BLOCKS:
+            self._evict(max(self.pooled - self._cap, 1))
 
     def hollow_out(self, block: Block) -> None:
         """Give a block's memory to the driver. It stays in use, until `refill` gives it new."""
@@ -203,6 +285,7 @@ class Pool:
 
     def refill(self, block: Block) -> bool:
         """Give a hollow block memory with no slack, if there is room for that now."""
+        self._sweep()
         block.capacity = block.nbytes
         try:
             self._create([block], 0, block.nbytes)
@@ -214,31 +297,26 @@ class Pool:
 
     def give_way(self) -> bool:
         """Give all unused memory back to the driver; say whether any is on its way."""
+        self._sweep()
         self._evict(self.pooled)
         self._releaser.release_now()
-        return self.is_releasing
+        return self.is_releasing or self.busy > 0
 
     def trim(self, cutoff: float) -> bool:
+        self._sweep()
         self._evict(0, cutoff)
-        return bool(self._by_age)
+        return bool(self._by_age or self._busy)
 
     def _put_back(self, blocks: Sequence[Block]) -> None:
         for block in blocks:
             if block.memory is not NO_MEMORY:
-                block.since, block.account = perf_counter(), self.root
-                if block.key is None:
-                    self._buffers.add(block, block.capacity)
-                else:
-                    self._images.setdefault(block.key, {})[block] = None
-                self._by_age[block] = None
-                self.pooled += block.capacity
-                self._releaser.trim_later(self)
+                self._keep(block)
 
     def _unpool(self, block: Block) -> None:
         del self._by_age[block]
         self.pooled -= block.capacity
         if block.key is None:
-            self._buffers.discard(block)
+            self._buffers.discard(block, block.capacity)
         else:
             del self._images[block.key][block]
             if not self._images[block.key]:
@@ -262,7 +340,8 @@ class Pool:
         self._buffers = BySize()
         self._images.clear()
         self._by_age.clear()
-        self.pooled = 0
+        self._busy.clear()
+        self.pooled = self.busy = 0
         self.sample()
 
     def sample(self) -> None:

@@ -18,8 +18,7 @@ from .._core.command import Command
 from .._core.errors import AclError, DeviceLostError
 from .._core.types import MIB
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import ThreadLimit
-from .._engine.steps import ThreadStep
+from .._engine.steps import ThreadLimit, ThreadStep
 
 _log = logging.getLogger("aclasync")
 
@@ -83,12 +82,12 @@ class Releaser:
         return None
 
     def release_on_worker(self, handles: Sequence[Handle]) -> None:
-        with self._dispatcher.exclusive():
+        with self._dispatcher.inbox.exclusive():
             for handle in handles:
                 try:
                     self._backend.release(handle)
                 except DeviceLostError as error:
-                    self._dispatcher.post(partial(self._dispatcher.lose, error))
+                    self._dispatcher.inbox.post(partial(self._dispatcher.lose, error))
                 except AclError as error:
                     _log.warning("the driver did not take an object back: %s", error)
 
@@ -106,13 +105,13 @@ class Releaser:
             self._dispatcher.watcher.call_later(IDLE_AGE, self._ring)
 
     def _ring(self) -> None:
-        self._dispatcher.post(self._trim)
+        self._dispatcher.inbox.post(self._trim)
 
     def _trim(self) -> None:
         self._will_trim = False
         if self.is_closed or self._dispatcher.order.loss is not None:
             return
-        idle = not self._dispatcher.active
+        idle = not (self._dispatcher.active or self._dispatcher.foreign.watches)
         cutoff = perf_counter() - (IDLE_AGE if idle else BUSY_AGE)
         before = len(self._handles)
         for cache in tuple(self.caches):

@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from operator import attrgetter
 
 from .._core.budget import Account
-from .._core.command import Command
+from .._core.command import Command, Kept, Place
 from .._core.errors import AclError, OutOfMemoryError
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.types import format_bytes
 from .pool import Block
 
@@ -35,6 +34,7 @@ class Request:
         "is_answered",
         "is_reservation",
         "key",
+        "lane",
         "refusal",
         "sizes",
         "was_refused",
@@ -57,6 +57,7 @@ class Request:
         self.what = what
         self.answer = answer  # It is called once the request has its blocks or its error.
         self.key = key  # An image has one, and its block may come without memory.
+        self.lane: Place | None = None  # It can use a block that is still busy on this lane.
         self.check = check
         self.command = command  # The tensors of this command must stay where they are.
         self.favourites: Sequence[Block] = ()  # For each size, it takes this block if that is free.
@@ -74,8 +75,8 @@ class Request:
         return self.account, sum(self.sizes).bit_length(), self.check is None
 
     @property
-    def keeps(self) -> Collection[Lifetime]:
-        return () if self.command is None else self.command.action.holds
+    def keeps(self) -> Collection[Kept]:
+        return () if self.command is None else self.command.action.keeps
 
 
 def largest_holders(root: ScopeState) -> str:

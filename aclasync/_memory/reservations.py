@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._core.budget import Account
 from .._core.errors import OutOfMemoryError
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._core.types import format_bytes
 from .._engine.loop import Loop, Signal
 from .requests import Request, largest_holders
@@ -35,36 +35,36 @@ class Reservations:
         """Wait in line until ``account``, for a new child of ``parent``, has ``nbytes``."""
         loop, allocator = self._loop, self._allocator
         await loop.check_cancelled()
-        sponsor = parent.account.sponsor()
-        if nbytes > sponsor.reserved and (sponsor.parent is None or account.room() < nbytes):
-            holder = "memory_limit" if sponsor.parent is None else "an enclosing reservation"
+        lender = parent.account.lender()
+        if nbytes > lender.reserved and (lender.parent is None or account.room() < nbytes):
+            holder = "memory_limit" if lender.parent is None else "an enclosing reservation"
             raise OutOfMemoryError(
-                f"reserve={nbytes} is more than {holder} of {format_bytes(sponsor.reserved)}"
+                f"reserve={nbytes} is more than {holder} of {format_bytes(lender.reserved)}"
             )
         signal = Signal(loop)
         request = Request(account, (nbytes,), "a nested reservation", signal.wake, check=check)
         request.is_reservation = True
         parent.applicants[signal] = self.applicants[signal] = None
-        sponsor.join_line(account, nbytes, signal.wake)
+        lender.join_line(account, nbytes, signal.wake)
         try:
-            sponsor.admit()
+            lender.admit()
             await loop.checkpoint()
             while True:
                 check()
                 parent.check_admits()
-                if next(iter(sponsor.admitted), None) is account:
+                if next(iter(lender.admitted), None) is account:
                     return
-                if not self._looks_for_room(sponsor, request):
+                if not self._looks_for_room(lender, request):
                     await signal.wait()
                     continue
                 allocator.watchers[signal] = None
-                is_coming = self._makes_room(sponsor, request)
-                sponsor.admit()
+                is_coming = self._makes_room(lender, request)
+                lender.admit()
                 if request.error is not None:
                     raise request.error
-                if account not in sponsor.admitted:
+                if account not in lender.admitted:
                     if not is_coming:
-                        self._give_up_or_log(sponsor, request)
+                        self._give_up_or_log(lender, request)
                     await signal.wait()
         except BaseException:
             account.end()
@@ -72,31 +72,29 @@ class Reservations:
         finally:
             del parent.applicants[signal], self.applicants[signal]
             allocator.watchers.pop(signal, None)
-            sponsor.leave_line(account)
+            lender.leave_line(account)
             if not self.applicants:
                 self._logged.clear()
-            allocator.announce(sponsor)
+            allocator.announce(lender)
 
-    def _looks_for_room(self, sponsor: Account, request: Request) -> bool:
+    def _looks_for_room(self, lender: Account, request: Request) -> bool:
         """Whether no other reservation's end can let it in, and it should try other ways."""
         account = request.account
-        if account in sponsor.stuck:
-            return account.is_wanted is not None or next(iter(sponsor.stuck)) is account
-        return next(iter(sponsor.line), None) is account and sponsor.is_hopeless()
+        if account in lender.stuck:
+            return account.is_wanted is not None or next(iter(lender.stuck)) is account
+        return next(iter(lender.line), None) is account and lender.is_hopeless()
 
-    def _makes_room(self, sponsor: Account, request: Request) -> bool:
+    def _makes_room(self, lender: Account, request: Request) -> bool:
         account, allocator = request.account, self._allocator
-        if account in sponsor.stuck and account.is_wanted is not None and account.is_wanted():
-            sponsor.prefer(account)
+        if account in lender.stuck and account.is_wanted is not None and account.is_wanted():
+            lender.prefer(account)
         allocator.reclaimer.close_all_unreachable()
-        missing = (
-            request.sizes[0] - account.room() - (sponsor.promised * (account in sponsor.stuck))
-        )
+        missing = request.sizes[0] - account.room() - (lender.promised * (account in lender.stuck))
         return missing <= 0 or allocator.room_will_come(request, missing)
 
-    def _give_up_or_log(self, sponsor: Account, request: Request) -> None:
+    def _give_up_or_log(self, lender: Account, request: Request) -> None:
         # To wait for more while holding memory is how deadlocks start.
-        if sponsor.parent is not None:
+        if lender.parent is not None:
             raise self._allocator.no_room(request)
         if (nbytes := request.sizes[0]) not in self._logged:
             self._logged.add(nbytes)
@@ -104,6 +102,6 @@ class Reservations:
                 "reserve=%d waits until tensors close, since they leave only %s. Later "
                 "reservations pass it meanwhile.%s",
                 nbytes,
-                format_bytes(sponsor.room() + sponsor.promised),
+                format_bytes(lender.room() + lender.promised),
                 largest_holders(self._root),
             )

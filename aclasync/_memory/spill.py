@@ -16,20 +16,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol, cast
 
 from .._backend.protocol import Memory
-from .._core.action import Action
 from .._core.budget import Account
-from .._core.command import Command
+from .._core.command import Action, Command
 from .._core.errors import AclError, OutOfMemoryError
 from .._core.failures import Refusal
-from .._core.graph import behind_holds
-from .._core.lifetime import Lifetime
-from .._core.scope_state import Census, ScopeState
+from .._core.graph import behind_obstacles
+from .._core.lifetime import ContextState, Lifetime, ScopeState
 from .._core.states import DONE, HELD
 from .._core.types import NDArray, format_bytes
 from .._engine.dispatch import Dispatcher
 from .._engine.steps import DeviceStep, ThreadStep
 from .pool import Block, Pool
-from .reclaim import Reclaimer, has_begun
 from .requests import Request
 
 if TYPE_CHECKING:
@@ -55,7 +52,7 @@ class Mover(Protocol):
     def move(self, verb: str, storage: Storage, array: NDArray, *, up: bool) -> Action: ...
 
 
-class Source(Protocol):
+class Lender(Protocol):
     """Gives and takes blocks. `Allocator` is one."""
 
     def decide(self, request: Request) -> bool: ...
@@ -90,9 +87,9 @@ class Spiller:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        census: Census,
+        context: ContextState,
         limit: int,
-        parts: tuple[Pool, Reclaimer, Source, Mover],
+        parts: tuple[Pool, Lender, Mover],
     ) -> None:
         self.limit = limit
         self.bytes_away = dict.fromkeys(Why, 0)
@@ -101,8 +98,8 @@ class Spiller:
         self.absences: dict[Storage, Absence] = {}
         self.due: OrderedDict[Command, None] = OrderedDict()  # Their turn has come.
         self._dispatcher = dispatcher
-        self._census = census
-        self._pool, self._reclaimer, self._source, self._mover = parts
+        self._context = context
+        self._pool, self._source, self._mover = parts
         self._moves: dict[Command, Storage] = {}
         self._admitted: dict[Command, None] = {}  # All their tensors are here or on their way.
         self._upcoming: list[tuple[int, int, Storage]] = []  # a heap, by their next command
@@ -121,6 +118,19 @@ class Spiller:
     @property
     def is_leaving(self) -> bool:
         return any(self.absences[storage].is_leaving for storage in self._moves.values())
+
+    def note_block(self, storage: Storage) -> None:
+        """It has got a block, or given one up."""
+        storage.may_move = True
+        if storage.block is None:
+            self.resident.pop(storage, None)
+            self.roomy.pop(storage, None)
+            return
+        if self.limit:
+            self.resident[storage] = None
+            storage.used = self._context.latest = self._context.latest + 1
+        if storage.capacity > storage.charged:
+            self.roomy[storage] = None
 
     # Making room
 
@@ -149,11 +159,11 @@ class Spiller:
         room = self.limit - self.bytes_away[Why.SPILLED] - missing
         if not self.limit or request.check is None or room >= self._pool.root.reserved:
             return False
-        maps = self._census.maps
+        maps = self._context.maps
         return any(
             any(life in self.absences and life.will_close for life in lives)
-            and not (maps and behind_holds(_commands_of(lives), maps.__contains__))
-            for lives, _ in self._census.closing.values()
+            and not (maps and behind_obstacles(_commands_of(lives), maps.__contains__))
+            for lives, _ in self._context.closing.values()
         )
 
     def _ranked(self) -> Iterator[Storage]:
@@ -207,7 +217,7 @@ class Spiller:
                 continue
             if storage.commands and next(iter(storage.commands)).serial < later_than:
                 continue
-            is_busy = storage in self._census.away or self._is_busy(storage, request.command)
+            is_busy = storage in self._context.away or self._is_busy(storage, request.command)
             if storage.charged > room or is_busy:
                 later += gain * (storage.charged <= room or bool(self._moves))
                 continue
@@ -237,13 +247,10 @@ class Spiller:
             return False
         if storage.maps or (storage.state and not storage.commands) or not block.capacity:
             return False
-        if (absence := self.absences.get(storage)) is not None and absence.is_leaving:
-            return False
-        old = self._reclaimer.forerunners.get(storage)
-        return old is None or has_begun(old)
+        return (absence := self.absences.get(storage)) is None or not absence.is_leaving
 
     def _is_busy(self, storage: Storage, asker: Command | None) -> bool:
-        return storage in self._reclaimer.forerunners or any(
+        return bool(storage.points_on_memory()) or any(
             command in self._admitted
             or self._has_started(command)
             or (command is not asker and self._source.is_next_to_borrow(command))
@@ -268,7 +275,8 @@ class Spiller:
             array = self._mover.host_copy(nbytes)
         self.absences[storage] = absence = Absence(why, array)
         self.bytes_away[why] += nbytes
-        self._census.away.add(storage)
+        self._context.away.add(storage)
+        storage.lane, storage.earlier, storage.may_move = None, (), True
         if storage.commands or why is Why.SHRUNK:
             self.expect(storage, next(iter(storage.commands), None))
         if is_good or array is None or storage.writer is None:
@@ -289,7 +297,7 @@ class Spiller:
         absence.move = command = Command(action)
         command.must_run, self._moves[command] = True, storage
         self._dispatcher.is_observed = True
-        self._census.detached.add(command)
+        command.is_counted = False
         self._dispatcher.place(command)
 
     def note_end(self, command: Command) -> None:
@@ -327,7 +335,7 @@ class Spiller:
     def _note_here(self, storage: Storage, absence: Absence) -> None:
         del self.absences[storage]
         self.bytes_away[absence.why] -= storage.layout.nbytes
-        self._census.away.discard(storage)
+        self._context.away.discard(storage)
         if absence.why is Why.SPILLED and absence.array is not None and not absence.is_leaving:
             self._copies[storage], storage.writer = absence.array, self._unwritten
             self._copied_bytes += absence.array.nbytes
@@ -338,13 +346,15 @@ class Spiller:
 
     def expect(self, storage: Storage, command: Command | None) -> None:
         """Bring a tensor back ahead of its command, or else at once, if that harms no other."""
-        serial = 0 if command is None else command.serial or self._dispatcher.order.serial + 1
+        serial = 0 if command is None else command.serial or self._context.latest + 1
         heapq.heappush(self._upcoming, (serial, storage.serial, storage))
         self._dispatcher.is_observed = True
         self._source.look_again()
 
     def hold(self, command: Command) -> bool:
         """A command's turn has come. Say whether it must wait, and will then be retried."""
+        if command in self._moves:
+            return False
         away = self._away_of(command)
         if command.action.works_on_host and all(self.absences[s].move is None for s in away):
             for storage in away:
@@ -372,8 +382,8 @@ class Spiller:
             storage.memory = Memory(absence.array)
 
     def _away_of(self, command: Command) -> list[Storage]:
-        holds = cast("Iterable[Storage]", dict.fromkeys(command.action.holds))
-        return [storage for storage in holds if storage in self.absences]
+        keeps = cast("Iterable[Storage]", dict.fromkeys(command.action.keeps))
+        return [storage for storage in keeps if storage in self.absences]
 
     def serve(self, is_early: Callable[[Account], bool]) -> None:
         """Find room for the tensors of the due commands, one command at a time."""
@@ -503,7 +513,7 @@ class Spiller:
         if not away or command.action.works_on_host:
             return
         needed, most = sum([s.layout.nbytes for s in away]), self._pool.root.reserved
-        needed += sum([life.charged for life in set(command.action.holds) - set(away)])
+        needed += sum([life.charged for life in set(command.action.keeps) - set(away)])
         if needed > most:
             raise OutOfMemoryError(
                 f"{command.label} needs {format_bytes(needed)} on the device at once, but "
@@ -532,7 +542,7 @@ class Spiller:
             self._drop_copy(storage)
         if self.absences and (absence := self.absences.pop(storage, None)) is not None:
             self.bytes_away[absence.why] -= storage.layout.nbytes
-            self._census.away.discard(storage)
+            self._context.away.discard(storage)
             if absence.move is not None and absence.move.state < DONE:
                 self._moves.pop(absence.move, None)
             self._source.look_again()
@@ -551,7 +561,7 @@ def _commands_of(lives: Iterable[Lifetime]) -> Iterator[Command]:
 
 def _makes_room(storage: Storage, account: Account) -> bool:
     """Whether its memory could serve ``account``, and is not reserved for another."""
-    return storage.block is not None and storage.block.account.sponsor() in account.lineage()
+    return storage.block is not None and storage.block.account.lender() in account.lineage()
 
 
 def _no_answer() -> None:

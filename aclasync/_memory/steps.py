@@ -1,4 +1,4 @@
-"""Device steps that take several driver calls, and perhaps temporary buffers between them."""
+"""Actions that take several driver calls, and perhaps temporary buffers between them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import TypeAlias
 
 from .._backend import protocol
 from .._backend.calls import Call, CopyCall, FillCall
-from .._backend.protocol import Events, Memory
-from .._core.command import Command, Completion
+from .._backend.protocol import Memory, NewEvents
+from .._core.budget import Account
+from .._core.command import Command, Point
 from .._core.layout import Box, Layout
 from .._engine.lanes import Lane
-from .._engine.steps import PUT_OFF, QUICK, SLOW, DeviceStep
+from .._engine.steps import PUT_OFF, QUICK, SLOW, CutShort, DeviceAction, enqueue_all
 from .allocator import Allocator
+from .pool import Block
 from .requests import Request
 
 _MAX_CALLS_ON_LOOP = 32
@@ -23,66 +25,80 @@ _PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # OpenCL fills with no other.
 Side: TypeAlias = tuple[Memory, Layout]
 
 
-class Calls(DeviceStep):
-    """Makes ``calls`` one behind the other. If they are many, a thread lists and makes them."""
+class Calls(DeviceAction):
+    """Makes several driver calls, one behind the other. If they are many, a thread makes them."""
 
-    __slots__ = ("_calls", "lane", "weight")
-    sizes: Sequence[int] = ()  # of the temporary buffers that they need
-
-    def __init__(self, calls: Iterable[Call], lane: Lane | None = None) -> None:
-        self._calls = calls
-        self.lane = lane
-        self.weight = 1
+    sizes: Sequence[int] = ()  # They need temporary buffers of these sizes.
+    _is_on_thread = False
 
     def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
-        """Return the calls, given the temporary buffers."""
-        return self._calls
+        """Look up the memory, and return the calls, given the temporary buffers."""
+        raise NotImplementedError
+
+    def _buffers(self) -> Sequence[Memory]:
+        return ()
+
+    def _few_calls(self) -> list[Call] | None:
+        calls = self.calls_through(self._buffers())
+        if type(calls) is not list:
+            calls = list(itertools.islice(calls, _MAX_CALLS_ON_LOOP + 1))
+        return calls if len(calls) <= _MAX_CALLS_ON_LOOP else None
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        if not isinstance(self._calls, list):
-            rest = iter(self._calls)
-            first = list(itertools.islice(rest, _MAX_CALLS_ON_LOOP + 1))
-            if len(first) > _MAX_CALLS_ON_LOOP:
-                self._calls, self.weight = itertools.chain(first, rest), len(first)
-                return SLOW
-            self._calls = first
-        self.weight = len(self._calls)
-        return SLOW if self.weight > _MAX_CALLS_ON_LOOP else QUICK
+        self._is_on_thread = self._few_calls() is None
+        return SLOW if self._is_on_thread else QUICK
 
-    def can_join_a_run(self, lane: Lane) -> bool:
-        return isinstance(self._calls, list) and len(self._calls) == 1
-
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        if not isinstance(self._calls, list):  # The driver may refuse them, and take them later.
-            self._calls = list(self._calls)
-        return lane.submit(self._calls, after)
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        calls = self.calls_through(self._buffers()) if self._is_on_thread else self._few_calls()
+        return 0 if calls is None else enqueue_all(calls, lane, events)
 
 
 class CallsWithScratch(Calls):
-    """Calls that need temporary buffers of these ``sizes``.
+    """Calls that need temporary buffers, which they have only while they are being enqueued.
 
-    Those are taken only when the lane has room, so a held command costs no device memory.
+    So a held command costs no device memory, and the next call in the lane can use the same ones.
     """
 
-    __slots__ = ("_allocator", "_request", "sizes")
+    borrows = True
+    _request: Request | None = None  # A held command asks for its buffers by this.
+    _blocks: Sequence[Block] = ()
+    _allocator: Allocator
+    _account: Account
 
-    def __init__(self, allocator: Allocator, sizes: Sequence[int]) -> None:
-        super().__init__([])
-        self._allocator = allocator
-        self.sizes = sizes
-        self._request: Request | None = None
-
-    def can_join_a_run(self, lane: Lane) -> bool:
-        return False
+    def _buffers(self) -> Sequence[Memory]:
+        return [block.memory for block in self._blocks]
 
     def prepare(self, command: Command, lane: Lane) -> int:
         self._request = self._request or self._allocator.lend(
-            command, self.sizes, "a temporary copy"
+            command, self.sizes, "a temporary copy", lane=None if lane.out_of_order else lane
         )
-        if not self._request.blocks:
-            return PUT_OFF
-        self._calls = self.calls_through([block.memory for block in self._request.blocks])
-        return super().prepare(command, lane)
+        self._blocks = self._request.blocks
+        return super().prepare(command, lane) if self._blocks else PUT_OFF
+
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        if self._request is not None:
+            return Calls.enqueue(self, lane, events)
+        pool, own_lane, count = self._allocator.pool, None if lane.out_of_order else lane, 0
+        self._blocks = blocks = []
+        try:
+            for nbytes in self.sizes:
+                if (block := pool.reuse(nbytes, self._account, own_lane, spare=0)) is None:
+                    return 0
+                blocks.append(block)
+            count = Calls.enqueue(self, lane, events)
+        except CutShort as cut:
+            count = cut.count
+            raise
+        finally:
+            while blocks and not count:
+                pool.give(block := blocks.pop(), block.points)
+        return count
+
+    def sent(self, point: Point) -> None:
+        if self._request is not None:
+            self._allocator.cancel(self._request, [point])
+        for block in self._blocks:
+            self._allocator.give(block, [point])
 
     def release(self) -> None:
         if self._request is not None:
@@ -101,10 +117,20 @@ def fill_calls(memory: Memory, offset: int, end: int, pattern: bytes) -> list[Fi
     calls, largest = [], protocol.LARGEST_FILL
     for start in range(offset, end, largest):
         width = min(largest, end - start)
-        # Drivers fill faster with wide patterns, as long as those divide the offset and the size.
-        widest = min((start | width) & -(start | width), _WIDEST_PATTERN)
-        calls.append(FillCall(memory, Box(start, width), pattern * (widest // len(pattern) or 1)))
+        box = Box(start, width)
+        calls.append(FillCall(memory, box, pattern * repeats_in_pattern(box, len(pattern))))
     return calls
+
+
+def repeats_in_pattern(box: Box, nbytes: int) -> int:
+    """Return how often to repeat so many bytes in a fill's pattern, or 0 if no driver takes them.
+
+    Drivers fill faster with wide patterns, as long as those divide the offset and the size.
+    """
+    if nbytes not in _PATTERN_SIZES or box.offset % nbytes:
+        return 0
+    both = box.offset | box.width
+    return min(both & -both, _WIDEST_PATTERN) // nbytes or 1
 
 
 def can_copy_directly(dst: Side, src: Side) -> bool:

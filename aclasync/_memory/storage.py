@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from functools import partial
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from .._backend.protocol import Memory
+from .._core.command import Allocation, Point
 from .._core.errors import InvalidObjectStateError
-from .._core.hazards import Hazards
 from .._core.layout import Layout
-from .._core.lifetime import Allocation
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
+from .._core.lines import Line
+from .._core.states import SUBMITTED
+from .._core.timelines import last_uses
 from .._core.types import NDArray
 from .allocator import Allocator
 from .pinned import Lease
@@ -30,24 +33,20 @@ class Claim(NamedTuple):
     label: str
 
 
-class Storage(Allocation):
+class Storage(Lifetime, Allocation):
     """An allocation with its memory: a block of the pool, or a user's own.
 
-    Actions name the storage, and look at `memory` only when they are dispatched.
+    Actions name the storage, and look at `memory` when the driver is about to get them.
     """
 
-    __slots__ = (
-        "_allocator",
-        "_claim",
-        "block",
-        "device",
-        "frozen",
-        "images",
-        "is_exported",
-        "layout",
-        "memory",
-        "skew",
-    )
+    frozen = False  # It was imported from memory that may not be written.
+    skew = 0  # Imported memory starts this far past the device's alignment.
+    is_exported = False  # A user has its `cl_mem`, so it can neither move nor close early.
+    is_shown = False  # It is exported or imported, so users could see a write that is pending.
+    is_listed = False  # The reclaimer has it among those that nobody can reach.
+    may_move = False  # The spiller knows of it.
+    images = 0  # This many images are over its memory.
+    _claim: tuple[int, Claim] | None = None
 
     def __init__(
         self,
@@ -55,21 +54,34 @@ class Storage(Allocation):
         owner: ScopeState,
         kind: str,
         name: object,
-        origin: str,
+        origin: Line | None,
         layout: Layout,
     ) -> None:
-        hazards = Hazards(layout.nbytes, coarse=allocator.moves_whole_buffers)
-        Allocation.__init__(self, owner, kind, name, origin, hazards)
+        Lifetime.__init__(self, owner, kind, name, origin)
         self.layout = layout
+        self.nbytes = layout.nbytes
         self.device = owner.device  # The queues of this device carry its transfers.
         self.block: Block | None = None
         self.memory = NO_MEMORY
-        self.frozen = False  # It was imported from memory that may not be written.
-        self.skew = 0  # Imported memory starts this far past the device's alignment.
-        self.is_exported = False  # A user has its `cl_mem`, so it can neither move nor close early.
-        self.images = 0  # This many images are over its memory.
+        self.lane = self.writer = None
+        self.used = self.written = 0
+        self.earlier = ()
         self._allocator = allocator
-        self._claim: tuple[int, Claim] | None = None
+        if allocator.moves_whole_buffers:
+            self.is_coarse = True
+
+    last_points = last_uses
+
+    def points_on_memory(self) -> list[Point]:
+        """Return the last calls on its memory, whether they are its own or an earlier tensor's."""
+        return self._with_earlier(self.last_points())
+
+    def _with_earlier(self, points: Sequence[Point]) -> list[Point]:
+        found = list(points)
+        for point in self.earlier:
+            if point.state == SUBMITTED and not (points and point.place is points[0].place):
+                found.append(point)
+        return found
 
     def check_memory(self) -> None:
         if self.memory is NO_MEMORY:
@@ -82,27 +94,35 @@ class Storage(Allocation):
         if block is None:
             self.memory = _NO_BYTES
         else:
-            self.block, self.memory, self.charged = block, block.memory, block.nbytes
-            spiller = self._allocator.spiller
-            if spiller.limit:
-                spiller.resident[self], self.used = None, self._allocator.now()
-            if block.capacity > block.nbytes:
-                spiller.roomy[self] = None
+            self.block = block
+            self.memory = block.memory
+            self.charged = block.nbytes
+            if block.points:
+                self.earlier = block.points
+                block.points = ()
+            if self._allocator.spiller.limit or block.capacity > block.nbytes:
+                self._allocator.spiller.note_block(self)
+            if self._allocator.reservations.applicants:  # The first may have to let others pass.
+                self._allocator.announce(block.account)
 
     def give_up_block(self) -> None:
         """Another has its block from now on. It leaves `memory` as it is."""
-        self.block, self.charged = None, 0
-        self._allocator.spiller.resident.pop(self, None)
-        self._allocator.spiller.roomy.pop(self, None)
+        self.block = None
+        self.charged = 0
+        if self.may_move:
+            self._allocator.spiller.note_block(self)
 
     @property
     def capacity(self) -> int:
         return 0 if self.block is None else self.block.capacity
 
-    def close_soon(self) -> None:
-        super().close_soon()
-        if self.commands:
-            self._allocator.reclaimer.note_closing(self)
+    def close_behind(self, points: Sequence[Point]) -> bool:
+        if (block := self.block) is None or block.key is not None or self in self.context.away:
+            return False
+        self.give_up_block()
+        self._allocator.give(block, self._with_earlier(points) if self.earlier else points)
+        self.earlier = ()
+        return True
 
     @property
     def is_buffer(self) -> bool:
@@ -111,13 +131,12 @@ class Storage(Allocation):
 
     @property
     def is_noticed(self) -> bool:
-        return self.is_exported or self.is_imported or super().is_noticed
+        return self.is_shown or super().is_noticed
 
     def export(self) -> None:
-        """A user is about to get its driver object."""
-        if self in self.census.away:
-            self._allocator.settle(self, "cl_mem")
-        self.is_exported = True
+        """A user is about to get its driver object, whose uses nothing can order."""
+        self._allocator.settle(self, "cl_mem")
+        self.is_exported = self.is_shown = True
         self.never_reuse()
 
     def claim(self, memory: Memory, root: int, start: int, *, frozen: bool) -> None:
@@ -125,20 +144,22 @@ class Storage(Allocation):
         claim = Claim(start, start + self.layout.nbytes, self.label)
         claims = self._allocator.imports.setdefault(root, [])
         claims.insert(bisect_left(claims, claim), claim)
-        self.memory, self.frozen, self.is_imported, self._claim = (
-            memory,
-            frozen,
-            True,
-            (root, claim),
-        )
+        self.memory, self.frozen, self._claim = memory, frozen, (root, claim)
+        self.is_imported = self.is_shown = True
 
     def dispose(self) -> None:
-        self._allocator.reclaimer.forget(self)
-        self._allocator.spiller.forget(self)
+        if self.is_listed:
+            self._allocator.reclaimer.forget(self)
+        if self.invalid:
+            self.context.spoiled.discard(self)
+        if self.may_move:
+            self._allocator.spiller.forget(self)
         block, memory = self.block, self.memory
-        self.block, self.memory, self.charged = None, NO_MEMORY, 0
+        self.memory = NO_MEMORY
         if block is not None:
-            self._allocator.give(block)
+            self.block, self.charged = None, 0
+            self._allocator.give(block, self.earlier and self._with_earlier(()))
+            self.earlier = ()
         elif self._claim is not None:
             (root, claim), imports = self._claim, self._allocator.imports
             del imports[root][bisect_left(imports[root], claim)]
@@ -146,12 +167,16 @@ class Storage(Allocation):
                 del imports[root]
             self._allocator.releaser.discard(memory)
 
-    def move_to(self, heir: ScopeState) -> None:
-        self._allocator.reclaimer.note_move(self)
+    def move_to(self, new_owner: ScopeState) -> None:
         if self.block is not None:
-            self.block.account.hand_up(self.block.nbytes, heir.account)
-            self.block.account = heir.account
-        super().move_to(heir)
+            self.block.account.hand_up(self.block.nbytes, new_owner.account)
+            self.block.account = new_owner.account
+            self._allocator.announce(new_owner.account)  # A reservation may have shrunk.
+        former = self.owner
+        super().move_to(new_owner)
+        if self.is_written_by_owner:
+            self.is_written_by_owner = False
+            self.note_write(former)
 
     def show(self, layout: Layout) -> NDArray | None:
         """Return the bytes, if the host has them. No other tensor gets them meanwhile."""

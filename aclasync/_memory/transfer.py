@@ -1,6 +1,4 @@
-"""Moves data between NumPy arrays and a context's memory.
-
-A transfer starts once its dependencies have ended, and then takes the cheapest way:
+"""Reads and writes as calls: which way each takes, and in which lane.
 
 =====================================  =====================================================
 small, and the memory is shared        the loop copies it
@@ -12,140 +10,130 @@ anything else                          threads copy or stage it, in pieces, side
 
 from __future__ import annotations
 
-import contextlib
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
-from .._backend.calls import TransferCall
-from .._backend.protocol import Backend, Events, Memory
-from .._core.action import Action, Step, Use
-from .._core.command import Completion, Place
-from .._core.errors import InvalidArgumentError, OutOfMemoryError
-from .._core.failures import Refusal
+from .._backend.protocol import Backend, HostBytes, NewEvents
+from .._core.command import Command, Kept, Point, Step, Use
 from .._core.layout import Box, Layout
-from .._core.lifetime import Lifetime
-from .._core.types import MIB, NDArray
-from .._core.values import check_fit
+from .._core.ledger import Ledger
+from .._core.order import note_writes
+from .._core.states import DONE
+from .._core.timelines import points_ahead
+from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import Kind, Lane, LanePool, LaneUser, ThreadLimit
-from .._engine.steps import DeviceStep, ThreadStep
-from .parallel import ParallelCopy
-from .pinned import INLINE, INLINE_ALONE, PIECE, HostPool, Slot, Staging
-from .steps import Calls, fill_calls
+from .._engine.lanes import LIGHT, MARKED, Kind, Lane, LanePool, LaneUser
+from .._engine.steps import DeviceAction, ThreadLimit, ThreadStep
+from .moves import Move, ThreadedMoves, bytes_of, copy_shared
+from .pinned import HostPool
+from .pinned_ranges import PinnedRanges
+from .staging import INLINE, INLINE_ALONE, PIECE, SmallBlock
 from .storage import Storage
 
-_SMALLEST_PIECE = 2 * MIB
-_PARTS = 4
+_NO_ARRAY: NDArray = np.empty(0, np.uint8)
 
 
-@dataclass(slots=True)
-class Move:
-    """``array`` and the elements at ``layout`` have one shape; ``up`` is to the device."""
+class Part:
+    """Some elements of a storage. ``lives`` are what a call on them keeps open, its own first."""
 
-    storage: Storage
-    layout: Layout
-    array: NDArray
-    up: bool
-    checked: bool = False  # The values must first be checked against the narrower dtype.
-    is_ours: bool = False  # No user has the array yet.
-    is_pinned: bool = False  # The array is in a range that the command keeps pinned.
+    __slots__ = ("layout", "lives", "storage")
+
+    def __init__(self, lives: Sequence[Kept], storage: Storage, layout: Layout) -> None:
+        self.lives = lives
+        self.storage = storage
+        self.layout = layout
 
 
-class Transfer(Action):
-    """A read, a write or an upload, or a fill that no driver can do."""
+class Transfer(DeviceAction):
+    """A read, a write or an upload, or a fill that no driver can do. ``up`` is to the device.
 
-    __slots__ = ("_move", "_transfers")
+    With no ``uses``, it is part of a command that has its turn on the elements.
+    """
+
     works_on_host = True
+    borrows = True
+    checked = False  # The values must first be checked against the narrower dtype.
+    is_ours = False  # No user has the array yet.
+    pinning: Kept | None = None  # This keeps the array pinned.
+    box: Box
+    host: HostBytes  # The driver moves the box to or from these.
 
     def __init__(
         self,
-        label: str,
-        uses: tuple[Use, ...],
-        holds: tuple[Lifetime, ...],
         transfers: Transfers,
-        move: Move,
+        verb: str,
+        part: Part,
+        uses: Sequence[Use],
+        array: NDArray,
+        up: bool,
     ) -> None:
-        Action.__init__(self, label, uses, holds)
         self._transfers = transfers
-        self._move = move
+        self._verb = verb
+        self.part = part
+        self.uses = uses
+        self.array = array
+        self.up = up
+        self.block: SmallBlock | None = None  # It is staged in this.
+
+    @property
+    def label(self) -> str:
+        return f"{self._verb} of {self.part.lives[0].label}"
+
+    @property
+    def keeps(self) -> Sequence[Kept]:
+        if self.pinning is not None:
+            return (*self.part.lives, self.pinning)
+        return self.part.lives if self.uses else ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the array's bytes are just those that the device has."""
+        return self.array.dtype == self.part.layout.dtype and self.array.flags.c_contiguous
 
     def begin(self) -> Step | None:
-        return self._transfers.plan(self._move)
+        return self._transfers.plan(self)
 
-    def begin_behind(self, lane: Place) -> Step | None:
-        assert isinstance(lane, Lane)
-        move = self._move
-        # A write that the driver has can no longer be withdrawn, and a cast may raise.
-        if move.up or move.array.dtype != move.layout.dtype:
-            return None
-        return self._transfers.plan_in_lane(move, lane, is_behind_work=True)
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        memory = self.part.storage.memory
+        lane.driver.start_transfer(memory, self.box, self.host, self.up, lane.queue, events)
+        return 1
 
-
-class _Direct(DeviceStep):
-    """The driver moves the elements to or from pinned bytes."""
-
-    __slots__ = ("_call", "_is_ours", "lane")
-
-    def __init__(self, lane: Lane, call: TransferCall, *, is_ours: bool) -> None:
-        self.lane = lane
-        self._call = call
-        self._is_ours = is_ours
-
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        return lane.submit((self._call,), after)
-
-    def detach(self) -> bool:
-        return self._is_ours
-
-
-class _Staged(DeviceStep):
-    """The driver moves them to or from a small staging block, which the loop fills or empties."""
-
-    __slots__ = ("_block", "_call", "_staged", "_staging", "_target", "lane")
-
-    def __init__(self, lane: Lane, move: Move, box: Box, staging: Staging, block: NDArray) -> None:
-        layout = move.layout
-        self.lane = lane
-        self._call = TransferCall(move.storage.memory, box, block[: layout.nbytes], move.up)
-        self._staging = staging
-        self._block = block
-        self._staged = np.ndarray(layout.shape, layout.dtype, block)
-        self._target = None if move.up else move.array
-
-    def fill_from(self, array: NDArray) -> None:
-        try:
-            self._staged[...] = array
-        except BaseException:
-            self.release()
-            raise
-
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        return lane.submit((self._call,), after)
-
-    def detach(self) -> bool:
-        self._target = None
-        return not self._call.up
+    def sent(self, point: Point) -> None:
+        if (block := self.block) is not None:
+            block.point = point
+            if self.up:
+                self.block = None
+                self.array = _NO_ARRAY
+                block.home.append(block)
 
     def complete(self) -> None:
-        if self._target is not None:
-            self._target[...] = self._staged
+        if self.block is not None and not self.up:
+            self.array[...] = self.block.view
 
     def release(self) -> None:
-        self._staging.give_small(self._block)
+        if (block := self.block) is not None:
+            self.block = None
+            self.array = _NO_ARRAY
+            (block.home.appendleft if block.point.state >= DONE else block.home.append)(block)
+
+    def leave(self) -> bool:
+        """Its caller wants no result. Say whether the driver can end it with no effect for them."""
+        # A call with no uses is on memory that only its caller keeps.
+        return bool(self.uses) and not self.up and (self.is_ours or self.block is not None)
 
 
 class _Threaded(ThreadStep):
-    __slots__ = ("_move", "_transfers")
-
-    def __init__(self, limit: ThreadLimit, transfers: Transfers, move: Move) -> None:
+    def __init__(self, limit: ThreadLimit, moves: ThreadedMoves, transfer: Transfer) -> None:
         super().__init__(limit)
-        self._transfers = transfers
-        self._move = move
+        part = transfer.part
+        self._moves = moves
+        self._move = Move(part.storage, part.layout, transfer.array, transfer.up)
+        self._move.checked, self._move.is_pinned = transfer.checked, transfer.pinning is not None
 
     def run(self) -> None:
-        self._transfers.run(self._move)
+        self._moves.run(self._move)
 
 
 class Transfers:
@@ -157,12 +145,15 @@ class Transfers:
         backend: Backend,
         lanes: LanePool | None,
         host: HostPool,
+        ranges: PinnedRanges,
         limit: ThreadLimit,
     ) -> None:
-        self.staging = Staging(dispatcher, None if backend.shared else backend.driver)
+        self.moves = ThreadedMoves(dispatcher, backend, host, limit)
+        self.staging = self.moves.staging
         self._dispatcher = dispatcher
-        self._driver = backend.driver
+        self._context = dispatcher.order.context
         self._host = host
+        self._ranges = ranges
         self._limit = limit
         self._lanes: dict[tuple[int, bool], Lane] = {}
         if lanes is not None:
@@ -171,153 +162,138 @@ class Transfers:
                     name = f"{name} {device}" if device else name
                     self._lanes[device, up] = lanes.create(name, Kind(device))
 
-    def plan(self, move: Move) -> Step | None:
-        """On the loop, return the cheapest step for ``move``, or ``None`` if that was to do it."""
-        storage, layout = move.storage, move.layout
-        if not layout.nbytes:
-            return None
-        if (host := storage.memory.host) is None:
-            if step := self.plan_in_lane(move, self._lane_for(storage, layout.nbytes, move.up)):
-                return step
-        elif self._may_copy(move):
-            _copy_shared(host, layout, move.array, move.up)
-            return None
-        return _Threaded(self._limit, self, move)
+    def start(self, transfer: Transfer, owner: Ledger | None) -> Point | None:
+        """Begin a transfer that was just called. Returns what to wait for, if there is anything.
 
-    def _may_copy(self, move: Move) -> bool:
-        """Whether the loop can make the copy itself. A mapped file may have to be read."""
-        nbytes = move.layout.nbytes
-        if nbytes > INLINE:
-            is_alone = move.storage.census.scopes <= 1 and not self._limit.running
-            if not (is_alone and nbytes <= INLINE_ALONE and _is_plain(move)):
-                return False
-        is_slow = move.checked or isinstance(move.array.base, np.memmap)
-        return not is_slow and self._dispatcher.may_copy(nbytes)
+        A small write needs no wait once it is staged and enqueued, unless users could tell.
+        """
+        part = transfer.part
+        storage = part.storage
+        if storage.memory.host is not None:
+            return self._copy_or_hold(transfer, storage.memory.host, owner)
+        if self._ranges.all and transfer.uses:
+            transfer.pinning = self._ranges.under(transfer.array)
+        lane: Lane | None = storage.lane  # type: ignore[assignment]
+        is_behind_work = False
+        if lane is None or not lane.is_quiet or part.layout.nbytes > INLINE:
+            lane, is_behind_work = self._choose_lane(transfer, lane)
+        if lane is None or not self._get_ready(transfer, lane, is_behind_work):
+            return self._dispatcher.hold(Command(transfer, owner))
+        try:
+            point = self._dispatcher.submit(transfer, lane, None, owner)
+        except BaseException:
+            transfer.release()
+            raise
+        return None if transfer.pace == LIGHT and type(point) is Point else point
 
-    def _lane_for(self, storage: Storage, nbytes: int, up: bool) -> Lane:
-        """A small transfer takes its scope's idle lane, where the next kernel needs no event."""
+    def _copy_or_hold(
+        self, transfer: Transfer, host: NDArray, owner: Ledger | None
+    ) -> Point | None:
+        """The loop copies a few bytes of shared memory at once, if no call is on them."""
+        part, uses = transfer.part, transfer.uses
+        is_busy = uses and (
+            not self._is_clear(part.storage) or (self._context.active and points_ahead(uses[0]))
+        )
+        if is_busy or not self._is_small(transfer):
+            return self._dispatcher.hold(Command(transfer, owner))
+        copy_shared(host, part.layout, transfer.array, transfer.up)
+        if transfer.up and part.storage.writer is not owner:
+            note_writes(uses, owner)
+        return None
+
+    def _is_clear(self, storage: Storage) -> bool:
+        """Whether no command can be in the way of a call on it. A trace shows only commands."""
+        is_held_up = storage.commands or storage.invalid or storage in self._context.away
+        return not is_held_up and self._dispatcher.trace is None
+
+    def _choose_lane(self, transfer: Transfer, lane: Lane | None) -> tuple[Lane | None, bool]:
+        """Return the lane that it can go to now, and whether that is behind other work.
+
+        It goes behind the call that it follows, unless that will be seen to end much sooner.
+        """
+        storage, uses, nbytes = transfer.part.storage, transfer.uses, transfer.part.layout.nbytes
+        newest = storage.used if transfer.up else storage.written
+        if lane is None and uses and not self._is_clear(storage):
+            return None, False
+        if not (
+            lane and lane.calls and lane.calls[-1].number == newest and nbytes == storage.nbytes
+        ):
+            if not (ahead := uses and points_ahead(uses[0])):
+                return self.free_lane(storage, nbytes, transfer.up), False
+            lane = cast("Lane", ahead[0].place)
+            if len(ahead) > 1 or not (ahead[0].number > lane.marked or ahead[0] is lane.calls[-1]):
+                return None, False
+        if lane.exposures or lane.out_of_order:
+            return None, False
+        return lane, not lane.is_quiet
+
+    def free_lane(self, storage: Storage, nbytes: int, up: bool) -> Lane:
+        """A small transfer takes its scope's quiet lane, where the next kernel needs no marker."""
         queue = storage.owner.queue
         if nbytes <= INLINE and self._dispatcher.trace is None and isinstance(queue, LaneUser):
             lane = queue.lane or queue.take_lane()
-            if not (
-                lane.inflight
-                or lane.backlog
-                or lane.is_exposed
-                or lane.kind.device != storage.device
-            ):
+            if lane.is_quiet and not lane.backlog and lane.kind.device == storage.device:
                 return lane
         return self._lanes[storage.device, up]
 
-    def plan_in_lane(self, move: Move, lane: Lane, *, is_behind_work: bool = False) -> Step | None:
-        """Return a step that is one driver call in ``lane``, if the move can be one.
+    def _is_small(self, transfer: Transfer) -> bool:
+        """Whether the loop can make the copy itself. A mapped file may have to be read."""
+        nbytes = transfer.part.layout.nbytes
+        if nbytes > INLINE:
+            is_alone = self._context.scopes <= 1 and not self._limit.running
+            if not (is_alone and nbytes <= INLINE_ALONE and transfer.is_plain):
+                return False
+        return not (transfer.checked or isinstance(transfer.array.base, np.memmap))
+
+    def _get_ready(self, transfer: Transfer, lane: Lane, is_behind_work: bool) -> bool:
+        """Make it one driver call in ``lane``, if it can be one.
 
         Behind other work it must be one that its caller can leave, since that may take long.
         """
-        layout, array, up, is_ours = move.layout, move.array, move.up, move.is_ours
-        memory, nbytes = move.storage.memory, layout.nbytes
-        if memory.host is not None or not nbytes:
-            return None
-        if (box := layout.box(memory.row)) is None:
-            return None
-        if (array.base is not None or move.is_pinned) and _is_plain(move):
-            is_pinned = move.is_pinned or self._host.is_pinned(array)
-            if is_pinned and (not is_behind_work or (is_ours and nbytes <= PIECE)):
-                call = TransferCall(memory, box, bytes_of(array), up)
-                return _Direct(lane, call, is_ours=is_ours)
-            if is_pinned or self._host.is_reused(array):
-                return None  # Memory that is being reused goes to a thread, which pins it.
-        if not self._may_copy(move) or (small := self.staging.take_small(nbytes)) is None:
-            return None
-        step = _Staged(lane, move, box, self.staging, small)
-        if up:
-            step.fill_from(array)
-        self.staging.moved_on_loop += nbytes
-        return step
-
-    def plan_zeroing(self, storage: Storage) -> Step | None:
-        """The same for zeroing a new buffer, which waits behind no queue's kernels."""
-        nbytes = storage.layout.nbytes
-        if storage.memory.host is None:
-            calls = fill_calls(storage.memory, 0, nbytes, b"\0")
-            return Calls(calls, self._lane_for(storage, nbytes, True))
-        zeros = np.broadcast_to(np.uint8(0), nbytes)
-        return self.plan(Move(storage, Layout((nbytes,), zeros.dtype), zeros, True))
-
-    def run(self, move: Move) -> None:
-        """On a worker, do a whole move."""
-        storage, layout, array, up = move.storage, move.layout, move.array, move.up
-        memory = storage.memory
-        if not layout.nbytes:
-            return
-        if move.checked:
-            source = array if up else np.empty(layout.shape, layout.dtype)
-            if not up:
-                self.run(Move(storage, layout, source, up))
+        storage, layout, array = transfer.part.storage, transfer.part.layout, transfer.array
+        row = storage.memory.row
+        if (box := layout.run if layout.dense and not row else layout.box(row)) is None:
+            return False
+        transfer.box = box
+        if array.base is not None or transfer.pinning or transfer.checked or layout.nbytes > INLINE:
+            is_pinned = transfer.is_plain and (transfer.pinning or self._host.is_pinned(array))
+            if is_pinned and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
+                transfer.host, transfer.pace = HostBytes(bytes_of(array)), MARKED
+                return layout.nbytes > 0
+            # Memory that is being reused goes to a thread, which pins it.
+            is_reused = is_pinned or (transfer.is_plain and self._host.is_reused(array))
+            if is_reused or not self._is_small(transfer):
+                return False
+        is_awaited = not transfer.up or storage.is_shown
+        if is_behind_work and is_awaited and transfer.up:
+            return False
+        if (block := self.staging.take_small(layout)) is None:
+            return False
+        transfer.host = transfer.block = block
+        transfer.pace = MARKED if is_awaited else LIGHT
+        if transfer.up:
             try:
-                check_fit(source, layout.dtype if up else array.dtype)
-            except InvalidArgumentError as error:
-                raise Refusal(error) from None
-            if not up:
-                np.copyto(array, source, "unsafe")
-                return
-        if memory.host is not None and np.may_share_memory(layout.over(memory.host), array):
-            _copy_shared(memory.host, layout, array, up)  # Pieces would overwrite each other.
-            return
-        direct = False
-        if memory.host is None:
-            self.staging.prepare()
-            if _is_plain(move):
-                if not move.is_pinned and self._host.is_reused(array):
-                    with contextlib.suppress(OutOfMemoryError):  # Staging serves as well.
-                        self._host.pin(array)
-                direct = move.is_pinned or self._host.is_pinned(array)
-        if layout.dense and array.flags.c_contiguous and memory.row is None:
-            layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
-        # Each piece costs turns at the GIL, so transfers that overlap each other stay whole.
-        parts = max(_PARTS // max(self._limit.running, 1), 1)
-        size = min(max(-(-layout.nbytes // parts), _SMALLEST_PIECE), PIECE)
-        pieces = layout.pieces(array, layout.nbytes if direct else size)
-        move_piece = partial(self._move_piece, memory, storage.device, up, direct)
-        ParallelCopy(self.staging, self._dispatcher, pieces, move_piece).run()
+                block.view[...] = array
+            except BaseException:
+                transfer.release()
+                raise
+            lane.next_look -= block.haste
+        return True
 
-    def _move_piece(
-        self,
-        memory: Memory,
-        device: int,
-        up: bool,
-        direct: bool,
-        slot: Slot,
-        layout: Layout,
-        array: NDArray,
-    ) -> None:
-        if memory.host is not None:
-            _copy_shared(memory.host, layout, array, up)
-            return
-        assert self._driver is not None
-        if device not in slot.queues:
-            slot.queues[device] = self._driver.create_queue(device, False, False)
-        staged = array if direct else np.ndarray(layout.shape, layout.dtype, slot.memory)
-        if up and not direct:
-            np.copyto(staged, array, "unsafe")
-        host, start = bytes_of(staged), 0
-        slot.moved += 0 if direct else layout.nbytes
-        for box in layout.boxes(memory.row):
-            part = host[start : (start := start + box.nbytes)]
-            self._driver.transfer(memory, box, part, up, slot.queues[device])
-        if not up and not direct:
-            np.copyto(array, staged, "unsafe")
-
-
-def _is_plain(move: Move) -> bool:
-    """Whether the array's bytes are just those that the device has."""
-    return move.array.dtype == move.layout.dtype and move.array.flags.c_contiguous
-
-
-def bytes_of(array: NDArray) -> NDArray:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _copy_shared(host: NDArray, layout: Layout, array: NDArray, up: bool) -> None:
-    dst, src = (layout.over(host), array) if up else (array, layout.over(host))
-    # NumPy's own care for overlap misses 1-d arrays whose strides differ.
-    np.copyto(dst, src.copy() if np.may_share_memory(dst, src) else src, "unsafe")
+    def plan(self, transfer: Transfer) -> Step | None:
+        """Return the step of a transfer whose turn has come, or ``None`` if this was to do it."""
+        storage, layout = transfer.part.storage, transfer.part.layout
+        if not layout.nbytes:
+            return None
+        if (block := transfer.block) is not None:  # It was staged at its call, and then held.
+            transfer.block = None
+            block.home.append(block)
+        may_copy = self._dispatcher.may_copy(min(layout.nbytes, INLINE_ALONE))
+        if (host := storage.memory.host) is None:
+            transfer.lane = lane = self.free_lane(storage, layout.nbytes, transfer.up)
+            if may_copy and self._get_ready(transfer, lane, False):
+                return transfer
+        elif may_copy and self._is_small(transfer):
+            copy_shared(host, layout, transfer.array, transfer.up)
+            return None
+        return _Threaded(self._limit, self.moves, transfer)

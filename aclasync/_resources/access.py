@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from time import perf_counter
 from types import TracebackType
 from typing import Generic, TypeVar
 
-from .._core.action import READ, UPDATE, Action, Step
-from .._core.command import Command
+from .._core.command import READ, UPDATE, Action, Command, Step
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
 from .._core.lifetime import OpenAccess
-from .._core.states import DONE, RUNNING
+from .._core.states import DONE, RUNNING, SUBMITTED
+from .._engine.lanes import LIGHT
 from .._engine.loop import atomic
 from .._engine.reporting import combine
-from .._engine.steps import Grant
+from .._engine.steps import DeviceStep, Grant
 from .._engine.waiting import raise_outcome
-from .._memory.transfer import Transfer
 from .caller import caller
 from .interception import refuse_if_recorded
 from .public import HostArray
+from .transferring import see_through
 from .view import View
 
 A = TypeVar("A")
@@ -26,8 +27,6 @@ A = TypeVar("A")
 
 class _Turn(Action):
     """Waits for its turn on some bytes, and then runs until it is resumed."""
-
-    __slots__ = ()
 
     def begin(self) -> Step:
         return Grant()
@@ -56,10 +55,6 @@ class Access(Generic[A]):
         """Return the user's array."""
         raise NotImplementedError
 
-    def _will_yield(self) -> bool:
-        """Whether `_present` is a checkpoint."""
-        return False
-
     def _last_step(self, array: A) -> Step | None:
         """Return what ends the access."""
         raise NotImplementedError
@@ -78,10 +73,10 @@ class Access(Generic[A]):
             raise InvalidObjectStateError(f"{ticket.label} was used before: call {self.noun}()")
         await runtime.loop.check_cancelled()
         self._used = True
-        ticket.owner, ticket.hold = life.owner, ticket
-        runtime.place(ticket)
+        ticket.owner, ticket.obstacle = life.owner, ticket
+        runtime.dispatcher.hold(ticket)
         try:
-            if ticket.state != RUNNING or not self._will_yield():
+            if ticket.state != RUNNING or perf_counter() > runtime.loop.turn_ends:
                 await runtime.waiter.wait(ticket, RUNNING, would_raise=True)
             if ticket.state != RUNNING:
                 raise_outcome(ticket)
@@ -93,32 +88,40 @@ class Access(Generic[A]):
                 runtime.dispatcher.withdraw(ticket)
             raise
         self._array = array
-        runtime.census.maps[ticket] = self
+        runtime.context.maps[ticket] = self
         for part in self._view.lives:
-            part.maps[id(array)] = self
+            part.maps = {**part.maps, id(array): self}
         if scoped:
-            for outer in runtime.waiter.open_blocks():
-                self._meet(runtime.census.maps[outer])
-            runtime.waiter.blocks.open(ticket, runtime.loop.task())
+            for outer in runtime.waiter.open_maps():
+                self._meet(runtime.context.maps[outer])
+            runtime.waiter.maps.open(ticket, runtime.loop.task())
         return array
 
     def revoke(self) -> A:
         """Take the array from the user, and return it."""
         array, self._array = self._array, None
         assert array is not None
-        del self._runtime.census.maps[self.ticket]
+        del self._runtime.context.maps[self.ticket]
         for life in self._view.lives:
-            del life.maps[id(array)]
-        self._runtime.waiter.blocks.close(self.ticket)
+            life.maps = {key: other for key, other in life.maps.items() if other is not self}
+        self._runtime.waiter.maps.close(self.ticket)
         self._disarm(array)
         return array
 
     @atomic
     async def close(self) -> None:
-        array = self.revoke()
-        if self.ticket.state == RUNNING:
-            self._runtime.dispatcher.resume(self.ticket, self._last_step(array))
-        await self._runtime.waiter.wait_or_withdraw(self.ticket, must_report=True)
+        runtime, ticket, array = self._runtime, self.ticket, self.revoke()
+        if ticket.state == RUNNING:
+            runtime.dispatcher.resume(ticket, step := self._last_step(array))
+            is_light = (
+                isinstance(step, DeviceStep) and step.pace == LIGHT and not self._view.life.state
+            )
+            if ticket.state == DONE or (ticket.state == SUBMITTED and is_light):
+                ticket.is_counted = False  # Like a small write, it needs no wait.
+                if perf_counter() > runtime.loop.turn_ends:
+                    await runtime.loop.give_way(shielded=True)
+                return
+        await runtime.waiter.wait_or_withdraw(ticket, must_report=True)
 
     async def __aenter__(self) -> A:
         return await self._open(scoped=True)
@@ -148,17 +151,11 @@ class HostMap(Access[HostArray]):
     def __await__(self) -> Generator[object, None, HostArray]:
         return self._open(scoped=False).__await__()
 
-    def _will_yield(self) -> bool:
-        return self._view.storage.memory.host is None
-
     async def _present(self) -> HostArray:
         runtime, view = self._runtime, self._view
         if (array := view.storage.show(view.layout)) is None:
             array = runtime.host.empty(view.layout)
-            label, move = f"download for {self.ticket.label}", view.move(array, up=False)
-            download = Command(Transfer(label, (), (), runtime.transfers, move))
-            runtime.dispatcher.place(download)
-            await runtime.waiter.wait_or_withdraw(download)
+            await see_through(runtime, view.transfer("download for a map", (), array, False), None)
         if not self._writes:
             array.flags.writeable = False
         return array
@@ -170,4 +167,5 @@ class HostMap(Access[HostArray]):
         view = self._view
         if not self._writes or view.storage.memory.host is not None:
             return None
-        return self._runtime.transfers.plan(view.move(array.reshape(view.layout.shape), up=True))
+        upload = view.transfer("upload from a map", (), array.reshape(view.layout.shape), True)
+        return self._runtime.transfers.plan(upload)

@@ -5,26 +5,28 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NoReturn, TypeVar, overload
+from typing import NoReturn, TypeGuard, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.action import READ, REPLACE, Action, Step, Use
-from .._core.command import Command
+from .._core.command import READ, REPLACE, Action, Command, Step, Use
 from .._core.errors import InvalidArgumentError
 from .._core.failures import Refusal
+from .._core.layout import Layout
 from .._core.types import NDArray, Shape
 from .._core.values import cast_may_overflow, check_fit
 from .._engine.loop import atomic
 from .._engine.steps import Job
-from .._memory.pinned import INLINE
-from .._memory.transfer import Move
+from .._memory.moves import Move
+from .._memory.staging import INLINE
+from .._memory.transfer import Transfer
 from .access import HostMap
 from .host_arrays import as_array, is_lazy, with_upload_hint, writable_memory
 from .interception import interceptor_of
 from .public import HostArray, HostDType, Mode
 from .resource import Resource
+from .transferring import see_through
 from .view import View
 
 OutT = TypeVar("OutT", bound=ArrayLike)
@@ -90,18 +92,20 @@ class Array(Resource):
         view, runtime = self._view, self._runtime
         use = view.use(runtime, READ)
         if runtime.recorders and (recorder := interceptor_of(runtime)):
-            await runtime.loop.checkpoint()
+            await runtime.loop.pause()
             return recorder.read(view, out)
+        layout = view.layout
         if out is None:
-            array, checked = runtime.host.empty(view.layout), False
+            array = runtime.host.empty(layout)
+            transfer = Transfer(runtime.transfers, "read", view, (use,), array, False)
+            transfer.is_ours = True
+        elif _is_just_right(out, layout) and out.flags.writeable:
+            transfer = Transfer(runtime.transfers, "read", view, (use,), out, False)
         else:
-            array = writable_memory(out)
-            checked = check_out(view, array)
+            transfer = view.transfer("read", (use,), array := writable_memory(out), False)
+            transfer.checked = check_out(view, array)
         await runtime.loop.check_cancelled()
-        action = view.transfer(
-            "read", use, view.move(array, up=False, checked=checked, is_ours=out is None)
-        )
-        await runtime.waiter.wait_or_withdraw(place_on(view, action))
+        await see_through(runtime, transfer, view.life.owner)
         return array if out is None else out
 
     @atomic
@@ -118,13 +122,18 @@ class Array(Resource):
         use = view.use(runtime, REPLACE)
         if runtime.recorders and (recorder := interceptor_of(runtime)):
             return await recorder.write(view, array)
-        action: Action
-        if is_lazy(array):
-            action = _LazyWrite(view, use, array)
+        if _is_just_right(array, view.layout):
+            transfer = Transfer(runtime.transfers, "write", view, (use,), array, True)
+        elif is_lazy(array):
+            await runtime.loop.check_cancelled()
+            command = place_on(view, _LazyWrite(view, use, array))
+            return await runtime.waiter.wait_or_withdraw(command, must_report=True)
         else:
-            action = view.transfer("write", use, checked_write(view, array))
+            move = checked_write(view, array)
+            transfer = view.transfer("write", (use,), move.array, True)
+            transfer.checked = move.checked
         await runtime.loop.check_cancelled()
-        await runtime.waiter.wait_or_withdraw(place_on(view, action), must_report=True)
+        await see_through(runtime, transfer, view.life.owner)
 
     def map(self, mode: Mode = "rw") -> HostMap:
         """Show the contents as a NumPy array: ``async with t.map("r") as array``.
@@ -143,7 +152,7 @@ class Array(Resource):
     async def unmap(self, array: HostArray) -> None:
         """End a map that ``await map()`` began.
 
-        Cancellation: it always writes back, and waits for that.
+        Cancellation: it always writes back, and leaves the cancellation to the next call.
         """
         life = self._life
         self._runtime.check_thread()
@@ -233,8 +242,12 @@ view_behind: Callable[[Array], View] = attrgetter("_view")
 
 def place_on(view: View, action: Action) -> Command:
     """Place a command that belongs to no queue, for the caller to wait for."""
-    view.runtime.place(command := Command(action, view.life.owner))
-    return command
+    return view.runtime.dispatcher.hold(Command(action, view.life.owner))
+
+
+def _is_just_right(value: object, layout: Layout) -> TypeGuard[NDArray]:
+    """Whether it is an array that needs no conversion, and so no further check."""
+    return type(value) is np.ndarray and value.shape == layout.shape and value.dtype == layout.dtype
 
 
 def _same_shape(view: View, value: object, what: str) -> NDArray:
@@ -264,13 +277,12 @@ def checked_write(view: View, array: object) -> Move:
     if checked and source.nbytes <= INLINE:
         check_fit(source, dtype)
         checked = False
-    return view.move(source, up=True, checked=checked)
+    (move := view.move(source, up=True)).checked = checked
+    return move
 
 
 class _LazyWrite(Action):
     """Reads a lazy array on a thread, in the write's turn, and writes it."""
-
-    __slots__ = ("_array", "_view")
 
     def __init__(self, view: View, use: Use, array: object) -> None:
         super().__init__(f"write of {view.life.label}", (use,), view.lives)
@@ -285,4 +297,4 @@ class _LazyWrite(Action):
             move = checked_write(self._view, self._array)
         except Exception as error:
             raise Refusal(error) from None
-        self._view.runtime.transfers.run(move)
+        self._view.runtime.transfers.moves.run(move)

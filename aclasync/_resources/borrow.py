@@ -7,24 +7,20 @@ from functools import partial
 
 from .._backend.calls import Call, CopyCall, MarkCall
 from .._backend.opencl.public import ClArray
-from .._backend.protocol import Events, Window
-from .._core.action import Step
-from .._core.command import Command, Completion
+from .._backend.protocol import NewEvents, Window
+from .._core.command import Command, Step
 from .._core.layout import Box
 from .._core.lifetime import OpenAccess
 from .._engine.lanes import Lane
-from .._engine.steps import QUICK, SLOW, DeviceStep, Grant, Once
+from .._engine.steps import QUICK, SLOW, DeviceStep, Grant, Once, enqueue_all
 from .._memory.allocator import Allocator
 from .._memory.pool import Block
-from .._memory.steps import Calls
 from .access import Access
 from .queue_state import queue_of
 
 
 class HandBack(DeviceStep):
     """Follows all of the library's work, and then makes ``calls``. It takes over from ``grant``."""
-
-    __slots__ = ("_calls", "_events", "_grant", "_lanes", "_way", "lane")
 
     def __init__(
         self,
@@ -48,48 +44,60 @@ class HandBack(DeviceStep):
         way, self._way = self._way, SLOW
         return way == QUICK
 
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        queues = [other.open() for other in self._lanes if not other.is_released]
-        event = lane.submit(
-            [MarkCall(self._events, queues, self._way == SLOW), *self._calls], after
-        )
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        queues = [other.queue for other in self._lanes if not other.is_released]
+        mark = MarkCall(self._events, queues, self._way == SLOW)
+        count = enqueue_all([mark, *self._calls], lane, events)
         self._events = ()  # Dropping an event is gated.
-        return event
+        return count + 1  # The mark takes a barrier too.
 
     def release(self) -> None:
         if self._grant is not None:
             self._grant.release()
 
 
-class _GrantWithScratch(Grant):
-    """The step of an open borrow that has a temporary copy of its view."""
+class _Loan(Grant):
+    """The step of an open borrow, with the lane and any temporary copy that the library has."""
 
-    __slots__ = ("_allocator", "_block")
-
-    def __init__(self, allocator: Allocator, block: Block) -> None:
+    def __init__(self, allocator: Allocator, lane: Lane) -> None:
+        self.scratch: Block | None = None  # It stands in for a view off the device's alignment.
         self._allocator = allocator
-        self._block = block
+        self._lane = lane
+        lane.expose(1)
 
     def release(self) -> None:
-        self._allocator.give(self._block)
+        self._lane.expose(-1 if self._lane.exposures else 0)
+        if self.scratch is not None:
+            self._allocator.give(self.scratch)
+
+
+class _CopyIn(DeviceStep):
+    def __init__(self, lane: Lane, calls: Sequence[Call]) -> None:
+        self.lane = lane
+        self._calls = calls
+
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        return enqueue_all(self._calls, lane, events)
 
 
 class Borrowing(Access[ClArray]):
     """What `Tensor.borrow` returns: use it with ``async with``."""
 
     noun = "borrow"
-    _scratch: Block | None = None  # It stands in for a view that is off the device's alignment.
+    _scratch: Block | None = None
 
     async def _present(self) -> ClArray:
         runtime, storage, layout = self._runtime, self._view.storage, self._view.layout
         driver = runtime.need_driver("borrow")
         self._lane = lane = await queue_of(storage.owner).open_lane()
+        runtime.dispatcher.mark_all()  # A later marker would wait for the library's work too.
+        self.ticket.step = loan = _Loan(runtime.allocator, lane)
         window = Window(storage.memory, layout.offset, layout.nbytes)
         if layout.offset % runtime.alignment and layout.nbytes:
             self._scratch = await runtime.allocate(storage.owner, layout.nbytes, "a temporary copy")
-            self.ticket.step = _GrantWithScratch(runtime.allocator, self._scratch)
+            loan.scratch = self._scratch
             window = Window(self._scratch.memory, 0, layout.nbytes)
-            step = Calls(self._copies(back=False), lane)
+            step = _CopyIn(lane, self._copies(back=False))
             copy = Command(Once(f"copy for {self.ticket.label}", step))
             runtime.dispatcher.place(copy)
             await runtime.waiter.wait_or_withdraw(copy)
@@ -97,11 +105,11 @@ class Borrowing(Access[ClArray]):
         if (block := self._scratch or storage.block) is not None:
             block.never_reuse()
 
-        lend = partial(driver.lend, window, layout.shape, layout.dtype, lane.expose())
-        with runtime.dispatcher.gate_if_open() as has_gate:
-            if has_gate and driver.has_lent:
+        lend = partial(driver.interop.lend, window, layout.shape, layout.dtype, lane.queue)
+        with runtime.dispatcher.inbox.gate_if_open() as has_gate:
+            if has_gate and driver.interop.has_lent:
                 return lend()
-        lend_slowly = partial(runtime.dispatcher.call_exclusively, lend)
+        lend_slowly = partial(runtime.dispatcher.inbox.call_exclusively, lend)
         label = f"array for {self.ticket.label}"
         return await runtime.waiter.offload_to_the_end(runtime.driver_threads, label, lend_slowly)
 
@@ -119,7 +127,7 @@ class Borrowing(Access[ClArray]):
             other._lanes[self._lane] = self._lanes[other._lane] = None
 
     def _disarm(self, array: ClArray) -> None:
-        self._events = self._runtime.need_driver("borrow").disarm(array)
+        self._events = self._runtime.need_driver("borrow").interop.disarm(array)
 
     def _last_step(self, array: ClArray) -> Step:
         events, self._events = self._events, ()

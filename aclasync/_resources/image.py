@@ -9,16 +9,15 @@ from numpy.typing import DTypeLike
 
 from .._backend.opencl.public import ClImage, ClSampler
 from .._backend.protocol import Driver, Handle, ImageSpec, Window
-from .._core.action import READ, Action
+from .._core.command import READ, Action
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.layout import Layout
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.types import as_int, as_ints
 from .._core.values import as_dtype
 from .._memory.pool import NO_MEMORY
-from .._memory.runtime import Runtime
 from .._memory.storage import Storage
+from .._runtime.runtime import Runtime
 from .array import Array, place_on, view_of
 from .caller import caller
 from .interception import refuse_if_recorded
@@ -75,15 +74,13 @@ class Image(Array):
         refuse_if_recorded(self._runtime, "takes a cl_mem, whose uses cannot be replayed")
         self._view.use(self._runtime, READ)
         self._view.storage.export()
-        return self._runtime.need_driver("cl_mem").cl_image(self._handle)
+        return self._runtime.need_driver("cl_mem").interop.cl_image(self._handle)
 
     def _details(self) -> tuple[str, ...]:
         return (self.kind, *super()._details())
 
 
 class _ImageOverTensor(HandleLifetime):
-    __slots__ = ()
-
     @property
     def is_noticed(self) -> bool:
         return super().is_noticed or cast("Storage", self.needs[0]).is_exported
@@ -126,7 +123,7 @@ class Sampler(Resource):
     def cl_sampler(self) -> ClSampler:
         """The ``pyopencl.Sampler``."""
         self._runtime.check_open(self._life)
-        return self._runtime.need_driver("cl_sampler").cl_sampler(self._handle)
+        return self._runtime.need_driver("cl_sampler").interop.cl_sampler(self._handle)
 
     def _details(self) -> tuple[str, ...]:
         return (f"normalized={self.normalized}", self.addressing, self.filter)
@@ -227,7 +224,7 @@ async def make_image_over(
     storage.dependents += 1
     storage.images += 1
     try:
-        if storage in runtime.census.away:
+        if storage in runtime.context.away:
             action = Action(f"return of {storage.label}", [(storage, start, end, READ)], [storage])
             await runtime.waiter.wait_or_withdraw(place_on(view, action))
         create = partial(driver.create_image, spec, Window(storage.memory, start, needed))

@@ -11,8 +11,8 @@ from .._backend.protocol import address_of
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.types import NDArray, format_bytes
 from .._memory.pinned import lease_under
-from .._memory.runtime import Runtime
 from .._memory.storage import Storage
+from .._runtime.runtime import Runtime
 from .host_arrays import own_memory
 
 _HOST = 0  # Claims on the host's memory are listed as those on this buffer.
@@ -26,7 +26,7 @@ def import_into(runtime: Runtime, storage: Storage, source: object) -> None:
         return
     if runtime.driver is None:
         raise InvalidArgumentError(f"Target.CPU imports host arrays, not {source!r}")
-    shared = runtime.driver.share_buffer(source)
+    shared = runtime.driver.interop.share_buffer(source)
     try:
         if shared.nbytes < storage.layout.nbytes:
             raise InvalidArgumentError(

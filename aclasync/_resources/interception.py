@@ -8,11 +8,10 @@ from contextvars import ContextVar
 
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.types import NDArray
-from .._memory.runtime import Runtime
 from .._memory.storage import Storage
+from .._runtime.runtime import Runtime
 from .caller import caller
 from .view import View
 
@@ -22,7 +21,7 @@ _current: ContextVar[Interceptor | None] = ContextVar("aclasync recorder", defau
 
 def recorded_line() -> str:
     """Return the file and line that the function which is being recorded has come to."""
-    return caller(("aclasync.", "numpy."))
+    return str(caller(("aclasync.", "numpy.")))
 
 
 def cannot_record(reason: str) -> InvalidArgumentError:

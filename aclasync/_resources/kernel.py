@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
-from operator import index
+from collections.abc import Callable, Mapping, Sequence
+from operator import index, itemgetter
 from threading import get_ident
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from .._core.errors import AclError, InvalidArgumentError
 from .._core.lifetime import Lifetime
 from .._core.signature import LOCAL, POINTER, VALUE, Declaration, Grid, check_grid
-from .._memory.programs import Loaded
-from .._memory.runtime import Runtime
+from .._runtime.programs import Loaded
+from .._runtime.runtime import Runtime
 from .arguments import bind_other, bind_tensor
 from .array import view_behind
 from .interception import interceptor_of
-from .offset_entry import OffsetEntry
 from .tensor import Tensor
 
 _MAX_GRIDS = 256
-_MISSING = object()
+_PLAIN = (type(None), int)
+_Picker: TypeAlias = Callable[[Sequence[object]], Sequence[object]]
 
 
 class KernelState:
     """What is behind a `Kernel`."""
 
     __slots__ = (
-        "_entries",
         "_grids",
+        "_orders",
         "_template",
         "count",
         "free",
@@ -58,37 +58,39 @@ class KernelState:
         # The positions of the parameters that are not bound, by their names.
         self.free = {parameter.name: n for n, parameter in enumerate(self.parameters)}
         self.count = len(self.parameters)  # So many arguments need no `arrange`; -1 once bound.
-        self._template = [_MISSING] * self.count
+        self._template: list[object] = [None] * self.count  # It has the bound arguments.
         self._grids: dict[object, Grid] = {}
         self.source = loaded.source
-        self._entries: list[OffsetEntry] = []  # It gets one, which bound copies share.
-
-    def offset_entry(self) -> OffsetEntry:
-        if not self._entries:
-            self._entries.append(OffsetEntry(self.runtime, self.life, self.source, self.info))
-        return self._entries[0]
+        self._orders: dict[object, _Picker] = {}  # `arrange` keeps its results here.
 
     @property
     def signature(self) -> str:
         texts = [self.parameters[position].text for position in self.free.values()]
         return f"{self.info.name}({', '.join(texts)})"
 
-    def arrange(self, args: Sequence[object], named: Mapping[str, object]) -> list[object]:
+    def arrange(self, args: Sequence[object], named: Mapping[str, object]) -> Sequence[object]:
         """Return an argument for each parameter, the bound ones included."""
-        values, free = self._template.copy(), self.free
-        for position, arg in zip(free.values(), args):  # noqa: B905
-            values[position] = arg
-        for name, arg in named.items():
-            if name not in free or values[free[name]] is not _MISSING:
+        if (pick := self._orders.get(form := (len(args), *named))) is None:
+            pick = self._orders[form] = _picker(self._order_of(len(args), list(named)))
+        return pick((*self._template, *args, *named.values()))
+
+    def _order_of(self, count: int, names: Sequence[str]) -> list[int]:
+        """Check a form of call. Return where each argument is among the bound and given ones."""
+        first = len(self._template)
+        places = dict(zip(self.free.values(), range(first, first + count), strict=False))
+        for place, name in enumerate(names, first + count):
+            if name not in self.free or self.free[name] in places:
                 self._refuse_name(name)
-            values[free[name]] = arg
-        if (given := len(args) + len(named)) != len(free):
-            missing = [name for name, position in free.items() if values[position] is _MISSING]
+            places[self.free[name]] = place
+        if (given := count + len(names)) != len(self.free):
+            missing = [name for name, position in self.free.items() if position not in places]
             raise InvalidArgumentError(
-                f"{self.signature} takes {len(free)} arguments, but got {given}"
+                f"{self.signature} takes {len(self.free)} arguments, but got {given}"
                 + (f"; missing: {', '.join(missing)}" if missing else "")
             )
-        return values
+        if len(self._orders) >= _MAX_GRIDS:
+            self._orders.clear()
+        return [places.get(position, position) for position in range(first)]
 
     def _refuse_name(self, name: str) -> NoReturn:
         if name in self.free:
@@ -113,7 +115,7 @@ class KernelState:
             self.runtime.check_open(self.life)
         bound = copy.copy(self)
         bound.parameters, bound.free = self.parameters.copy(), self.free.copy()
-        bound.count, bound._template = -1, self._template.copy()
+        bound.count, bound._template, bound._orders = -1, self._template.copy(), {}
         for name, arg in named.items():
             if name not in self.free:
                 self._refuse_name(name)
@@ -146,7 +148,7 @@ class KernelState:
         key = (total, local, offset, device, round_up)
         try:
             grid = self._grids[key]
-            if type(total) is not int or local is not None or offset is not None:
+            if type(total) is not int or offset is not None or type(local) not in _PLAIN:
                 _refuse_floats(key[:3])
             return grid
         except (KeyError, TypeError):
@@ -167,6 +169,12 @@ class KernelState:
                 f"{self.label} would have {given + own} bytes of local memory ({own} of its "
                 f"own and {given} in arguments), but the device has {most}"
             )
+
+
+def _picker(places: Sequence[int]) -> _Picker:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return lambda args: [args[place] for place in places]
 
 
 def _refuse_floats(sizes: tuple[object, ...]) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from .._core.errors import InvalidArgumentError
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._core.types import NDArray, format_bytes
 from .._engine.loop import atomic
+from .._memory.moves import bytes_of
 from .._memory.pinned_ranges import PinnedRange
-from .._memory.runtime import Runtime
-from .._memory.transfer import bytes_of
+from .._runtime.runtime import Runtime
 from .caller import caller
 from .host_arrays import own_memory
 from .resource import Resource

@@ -12,10 +12,9 @@ from typing import TypeAlias, cast
 from .._backend.protocol import Compiled
 from .._backend.source import Source, gather
 from .._core.errors import InvalidArgumentError, NoSuchKernelError
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
-from .._memory.programs import Loaded
-from .._memory.runtime import Runtime
+from .._core.lifetime import Lifetime, ScopeState
+from .._runtime.programs import Loaded
+from .._runtime.runtime import Runtime
 from .caller import caller
 from .kernel import HasKernels, Kernel, KernelState
 from .resource import Resource
@@ -30,8 +29,6 @@ class _Reach:
 
 
 class _ProgramLifetime(Lifetime):
-    __slots__ = ("_loaded", "_programs")
-
     def __init__(self, runtime: Runtime, owner: ScopeState, loaded: Loaded) -> None:
         super().__init__(owner, "program", None, caller())
         self._programs, self._loaded = runtime.programs, loaded
@@ -112,7 +109,7 @@ async def build(
         known = programs.for_source(gathered)
         return gathered, driver.compile(gathered) if known is None else known.compiled
 
-    await runtime.loop.checkpoint()
+    await runtime.loop.pause()
     runtime.check()
     owner.check()
     if (loaded := runtime.programs.for_call(call)) is not None:

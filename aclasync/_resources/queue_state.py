@@ -5,51 +5,55 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
+from typing import cast
 
-from .._core.command import Command, Join
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
-from .._core.states import DONE
+from .._core.command import Command, Join, Point
+from .._core.lifetime import Lifetime, ScopeState
+from .._core.lines import Line
+from .._core.states import SUBMITTED
+from .._core.timelines import last_calls
 from .._engine.lanes import Kind, Lane, LanePool, LaneUser
-from .._memory.releases import Releaser
-from .._memory.runtime import Runtime
+from .._runtime.runtime import Runtime
 
 
 class QueueState(LaneUser):
     """What is behind a `Queue`, and behind a scope's own."""
 
-    __slots__ = ("_called", "_lanes", "_serial", "kind", "runtime")
+    _called: Sequence[Command] = ()  # These stand for its commands up to `_serial`.
+    _serial = 0
+    _former: Sequence[Lane] = ()  # It has yet to give back these, which it uses no more.
 
-    def __init__(self, runtime: Runtime, owner: ScopeState, kind: Kind, origin: str) -> None:
+    def __init__(
+        self, runtime: Runtime, owner: ScopeState, kind: Kind, origin: Line | None
+    ) -> None:
         Lifetime.__init__(self, owner, "queue", None, origin)
         self.runtime = runtime
+        self.dispatcher = runtime.dispatcher
         self.kind = kind
         self.lane = None
-        # Each lane that it has yet to give back, to the pool or, over a user's queue, for release.
-        self._lanes: list[tuple[Lane, LanePool | Releaser]] = []
-        self._called: Sequence[Command] = ()  # These stand for its commands up to `_serial`.
-        self._serial = 0
 
     @property
     def is_noticed(self) -> bool:
-        return super().is_noticed or bool(self.lane and self.lane.is_exposed)
+        return super().is_noticed or bool(self.lane and self.lane.exposures)
+
+    def last_points(self) -> list[Point]:
+        return last_calls(self, self.context.latest)
 
     def take_lane(self) -> Lane:
-        lanes = self.runtime.lanes
-        assert lanes is not None
-        self.lane = lane = lanes.take(self.kind)
-        self._lanes.append((lane, lanes))
+        assert self.runtime.lanes is not None
+        self.lane = lane = self.runtime.lanes.take(self.kind)
+        self.lanes = (lane, *self.lanes)
         return lane
 
     async def open_lane(self) -> Lane:
         """Return the lane, once it has its driver queue."""
         runtime = self.runtime
         lane = self.lane or self.take_lane()
-        if lane.queue is None:
+        if not lane.is_open:
             create = partial(runtime.need_driver("a queue").create_queue, *lane.kind)
             queue = await runtime.create(runtime.root, "create a queue", create)
-            if lane.queue is None:
-                lane.queue = queue
+            if not lane.is_open:
+                lane.take_queue(queue)
             else:
                 runtime.releaser.discard(queue)
         return lane
@@ -57,31 +61,42 @@ class QueueState(LaneUser):
     def replace_lane(self, lane: Lane) -> None:
         """Use a lane over a user's queue from now on."""
         # Commands that other tasks have called meanwhile stay on the old one, and so may a borrow.
-        if not (self.census.maps or self.commands):
+        if not (self.context.maps or self.commands or self.last_points()):
             self.dispose()
-        self.kind, self.lane = lane.kind, lane
-        self._lanes.append((lane, self.runtime.releaser))
+        elif self.lane is not None:
+            self._former = (*self._former, self.lane)
+        self.kind, self.lane, self.lanes = lane.kind, lane, (lane, *self.lanes)
 
     def reset(self, device: int) -> None:
         """Start afresh on a new back end."""
-        self.kind, self.lane, self._lanes = Kind(device), None, []
+        self.kind, self.lane, self.lanes, self._former = Kind(device), None, (), ()
 
     def dispose(self) -> None:
-        while self._lanes:
-            lane, home = self._lanes.pop()
-            if isinstance(home, LanePool):
-                home.give(lane)
-            elif lane.queue is not None:
-                lane.is_released = True
-                home.discard(lane.queue)
+        """Give its lanes back: to the pool or, if they are over a user's queue, for release."""
+        if self.lane is not None:
+            for lane in (self.lane, *self._former):
+                if lane.users:
+                    cast("LanePool", self.runtime.lanes).give(lane)
+                else:
+                    lane.is_released = True
+                    self.runtime.releaser.discard(lane.queue)
+            self.lane, self._former = None, ()
 
-    def called_so_far(self) -> Sequence[Command]:
-        """Return a few commands that end with all of its own. Each call adds to the last one's."""
-        if not self.commands:
-            return ()
+    async def wait_for_calls(self) -> None:
+        """Wait for all that was called on it so far. Always a point of cancellation."""
+        waiter, newest = self.runtime.waiter, self.context.latest
+        if self.commands:
+            await waiter.wait_all(self._commands_so_far())
+        if points := last_calls(self, newest):
+            await waiter.wait_all(points)
+        else:
+            await waiter.loop.pause()
+
+    def _commands_so_far(self) -> Sequence[Command]:
+        """Return a few commands that follow all of its own. Each call adds to the last one's."""
         newer = list(takewhile(lambda c: c.serial > self._serial, reversed(self.commands)))
         self._serial = next(reversed(self.commands)).serial
-        older = [command for command in self._called if command.state < DONE]
+        older = [command for command in self._called if command.state < SUBMITTED]
         self._called = self.runtime.order.fold(Join(), older + newer[::-1], None)
         return self._called
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Collection
+from threading import get_ident
 from typing import NoReturn, Self
 
 from .._backend.protocol import Handle
 from .._core.circles import CircleError
 from .._core.command import Command
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
-from .._core.graph import behind_holds
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
-from .._core.states import CLOSED, OPEN
+from .._core.graph import behind_obstacles
+from .._core.lifetime import Lifetime, ScopeState
+from .._core.states import CLOSED, DONE, OPEN
 from .._engine.deadline import CloseDeadline
 from .._engine.loop import Loop, atomic
-from .._memory.runtime import Runtime
+from .._runtime.runtime import Runtime
 from .caller import caller
 from .interception import interceptor_of
 
@@ -29,8 +29,6 @@ def check_callback(callback: object, what: str) -> None:
 
 class HandleLifetime(Lifetime):
     """The lifetime of a resource that is one object of the driver's."""
-
-    __slots__ = ("_releaser", "handle")
 
     def __init__(
         self, runtime: Runtime, owner: ScopeState, kind: str, name: object, handle: Handle
@@ -48,19 +46,23 @@ def find_stuck(runtime: Runtime, lives: Collection[Lifetime]) -> set[Command]:
     runtime.dispatcher.poll()
     tickets = {access.ticket for life in lives for access in life.maps.values()}
     commands = [command for life in lives for command in life.commands]
-    stuck = behind_holds(commands, tickets.__contains__) if tickets else {}
+    stuck = behind_obstacles(commands, tickets.__contains__) if tickets else {}
     return {*stuck, *runtime.waiter.stuck_on_caller(commands)}
 
 
 async def drain(runtime: Runtime, lives: Collection[Lifetime], deadline: CloseDeadline) -> None:
-    """Wait for every command on ``lives`` that can end."""
-    while any(life.commands for life in lives):
-        stuck = find_stuck(runtime, lives)
-        commands = [command for life in lives for command in life.commands if command not in stuck]
-        if not commands:
-            return
+    """Wait for every call on ``lives`` that can end."""
+    waiter = runtime.waiter
+    while runtime.order.pending or runtime.order.internal:
+        commands = [command for life in lives for command in life.commands]
+        stuck = find_stuck(runtime, lives) if commands else ()
+        if not (pending := [command for command in commands if command not in stuck]):
+            break
         with contextlib.suppress(CircleError):  # Another task has closed a circle meanwhile.
-            await runtime.waiter.wait_all(commands, deadline)
+            await waiter.wait_all(pending, deadline)
+    for life in lives:
+        for point in life.last_points() if runtime.context.active else ():
+            await waiter.wait(point, DONE, deadline)
 
 
 class Resource:
@@ -88,7 +90,7 @@ class Resource:
     def retain(self) -> Self:
         """Add one to `refcount`, which keeps it from closing until `release`."""
         self._runtime.check_open(self._life)
-        self._life.retains.append(caller())
+        self._life.retains = [*self._life.retains, caller()]
         return self
 
     @atomic
@@ -102,7 +104,7 @@ class Resource:
             raise InvalidObjectStateError(
                 f"release() of {life.label} has no retain() to undo; aclose() closes it early"
             )
-        life.retains.pop()
+        life.retains = life.retains[:-1]
         self._runtime.dispatcher.later(life.settle)
 
     def on_close(self, callback: Callable[[], object]) -> None:
@@ -124,10 +126,11 @@ class Resource:
     def close_soon(self) -> None:
         """Refuse new uses, and close it once the pending ones have ended. Nothing waits for that.
 
-        A new tensor of the same scope may get its memory at once, and then follows those uses.
+        A new tensor may get its memory at once, and then follows those uses.
         """
         life, runtime = self._life, self._runtime
-        runtime.check_thread()
+        if runtime.thread != get_ident():
+            runtime.check_thread()
         if life.state == OPEN:
             if runtime.recorders and (recorder := interceptor_of(runtime)):
                 recorder.check_closing(life)
@@ -143,17 +146,18 @@ class Resource:
         life, runtime = self._life, self._runtime
         self.close_soon()
         if life.state == CLOSED or life.dependents:
-            await (Loop() if runtime.closed else runtime.loop).checkpoint()  # Its own may be gone.
+            await (Loop() if runtime.closed else runtime.loop).pause()  # Its own may be gone.
             return
-        await runtime.loop.checkpoint()
+        await runtime.loop.pause()
         was_sound = runtime.order.loss is None
-        with runtime.waiter.deadline() as deadline:
+        with CloseDeadline(runtime.dispatcher, runtime.waiter.close_timeout) as deadline:
             await drain(runtime, (life,), deadline)
         if was_sound and runtime.dispatcher.abandoned:
             runtime.check()
         if life.retains or life.maps:
             raise life.leak()
-        runtime.waiter.refuse_if_stuck(life.commands)
+        if life.commands:
+            runtime.waiter.refuse_if_stuck(life.commands)
 
     def __repr__(self) -> str:
         life = self._life

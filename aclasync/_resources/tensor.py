@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from threading import get_ident
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._backend.opencl.public import ClBuffer
 from .._backend.protocol import Window
-from .._core.action import READ
+from .._core.command import READ
 from .._core.errors import InvalidArgumentError, InvalidObjectStateError, UnsupportedConfigError
 from .._core.layout import Layout
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._core.types import as_ints
 from .._core.values import as_dtype
+from .._engine.lanes import LaneUser
 from .._engine.loop import atomic
 from .._memory.pool import NO_MEMORY
-from .._memory.runtime import Runtime
 from .._memory.storage import Storage
+from .._runtime.runtime import Runtime
 from .array import Array, view_behind
 from .borrow import Borrowing
 from .caller import caller
@@ -27,6 +31,9 @@ from .importing import import_into
 from .interception import interceptor_of, refuse_if_recorded
 from .public import Mode, ShapeLike
 from .view import View
+
+_MAX_LAYOUTS = 1024
+_layouts: dict[object, Layout] = {}
 
 
 class Tensor(Array):
@@ -57,7 +64,9 @@ class Tensor(Array):
                 f"multiples of {runtime.alignment}: use its base's cl_mem, or borrow()"
             )
         self._view.storage.export()
-        return driver.cl_buffer(Window(self._view.storage.memory, layout.offset, layout.nbytes))
+        return driver.interop.cl_buffer(
+            Window(self._view.storage.memory, layout.offset, layout.nbytes)
+        )
 
     @atomic
     async def allocate(self) -> None:
@@ -67,7 +76,7 @@ class Tensor(Array):
         """
         runtime, storage = self._runtime, self._view.storage
         self._check_vacant()
-        await runtime.loop.checkpoint()
+        await runtime.loop.pause()
         if runtime.recorders and (recorder := interceptor_of(runtime)):
             return recorder.allocate(storage)
         while True:
@@ -99,7 +108,7 @@ class Tensor(Array):
         """
         refuse_if_recorded(self._runtime, "imports memory: do that before, and use the tensor")
         self._check_vacant()
-        await self._runtime.loop.checkpoint()
+        await self._runtime.loop.pause()
         self._check_vacant()
         import_into(self._runtime, self._view.storage, memory)
 
@@ -179,6 +188,25 @@ class Tensor(Array):
 
 
 def make_layout(shape: object, dtype: DTypeLike, offset: int = 0) -> Layout:
+    """Check a shape and a dtype. Programs use the same few again and again, so those are kept."""
+    try:
+        layout = _layouts[shape, dtype, offset]
+        # A float equals an integer, and so finds its entry too.
+        if type(sum(shape) if type(shape) is tuple else shape) is int:
+            return layout
+    except (KeyError, TypeError):
+        pass
+    layout = _new_layout(shape, dtype, offset)
+    # Records that differ in ways that matter can be equal dtypes.
+    if layout.dtype.names is None and type(shape) in (int, tuple):
+        if len(_layouts) >= _MAX_LAYOUTS:
+            _layouts.clear()
+        with contextlib.suppress(TypeError):  # An array among the lengths is no key.
+            _layouts[shape, dtype, offset] = layout
+    return layout
+
+
+def _new_layout(shape: object, dtype: DTypeLike, offset: int) -> Layout:
     lengths, element = as_ints(shape, "shape"), as_dtype(dtype)
     if len(lengths) > MAX_NDIM:
         raise InvalidArgumentError(f"a shape may have {MAX_NDIM} axes, not {len(lengths)}")
@@ -197,33 +225,31 @@ def check_doubles(runtime: Runtime, layout: Layout) -> None:
 
 
 async def make_tensor(
-    runtime: Runtime,
-    owner: ScopeState,
-    layout: Layout,
-    name: object,
-    *,
-    allocate: bool = True,
-    may_inherit: bool = False,
+    runtime: Runtime, owner: ScopeState, layout: Layout, name: object, *, allocate: bool = True
 ) -> Tensor:
     """Make a tensor whose contents are unspecified. Yields only to wait for memory."""
-    runtime.check()
-    owner.check()
-    check_doubles(runtime, layout)
-    what = "a tensor" if name is None else f"tensor {name!r}"
-    allocator, block, forerunner = runtime.allocator, None, None
-    if layout.nbytes > runtime.max_allocation or allocate:
-        runtime.check_size(layout.nbytes, what)
+    if runtime.thread != get_ident() or owner.closing:
+        runtime.check()
+        owner.check()
+    if not runtime.has_doubles:
+        check_doubles(runtime, layout)
+    allocator, nbytes, block = runtime.allocator, layout.nbytes, None
+    if nbytes > runtime.max_allocation or (allocate and nbytes > runtime.root.account.reserved):
+        runtime.check_size(nbytes, _describe(name))
     if runtime.recorders and (recorder := interceptor_of(runtime)):
         return Tensor(recorder.new_tensor(owner, layout, name, allocate))
-    if allocate and layout.nbytes:
-        forerunner = allocator.find_forerunner(owner, layout.nbytes) if may_inherit else None
-        if forerunner is None:
-            block = await runtime.allocate(owner, layout.nbytes, what)
+    if allocate and nbytes:
+        lane = cast("LaneUser", owner.queue).lane
+        block = allocator.allocate_now(owner.account, nbytes, lane) or await runtime.allocate(
+            owner, nbytes, _describe(name), lane=lane
+        )
     storage = Storage(allocator, owner, "tensor", name, caller(), layout)
-    if forerunner is not None:
-        allocator.reclaimer.inherit(storage, forerunner)
-    elif allocate:
+    if allocate:
         storage.fill_with(block)
     tensor = Tensor(View(runtime, (storage,), storage, layout))
     allocator.reclaimer.watch(tensor, storage)
     return tensor
+
+
+def _describe(name: object) -> str:
+    return "a tensor" if name is None else f"tensor {name!r}"

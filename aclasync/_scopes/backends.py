@@ -7,14 +7,14 @@ from functools import partial
 
 from .. import _backend
 from .._backend.protocol import Backend
-from .._core.command import Command
+from .._core.command import Command, Point
 from .._core.errors import ClosedError
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._engine.deadline import CloseDeadline
 from .._engine.steps import Job, Once
-from .._memory.pinned import THREADS
-from .._memory.runtime import Runtime
+from .._memory.staging import THREADS
 from .._resources.queue_state import queue_of
+from .._runtime.runtime import Runtime
 
 
 async def open_backend(runtime: Runtime, make: Callable[[], Backend]) -> Backend:
@@ -49,10 +49,11 @@ def _reset_queues(scope: ScopeState, device_count: int) -> None:
         _reset_queues(child, device_count)
 
 
-def _backend_users(runtime: Runtime) -> list[Command]:
-    """Return aclasync's own commands that use the back end. A compiler has a context of its own."""
+def _backend_users(runtime: Runtime) -> list[Point]:
+    """Return aclasync's own calls that use the back end. A compiler has a context of its own."""
     runtime.dispatcher.poll()  # This places those that were only posted.
-    return [command for command in runtime.order.internal if command.place is not runtime.compilers]
+    commands = [c for c in runtime.order.internal if c.place is not runtime.compilers]
+    return [*commands, *runtime.dispatcher.points()]
 
 
 def _detach(runtime: Runtime) -> Command:
@@ -64,7 +65,7 @@ def _detach(runtime: Runtime) -> Command:
     host.close()
 
     def close() -> None:
-        with dispatcher.exclusive():
+        with dispatcher.inbox.exclusive():
             try:
                 backend.close(events)
             finally:
@@ -110,4 +111,5 @@ async def shut_down(
     for build in tuple(runtime.order.internal):
         dispatcher.finish(build, ClosedError("the context closed during the build"))
     dispatcher.watcher.stop()
+    runtime.loop.close()
     return outcome

@@ -24,14 +24,14 @@ from .._core.errors import (
     UnsupportedConfigError,
     UnsupportedTargetError,
 )
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._core.types import ExecutionMode, Statistics, Target, as_int
 from .._engine.deadline import CloseDeadline
 from .._engine.loop import Loop, atomic, interrupts
 from .._engine.trace import Trace
-from .._memory.runtime import Runtime, Settings
 from .._memory.spill import Why
 from .._resources.resource import check_callback
+from .._runtime.runtime import Runtime, Settings
 from .backends import discard_backend, open_backend, replace_backend, shut_down, warm_up
 from .describe import describe
 from .keeper import Keeper
@@ -139,7 +139,7 @@ class Context(Scope):
     @property
     def refcount(self) -> int:
         """How many live resources users have made in it, in any scope."""
-        return self._runtime.census.live
+        return self._runtime.context.live
 
     def statistics(self) -> Statistics:
         """Return a snapshot. It works after the block has ended too."""
@@ -156,10 +156,10 @@ class Context(Scope):
             bytes_pinned=runtime.host.pinned + runtime.transfers.staging.pinned,
             bytes_recycled=runtime.host.recycled,
             bytes_staged=runtime.transfers.staging.moved,
-            live_resources=runtime.census.live,
-            open_scopes=runtime.census.scopes,
+            live_resources=runtime.context.live,
+            open_scopes=runtime.context.scopes,
             waiting_scopes=len(pool.root.waiting),
-            pending_commands=len(runtime.order.pending) - len(runtime.order.detached),
+            pending_commands=runtime.dispatcher.count_pending(),
             threads=len(runtime.dispatcher.workers.threads),
             bytes_spilled=away[Why.SPILLED],
             bytes_set_aside=away[Why.SET_ASIDE] + away[Why.SHRUNK],
@@ -168,7 +168,6 @@ class Context(Scope):
     def describe(self) -> str:
         """Return the tree of scopes, resources, holders and held commands."""
         self._runtime.check_thread()
-        self._runtime.dispatcher.seal_run()
         return "\n".join(describe(self._state))
 
     def dump(self, file: TextIO | None = None) -> None:
@@ -244,10 +243,10 @@ class Context(Scope):
     def _check_unused(self) -> None:
         runtime = self._runtime
         runtime.dispatcher.poll()
-        if runtime.census.live or runtime.order.pending or runtime.root.account.used:
+        if runtime.context.live or runtime.dispatcher.count_pending() or runtime.root.account.used:
             raise UnsupportedConfigError(
                 f"set_cl_context needs refcount 0 and nothing pending or reserved, but the "
-                f"refcount is {runtime.census.live}: call it first, or close every resource"
+                f"refcount is {runtime.context.live}: call it first, or close every resource"
             )
 
     async def _prepare(self) -> tuple[Runtime, ScopeState]:
@@ -297,7 +296,7 @@ class Context(Scope):
         runtime = self._runtime
         if (trace := runtime.dispatcher.trace) is not None:
             trace.scope(self._state.label, self._opened)
-            runtime.dispatcher.trace = None
+            runtime.dispatcher.stop_tracing()
             written = runtime.loop.flag()
 
             def write() -> None:

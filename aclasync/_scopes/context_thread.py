@@ -10,9 +10,9 @@ from functools import partial
 
 from .._backend.system import after_fork
 from .._engine.detached import run_own_loop
-from .block import has_had_tasks
 from .context import Context
 from .jobs import JobQueue
+from .scope_base import has_had_tasks
 
 _log = logging.getLogger("aclasync")
 

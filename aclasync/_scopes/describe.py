@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from operator import attrgetter
 
-from .._core.command import Command
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.command import Command, Kept
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.states import HELD
 from .._core.types import format_bytes
-from .._engine.lanes import ThreadLimit
+from .._engine.steps import ThreadLimit
 
 _MAX_COMMANDS = 10  # This many are shown for each resource.
 
@@ -29,7 +29,7 @@ def describe(owner: ScopeState, indent: str = "") -> Iterator[str]:
     for error, _ in owner.unseen.values():
         yield f"{indent}failure that nobody has seen: {error!r}"
     for life in owner.lives:
-        if life.origin or life.commands:
+        if life.origin or life.refcount:
             yield from _describe_life(life, indent)
     for child in owner.children:
         yield from describe(child, indent)
@@ -39,7 +39,7 @@ def _describe_life(life: Lifetime, indent: str) -> Iterator[str]:
     notes = [life.status, f"refcount {life.refcount}"]
     if life.charged:
         notes.append(format_bytes(life.charged))
-    elif life in life.census.away:
+    elif life in life.context.away:
         notes.append("on the host")
     notes.append(f"made at {life.origin}" if life.origin else "the scope's own")
     yield f"{indent}{life.label}: {', '.join(notes)}"
@@ -47,16 +47,20 @@ def _describe_life(life: Lifetime, indent: str) -> Iterator[str]:
         yield f"{indent}  keeps {', '.join(need.label for need in life.needs[:_MAX_COMMANDS])}"
     if life.retains:
         yield f"{indent}  {life.holders()[-1]}"
-    for command in itertools.islice(life.commands, _MAX_COMMANDS):
-        yield f"{indent}  {command!r}{_why(command)}"
-    if len(life.commands) > _MAX_COMMANDS:
-        yield f"{indent}  and {len(life.commands) - _MAX_COMMANDS} more commands"
+    points = sorted(
+        (point for point in life.points() if point.is_counted), key=attrgetter("number")
+    )
+    for call in itertools.islice(itertools.chain(points, life.commands), _MAX_COMMANDS):
+        why = _why(call, life.context.away) if isinstance(call, Command) else ""
+        yield f"{indent}  {call!r}{why}"
+    if (more := len(points) + len(life.commands) - _MAX_COMMANDS) > 0:
+        yield f"{indent}  and {more} more commands"
 
 
-def _why(command: Command) -> str:
+def _why(command: Command, away: set[Kept]) -> str:
     if command.state != HELD:
         return ""
-    if not command.deps and any(life in life.census.away for life in command.action.holds):
+    if not command.deps and not away.isdisjoint(command.action.keeps):
         return ", waits for its tensors to come back"
     if command.deps:
         return f", waits for {', '.join(sorted(dep.label for dep in command.deps)[:3])}"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from .._core.errors import ClosedError
 from .._engine.detached import DetachedTask
 from .._engine.loop import Loop, is_cancellation
-from .block import ScopeBlock
+from .scope_base import ScopeBase
 
 _log = logging.getLogger("aclasync")
 
@@ -23,7 +23,7 @@ class Keeper:
     ``on_death`` is given the reason if the block raises, or ends though nobody asked it to.
     """
 
-    def __init__(self, context: ScopeBlock, on_death: Callable[[BaseException], None]) -> None:
+    def __init__(self, context: ScopeBase, on_death: Callable[[BaseException], None]) -> None:
         self._context = context
         self._on_death = on_death
         self._loop = loop = Loop()
@@ -63,6 +63,7 @@ class Keeper:
                 await loop.checkpoint()
                 return
             try:
+                await loop.check_cancelled()
                 await self._listen()
             except BaseException as interruption:
                 self._cancel()

@@ -15,11 +15,12 @@ from .._commands.recording.recording import Recording
 from .._commands.recording.state import RecordingState
 from .._commands.recording.survey import Survey
 from .._core.errors import InvalidArgumentError
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
+from .._core.lines import Line
 from .._engine.loop import atomic
-from .._memory.runtime import Runtime
 from .._resources.interception import cannot_record
-from .block import ScopeBlock, state_behind
+from .._runtime.runtime import Runtime
+from .scope_base import ScopeBase, state_behind
 
 R = TypeVar("R")
 
@@ -31,7 +32,7 @@ class Rehearsal(Generic[R]):
         self,
         runtime: Runtime,
         owner: ScopeState,
-        open_child: Callable[[], ScopeBlock],
+        open_child: Callable[[], ScopeBase],
         fn: Callable[..., Awaitable[R]],
         parameters: Parameters,
         examples: Sequence[object],
@@ -47,7 +48,7 @@ class Rehearsal(Generic[R]):
         # A function that is refused between its two calls may have used up what it does only once.
         self._may_start_over = True
 
-    async def record(self, name: object, origin: str) -> Recording[R]:
+    async def record(self, name: object, origin: Line | None) -> Recording[R]:
         """Give each argument a stand-in of its own, so that later ones may be any objects.
 
         That will not do if one object is several examples, and the function can tell.
@@ -66,7 +67,9 @@ class Rehearsal(Generic[R]):
             return True
         return Survey(self._fn, (), ()).outside.compares_identity
 
-    async def _record(self, repeats: dict[int, int], name: object, origin: str) -> Recording[R]:
+    async def _record(
+        self, repeats: dict[int, int], name: object, origin: Line | None
+    ) -> Recording[R]:
         recorders = self._recorders = []
         first = second = None
         try:
@@ -125,7 +128,12 @@ class Rehearsal(Generic[R]):
 
     @atomic
     def _keep(
-        self, recorded: Recorded, survey: Survey, repeats: dict[int, int], name: object, origin: str
+        self,
+        recorded: Recorded,
+        survey: Survey,
+        repeats: dict[int, int],
+        name: object,
+        origin: Line | None,
     ) -> Recording[R]:
         self._runtime.check()
         self._owner.check()

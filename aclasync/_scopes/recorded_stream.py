@@ -15,12 +15,12 @@ from .._commands.recording.playback import Playback
 from .._commands.recording.recording import Recording, state_of, take
 from .._commands.recording.stand_ins import Values
 from .._core.command import Command
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._core.states import HELD
 from .._engine.lanes import Kind
 from .._engine.loop import atomic, before_suspending
 from .._memory.pinned import RECYCLED_FROM
-from .._memory.runtime import Runtime
+from .._runtime.runtime import Runtime
 from .refills import is_inert, is_private
 from .stream import DEPTH, Item, Stream
 

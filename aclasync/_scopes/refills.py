@@ -19,7 +19,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._core.types import NDArray
 from .._memory.pinned import Lease
 from .._memory.reach import has_shared_base, other_references, under

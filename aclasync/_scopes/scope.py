@@ -10,19 +10,20 @@ from typing import TypeVar, cast
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._backend.opencl.public import ClContext, DeviceLike
-from .._commands.copy import Zeroing
+from .._commands.copy import zero
 from .._commands.queue import Queue, make_queue
 from .._commands.recording.arguments import Parameters
 from .._commands.recording.recorder import recorder_of
 from .._commands.recording.recording import Recording, call, state_of
-from .._core.action import REPLACE, Action
+from .._core.command import REPLACE
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
+from .._core.lifetime import ScopeState
 from .._core.types import NDArray, as_int
 from .._core.values import check_castable
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
-from .._resources.array import place_on, view_behind, view_of
+from .._resources.array import view_behind, view_of
 from .._resources.caller import caller
 from .._resources.host_arrays import as_array, is_lazy
 from .._resources.image import (
@@ -39,11 +40,11 @@ from .._resources.program import Program, SourcePiece, build
 from .._resources.public import HostArray, ShapeLike
 from .._resources.resource import Resource, life_of
 from .._resources.tensor import Tensor, make_layout, make_tensor
-from .._resources.view import View
-from .block import ScopeBlock, state_behind
+from .._resources.transferring import see_through
 from .blocking_input import read_in_thread
 from .record import Rehearsal
 from .recorded_stream import RecordedStream
+from .scope_base import ScopeBase, state_behind
 from .scoped_stream import ScopedItem, ScopedStream
 from .stream import DEPTH, Stream
 
@@ -52,7 +53,7 @@ R = TypeVar("R")
 ResourceT = TypeVar("ResourceT", bound=Resource)
 
 
-class Scope(ScopeBlock):
+class Scope(ScopeBase):
     """A nursery that also owns resources, and has a queue of its own.
 
     When its block ends, its tasks and child scopes have finished, every command on its
@@ -85,14 +86,13 @@ class Scope(ScopeBlock):
         """The ``pyopencl.Context``."""
         driver = self._runtime.need_driver("cl_context")
         self._runtime.check()
-        return driver.cl_context()
+        return driver.interop.cl_context()
 
     async def _begin(self) -> None:
-        """Start a call that makes a resource. It yields first, so that it need not afterwards."""
+        """Start a call that makes a resource. It pauses first, so that it need not afterwards."""
         runtime = self._runtime
         runtime.check()
-        runtime.loop.check_running()
-        await runtime.loop.checkpoint()
+        await runtime.loop.pause_here()
         runtime.check()
         self._state.check()
 
@@ -104,11 +104,10 @@ class Scope(ScopeBlock):
 
         With ``allocate=False`` it has no memory until `Tensor.allocate` or `Tensor.import_memory`.
         """
-        layout = make_layout(shape, dtype)
-        await self._begin()
-        return await make_tensor(
-            self._runtime, self._state, layout, name, allocate=allocate, may_inherit=True
-        )
+        layout, runtime = make_layout(shape, dtype), self._runtime
+        runtime.check()
+        await runtime.loop.pause_here()
+        return await make_tensor(runtime, self._state, layout, name, allocate=allocate)
 
     @atomic
     async def zeros(self, shape: ShapeLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
@@ -116,7 +115,7 @@ class Scope(ScopeBlock):
         if self._runtime.recorders and (recorder := recorder_of(self._runtime)):
             recorder.zero(view_of(tensor := await self.empty(shape, dtype, name=name)))
             return tensor
-        return await self._make_filled(make_layout(shape, dtype), name, Zeroing)
+        return await self._make_filled(make_layout(shape, dtype), name, None)
 
     @atomic
     async def upload(
@@ -132,12 +131,7 @@ class Scope(ScopeBlock):
         source = await self._load(array) if is_lazy(array) else as_array(array)
         layout = make_layout(source.shape, source.dtype if dtype is None else dtype)
         check_castable(source.dtype, layout.dtype)
-
-        def send(view: View) -> Action:
-            use = (view.storage, 0, layout.nbytes, REPLACE)
-            return view.transfer("upload", use, view.move(source, up=True))
-
-        return await self._make_filled(layout, name, send)
+        return await self._make_filled(layout, name, source)
 
     async def _load(self, lazy: object) -> NDArray:
         """Read a lazy array. Unlike a build, that must be over when the call has raised."""
@@ -146,15 +140,20 @@ class Scope(ScopeBlock):
         return await runtime.waiter.offload_to_the_end(runtime.host_tasks, "read an array", read)
 
     async def _make_filled(
-        self, layout: Layout, name: str | None, fill: Callable[[View], Action]
+        self, layout: Layout, name: str | None, source: NDArray | None
     ) -> Tensor:
-        runtime = self._runtime
+        """Make a tensor with the contents of ``source``, or else with zeros."""
+        runtime, owner = self._runtime, self._state
         runtime.check()
-        runtime.loop.check_running()
-        await runtime.loop.check_cancelled()
-        view = view_behind(tensor := await make_tensor(runtime, self._state, layout, name))
+        # A pause after the call has begun would let the caller's array change under it.
+        await (runtime.loop.pause_here() if source is None else runtime.loop.check_here())
+        view = view_behind(tensor := await make_tensor(runtime, owner, layout, name))
         try:
-            await runtime.waiter.wait_or_withdraw(place_on(view, fill(view)))
+            if source is None:
+                await zero(view)
+            else:
+                uses = ((view.storage, 0, layout.nbytes, REPLACE),)
+                await see_through(runtime, view.transfer("upload", uses, source, True), owner)
             runtime.check_open(view.life)
         except BaseException:
             view.life.doom()
@@ -371,7 +370,7 @@ class Scope(ScopeBlock):
         )
 
     def __repr__(self) -> str:
-        if "_state" not in vars(self):
+        if not isinstance(self._state, ScopeState):
             return f"<{type(self).__name__}: not open>"
         owner = self._state
         state = owner.status

@@ -6,20 +6,18 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterat
 from functools import partial
 from typing import TypeVar, cast
 
-from .._core.action import READ, Action
 from .._core.budget import Account
-from .._core.command import Command
+from .._core.command import READ, Action, Command
 from .._core.errors import AclError
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
 from .._engine.loop import CancelScope
 from .._memory.requests import lives_below
-from .._memory.runtime import Runtime
 from .._memory.spill import Why
 from .._memory.storage import Storage
 from .._resources.resource import Resource, life_of
-from .block import ItemBooks
+from .._runtime.runtime import Runtime
 from .refills import members
+from .scope_base import ItemBooks
 from .stream import Item, Stream
 
 T = TypeVar("T")
@@ -112,7 +110,7 @@ class ScopedStream(Stream[R]):
         return self._closed or (is_next and not self._consumer_is_busy())
 
     def _has_result(self) -> bool:
-        return super()._has_result() and not (self._runtime.census.away and self._set_aside())
+        return super()._has_result() and not (self._runtime.context.away and self._set_aside())
 
     def _set_aside(self) -> list[Storage]:
         """Return the tensors that the next result has on the host, until they are fetched."""
@@ -130,7 +128,7 @@ class ScopedStream(Stream[R]):
         uses = [(storage, 0, 0, READ) for storage in storages]
         command = Command(Action(f"return of the result of item {first.index}", uses, storages))
         try:
-            self._runtime.place(command)
+            self._runtime.dispatcher.hold(command)
             await self._runtime.waiter.wait_or_withdraw(command)
         except AclError as error:
             first.error = error
@@ -147,22 +145,22 @@ class ScopedStream(Stream[R]):
         if self._is_short:
             self._room.wake()  # The consumer may have closed an earlier result.
         self._runtime.allocator.look_again()
-        if self._runtime.census.away and (storages := self._set_aside()):
+        if self._runtime.context.away and (storages := self._set_aside()):
             await self._fetch_result(storages)
             return
         waiter = self._runtime.waiter
-        blocks = waiter.open_blocks()
-        first = self._window[0] if blocks and self._window else None
+        maps = waiter.open_maps()
+        first = self._window[0] if maps and self._window else None
         task = first.task if isinstance(first, ScopedItem) else None
         if task is None:
             await self._news.wait()
             return
-        waiter.blocks.join(task, blocks)
+        waiter.maps.join(task, maps)
         try:
-            waiter.blocks.refuse_if_stuck(task)
+            waiter.maps.refuse_if_stuck(task)
             await self._news.wait()
         finally:
-            waiter.blocks.leave(task, blocks)
+            waiter.maps.leave(task, maps)
 
     def _has_room(self) -> bool:
         has_place = super()._has_room()
@@ -193,13 +191,13 @@ class ScopedStream(Stream[R]):
         item.value = box[0]
         self._window.append(item)
         self._running[item] = None
-        run = runtime.waiter.inside(self._blocks, self._run)
+        run = runtime.waiter.inside(self._maps, self._run)
         self._nursery.start_soon(run, item, box.pop(), name=f"aclasync stream item {index}")
         await runtime.loop.checkpoint()  # This makes items start in order.
 
     async def _run(self, item: ScopedItem[R], value: object) -> None:
         item.task = self._runtime.loop.task()
-        if self._runtime.waiter.blocks.of_task:
+        if self._runtime.waiter.maps.of_task:
             self._news.wake()  # A consumer inside a map needs to know the task.
         try:
             with item.cancel_scope:

@@ -19,10 +19,10 @@ from types import TracebackType
 from typing import Generic, Self, TypeAlias, TypeVar, cast
 
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
-from .._core.scope_state import ScopeState
+from .._core.lifetime import ScopeState
 from .._engine.loop import Signal, atomic, gravest, is_cancellation, will_repeat
 from .._engine.reporting import combine
-from .._memory.runtime import Runtime
+from .._runtime.runtime import Runtime
 from .refills import Refills, Use
 
 _Source: TypeAlias = Iterator[object] | AsyncIterator[object]
@@ -92,8 +92,8 @@ class Stream(Generic[R]):
         self._entered = True
         self._manager = self._runtime.loop.nursery()
         self._nursery = await self._manager.__aenter__()
-        self._blocks = self._runtime.waiter.open_blocks()
-        feed = self._runtime.waiter.inside(self._blocks, self._feed)
+        self._maps = self._runtime.waiter.open_maps()
+        feed = self._runtime.waiter.inside(self._maps, self._feed)
         self._note_open()
         self._nursery.start_soon(feed, name="aclasync stream")
         return self
@@ -273,14 +273,16 @@ class Stream(Generic[R]):
         if blocker is None or blocker.is_on_show:
             await self._room.wait()
             return
-        dispatcher, serial = self._runtime.dispatcher, order.serial
+        dispatcher, serial = self._runtime.dispatcher, order.context.latest
 
         def look() -> None:
-            if order.serial == serial and not (order.pending or order.internal):
+            if order.context.latest == serial and not (
+                order.pending or order.internal or dispatcher.active
+            ):
                 blocker.stop_blocking()
             self._room.wake()
 
-        dispatcher.watcher.call_later(_IDLE_ITEM, ring := partial(dispatcher.post, look))
+        dispatcher.watcher.call_later(_IDLE_ITEM, ring := partial(dispatcher.inbox.post, look))
         try:
             await self._room.wait()
         finally:

@@ -7,16 +7,15 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from .._core.command import Command
-from .._core.graph import behind_holds
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.graph import behind_obstacles
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.states import CLOSED, DONE, DRAINING, HELD, OPEN
 from .._core.withdrawal import casualties, lasting_writes, needless
 from .._engine.deadline import CloseDeadline
 from .._engine.loop import gravest, is_ctrl_c
-from .._memory.runtime import Runtime
 from .._resources.queue_state import QueueState
 from .._resources.resource import drain, find_stuck
+from .._runtime.runtime import Runtime
 
 _log = logging.getLogger("aclasync")
 
@@ -40,23 +39,22 @@ async def tear_down(
     if owner.has_adopted:
         lives.sort(key=attrgetter("serial"))
     busy: list[Lifetime] = []
-    for start in range(0, len(lives), _BATCH):
-        if start:
+    for count, life in enumerate(lives, 1):
+        if life.state == OPEN and life.owner is owner:
+            life.state = DRAINING
+        if life.commands or (runtime.context.active and life.last_points()):
+            busy.append(life)
+        if not count % _BATCH:
             outcome = await _pause(runtime, outcome, deadline)
-        for life in lives[start : start + _BATCH]:
-            if life.state == OPEN and life.owner is owner:
-                life.become(DRAINING)
-            if life.commands:
-                busy.append(life)
     errors: list[BaseException] = []
     if busy or len(lives) > _BATCH:
-        runtime.census.closing[owner] = (lives, owner.account if owner.has_account else None)
+        runtime.context.closing[owner] = (lives, owner.account if owner.has_account else None)
     if busy:
         early = early or outcome is not None
         outcome = await _drain(
             runtime, owner, busy, deadline, outcome, early, cancelled_from_outside
         )
-        if any(life.commands for life in busy):
+        if runtime.order.pending and any(life.commands for life in busy):
             errors += _unstick(runtime, owner, busy)
         busy.clear()
     while True:
@@ -71,8 +69,8 @@ async def tear_down(
         outcome = await deadline.wait_shielded(
             lambda: runtime.waiter.wait_all([release], deadline), outcome
         )
-    runtime.census.closing.pop(owner, None)
-    for failure, (error, _) in tuple(owner.unseen.items()):
+    runtime.context.closing.pop(owner, None)
+    for failure, (error, _) in tuple(owner.unseen.items()) if owner.unseen else ():
         failure.see(owner)
         errors.append(error)
     return outcome, errors
@@ -142,7 +140,7 @@ def _withdraw_all_but_lasting(
         _withdraw(runtime, owner, own, needless(own, lasts))
         # This comes second, since some were behind a map only by way of those that have gone.
         own = _own_commands(lives)
-        if stuck := behind_holds(own, lambda hold: True):
+        if stuck := behind_obstacles(own, lambda obstacle: True):
             _withdraw(runtime, owner, own, needless(own, lambda c: c not in stuck and lasts(c)))
 
 
@@ -172,7 +170,7 @@ def _unstick(
         if victim is not None and not (life.retains or life.maps):
             life.reported = True
             task = runtime.loop.task()
-            errors = errors or [waiter.blocks.error(task, victim, behind_caller[victim])]
+            errors = errors or [waiter.maps.error(task, victim, behind_caller[victim])]
     stuck, own = find_stuck(runtime, lives), _own_commands(lives)
     _withdraw(runtime, owner, own, needless(own, lambda command: command not in stuck))
     return errors

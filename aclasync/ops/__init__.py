@@ -1,6 +1,6 @@
 """Fused elementwise kernels and reductions, made from a line of C with NumPy's arithmetic.
 
-The calls are ordered and recorded like launches, and read nothing back. Each is a checkpoint, and
+The calls are ordered and recorded like launches, and read nothing back. Each can be cancelled, and
 one that is cancelled has written nothing and leaves no tensor behind. A kernel is built at its
 first use in a scope, and closes with that scope. Only aclasync's public API is used here.
 
@@ -15,8 +15,9 @@ import functools
 import math
 import operator
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVarTuple
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias, TypeVarTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -57,6 +58,8 @@ class _Reduction(NamedTuple):
 
 
 _plans: WeakKeyDictionary[Scope, dict[object, _Plan]] = WeakKeyDictionary()
+_TURN = 200e-6  # seconds
+_turn_ends = 0.0
 
 
 def index(axis: int | None = None) -> Index:
@@ -419,10 +422,13 @@ def _extent(name: str, axis: int, shape: _Shape) -> tuple[int, int]:
     return math.prod(shape[axis:][1:]), shape[axis]
 
 
-async def _checkpoint() -> None:
-    if sniffio.current_async_library() == "trio":
-        await trio.lowlevel.checkpoint()
-    else:
-        import anyio.lowlevel  # Only programs on asyncio need to have it.
-
-        await anyio.lowlevel.checkpoint()
+def _checkpoint() -> Awaitable[None]:
+    """Be a point of cancellation, and yield once in a turn, as the calls of a scope do."""
+    global _turn_ends
+    lowlevel: Any = trio.lowlevel
+    if sniffio.current_async_library() != "trio":
+        import anyio.lowlevel as lowlevel  # Only programs on asyncio need to have it.
+    if (now := perf_counter()) < _turn_ends:
+        return cast("Awaitable[None]", lowlevel.checkpoint_if_cancelled())
+    _turn_ends = now + _TURN
+    return cast("Awaitable[None]", lowlevel.checkpoint())

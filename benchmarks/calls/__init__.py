@@ -1,6 +1,7 @@
 """Every public call, small and large, on both loops, against pyopencl's fastest form."""
 
-from .measure import Options, calls
+from .case import Options
+from .measure import calls
 from .verdict import summary
 
 __all__ = ["Options", "calls", "summary"]

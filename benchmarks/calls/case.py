@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +20,27 @@ TO_THREAD = "to_thread"
 ASYNCIO = "aclasync on asyncio"
 
 Band = tuple[int, int]  # The least and the most bytes.
+TINY: Band = (4, 4 * KIB)
 SMALL: Band = (4 * GRID, 16 * KIB)
 LARGE: Band = (16 * MIB, 32 * MIB)
 
 Work = Callable[[int], Awaitable[Any]]  # It makes a call so many times.
+
+
+@dataclass
+class Options:
+    seed: int
+    rows: Sequence[str]
+    with_asyncio: bool = True
+    by_function: bool = False
+    round_seconds: float = 0.015  # Each side makes enough calls to fill this much of a round.
+
+    def wants(self, name: str) -> bool:
+        return not self.rows or any(text in name for text in self.rows)
+
+    def rng(self, name: str) -> np.random.Generator:
+        """A row draws the same from a seed, whichever other rows are run."""
+        return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
 
 
 @dataclass
@@ -38,7 +56,7 @@ class Case:
     """Our form of a call, the peer's forms of it, and how to tell that they were right.
 
     ``expect`` gives the result of so many calls. That is the contents of ``target``, which is
-    zeroed before each run, or else what the work returns.
+    zeroed before each run, or else what the work returns, which may be on the device.
     """
 
     ours: Work
@@ -84,6 +102,7 @@ class Entry:
     band: Band = SMALL
     on_gpu: float | None = None
     on_cpu: float | None = None
+    most_microseconds_on_gpu: float | None = None  # This is for a row that has no peer.
 
 
 def repeat(call: Callable[[], Any]) -> Work:

@@ -12,15 +12,13 @@ import trio
 
 import aclasync
 
-from ..harness import GRID
 from .case import LARGE, PYOPENCL, TO_THREAD, Bench, Case, Entry, Work, repeat, repeat_async
 
 _TENSORS = 7
 _ROWS = 64
-_BUILD_SECONDS = 2
 
 
-async def launch(bench: Bench) -> Case:
+async def launch(bench: Bench, *, form: str = "by position") -> Case:
     """Each launch has another scalar and other tensors, and all of them add up in the target."""
     scope, queue, size = bench.scope, bench.rig.plain.queue, bench.items()
     kernel, theirs = bench.rig.program.add, bench.rig.plain.kernel("add", np.int32)
@@ -28,11 +26,22 @@ async def launch(bench: Bench) -> Case:
     pairs = [await bench.pair(data * (i + 1)) for i in range(_TENSORS)]
     tensors, buffers = [p.tensor for p in pairs], [p.buffer for p in pairs]
     total = await bench.pair(data)
+    with_total = kernel.bind(total=total.tensor)
 
-    async def ours(count: int) -> None:
+    async def by_position(count: int) -> None:
         for i in range(count):
             x, y = tensors[i % _TENSORS], tensors[(i + 1) % _TENSORS]
             scope.launch(kernel, x, y, total.tensor, i, global_size=size)
+
+    async def by_name(count: int) -> None:
+        for i in range(count):
+            x, y = tensors[i % _TENSORS], tensors[(i + 1) % _TENSORS]
+            scope.launch(kernel, x=x, y=y, total=total.tensor, times=i, global_size=size)
+
+    async def bound(count: int) -> None:
+        for i in range(count):
+            x, y = tensors[i % _TENSORS], tensors[(i + 1) % _TENSORS]
+            scope.launch(with_total, x, y, i, global_size=size)
 
     async def peer(count: int) -> None:
         for i in range(count):
@@ -43,6 +52,7 @@ async def launch(bench: Bench) -> Case:
         factor = sum(i * (i % _TENSORS + 1) + (i + 1) % _TENSORS + 1 for i in range(count))
         return (data * np.int64(factor)).astype(np.int32)
 
+    ours = {"by position": by_position, "by name": by_name, "bound": bound}[form]
     return Case(ours, {PYOPENCL: peer}, expect, total)
 
 
@@ -104,18 +114,10 @@ async def launch_on_rows(bench: Bench, *, aligned: bool) -> Case:
     def expect(count: int) -> np.ndarray:
         return np.outer(np.bincount(np.resize(rows, count), minlength=_ROWS), data)
 
-    if not aligned:  # The row times a long job, in which the second entry point has been built.
-        await ours(300)
-        await anyio.sleep(_BUILD_SECONDS)
     peers = {f"{PYOPENCL} with an offset": with_offset}
     if aligned:
         parts = [table.buffer.get_sub_region(row * data.nbytes, data.nbytes) for row in rows]
         peers[f"{PYOPENCL} with sub-buffers"] = with_parts
-    else:
-        # A faster entry point is built in the background once such launches prove common.
-        await ours(400)
-        await scope.finish()
-        await anyio.sleep(1.5)
     return Case(ours, peers, expect, table)
 
 
@@ -131,6 +133,7 @@ async def launch_then(bench: Bench, *, ending: str) -> Case:
             lambda _: cl.enqueue_copy(queue, out, total.buffer),
         ),
         "finish": (lambda _: scope.finish(), lambda _: queue.finish()),
+        "await": (lambda event: event, cl.Event.wait),
         "wait": (aclasync.wait, cl.Event.wait),
     }[ending]
     ours = repeat_async(
@@ -168,16 +171,7 @@ async def borrow(bench: Bench) -> Case:
 
 
 ENTRIES = [
-    Entry("launch, changing arguments", launch, on_gpu=0.7, on_cpu=0.45),
-    Entry("fill", fill, on_gpu=0.7, on_cpu=0.45),
-    Entry("copyto", copyto, on_gpu=0.7, on_cpu=0.45),
     Entry("launch on aligned rows", partial(launch_on_rows, aligned=True), on_gpu=0.5, on_cpu=0.45),
-    Entry(
-        "launch on unaligned rows", partial(launch_on_rows, aligned=False), on_gpu=0.4, on_cpu=0.25
-    ),
-    Entry(
-        "launch, then read", partial(launch_then, ending="read"), (4 * GRID, 16 * GRID), 0.7, 0.45
-    ),
     Entry("launch, then finish", partial(launch_then, ending="finish")),
     Entry("launch, then wait", partial(launch_then, ending="wait")),
     Entry("run_host", run_host, on_gpu=1 / 1.5),

@@ -7,7 +7,7 @@ import pyopencl as cl
 
 from .. import pipelines
 from ..harness import MIB
-from .case import KIB, LARGE, PYOPENCL, Bench, Case, Entry, repeat, repeat_async
+from .case import KIB, LARGE, PYOPENCL, TINY, Bench, Case, Entry, repeat, repeat_async
 
 
 async def write(bench: Bench) -> Case:
@@ -117,19 +117,13 @@ async def stream(bench: Bench) -> Case:
 
 
 ENTRIES = [
-    *(
-        Entry(f"{name}, {label}", set_up, band, on_gpu, 0.7)
-        for label, band, on_gpu in (
-            ("4 bytes to 4 KiB", (4, 4 * KIB), 0.5),
-            ("4 to 256 KiB", (4 * KIB, 256 * KIB), 0.5),
-            ("1 to 4 MiB", (MIB, 4 * MIB), 0.8),
-            ("8 to 16 MiB", (8 * MIB, 16 * MIB), 1.5),
-        )
-        for name, set_up in (("write", write), ("read into", read_into), ("read new", read_new))
-    ),
-    Entry("map", map_tensor, on_gpu=0.4),
+    Entry("write, 4 to 256 KiB", write, (4 * KIB, 256 * KIB), 0.5, 0.7),
+    Entry("read, 4 to 256 KiB", read_into, (4 * KIB, 256 * KIB), 0.5, 0.7),
+    Entry("read new, 4 bytes to 4 KiB", read_new, TINY, 0.5, 0.7),
+    Entry("read new, 4 to 256 KiB", read_new, (4 * KIB, 256 * KIB), 0.5, 0.7),
+    Entry("read new, 1 to 4 MiB", read_new, (MIB, 4 * MIB), 0.8, 0.7),
+    Entry("read new, 8 to 16 MiB", read_new, (8 * MIB, 16 * MIB), 1.5, 0.7),
     Entry("large map", map_tensor, LARGE),
-    Entry("region: write, read", region),
     Entry("large region: write, read", region, LARGE),
     Entry("image: make, write, read, close", image),
     Entry("large image: make, write, read, close", image, LARGE),

@@ -145,6 +145,24 @@ async def open_scope(bench: Bench) -> Case:
     return Case(repeat_async(ours), {}, lambda _: True)
 
 
+async def scope_with_launch(bench: Bench) -> Case:
+    """Open a scope, make a tensor, launch a kernel that writes it, and leave."""
+    scope, kernel = bench.scope, bench.rig.program.affine
+    data = bench.values(bench.items()).astype(np.float32)
+    x = await scope.upload(data)
+
+    async def ours(*, checks: bool = False) -> bool:
+        async with scope.open_scope() as child:
+            y = await child.empty(data.size, np.float32)
+            event = child.launch(kernel, x, y, 2.0, global_size=data.size)
+            if checks:
+                check((await y.read() == 2 * data + 1).all(), "a launch in a scope")
+        return event.done and y.closed
+
+    await ours(checks=True)
+    return Case(repeat_async(ours), {}, lambda _: True)
+
+
 async def adopt(bench: Bench) -> Case:
     scope, size = bench.scope, bench.items()
 
@@ -170,7 +188,6 @@ async def retain(bench: Bench) -> Case:
 
 ENTRIES = [
     Entry("zeros, close", zeros, on_gpu=0.7),
-    Entry("empty, fill, close", empty, on_gpu=0.7),
     Entry("large zeros, close", zeros, LARGE),
     Entry("upload, close", upload),
     Entry("large upload, close", upload, LARGE),

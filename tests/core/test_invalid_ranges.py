@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aclasync._core.hazards import InvalidRanges
+from aclasync._core.invalid import InvalidRanges
 
 from ..helpers.properties import seeded
 

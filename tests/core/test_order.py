@@ -5,46 +5,45 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aclasync._core import hazards as _hazards
-from aclasync._core.action import READ, REPLACE, UPDATE, WRITES, Action
-from aclasync._core.command import Command, Join
-from aclasync._core.graph import behind_holds
-from aclasync._core.hazards import Hazards
+from aclasync._core.command import READ, REPLACE, UPDATE, Action, Command, Join
+from aclasync._core.graph import behind_obstacles
+from aclasync._core.lifetime import ContextState
 from aclasync._core.order import Order
-from aclasync._core.states import DONE, HELD
+from aclasync._core.states import DONE, HELD, SUBMITTED, WITHDRAWN
+
+from ..helpers.allocations import Storage, conflict
 
 SIZE = 24
+OUTCOMES = {"withdraw": WITHDRAWN, "finish": DONE, "submit": SUBMITTED}
 ranges = st.tuples(st.integers(0, SIZE), st.integers(0, SIZE)).map(sorted) | st.just([0, SIZE])
 uses = st.tuples(st.integers(0, 1), ranges, st.sampled_from([READ, READ, UPDATE, REPLACE]))
 steps = st.one_of(
     st.tuples(st.just("call"), st.lists(uses, min_size=1, max_size=2)),
     st.tuples(st.just("call"), st.lists(uses, min_size=1, max_size=1)),
-    st.tuples(st.sampled_from(["withdraw", "withdraw", "finish"]), st.integers(0, 30)),
+    st.tuples(
+        st.sampled_from(["withdraw", "withdraw", "withdraw", "finish", "submit"]),
+        st.integers(0, 30),
+    ),
 )
-
-
-class Storage:
-    def __init__(self, size, *, coarse=False):
-        self.hazards = Hazards(size, coarse=coarse)
-        self.commands = {}
-        self.state = 0
 
 
 class Books(Order):
     """An order whose commands start and end when the test says so."""
 
     def __init__(self):
-        super().__init__(None)
+        super().__init__(ContextState())
 
     def call(self, *uses):
         command = Command(Action("a command", uses, tuple({use[0] for use in uses})))
         self.link(command, self.enter(command))
         return command
 
-    def end(self, command, *, withdrawn=False):
-        self.withdraw(command) if withdrawn else self.retire(command)
+    def take_out(self, command, verb):
+        {"withdraw": self.withdraw, "finish": self.retire, "submit": self.submit}[verb](command)
         while self.ready:
-            if isinstance(ready := self.ready.popleft(), Join):
-                self.advance(ready)
+            ready = self.ready.popleft()
+            if isinstance(ready, Join) and ready.state == HELD and not ready.deps:
+                self.retire(ready)
 
     def edges(self):
         return sum(len(command.deps or ()) for command in (*self.pending, *self.internal))
@@ -59,16 +58,8 @@ def direct(command):
     }
 
 
-def conflict(first, second):
-    return any(
-        ours is theirs
-        and (mode | how) & WRITES
-        and lo < hi
-        and a < b
-        and (ours.hazards.coarse or (lo < b and a < hi))
-        for ours, lo, hi, mode in first.action.uses
-        for theirs, a, b, how in second.action.uses
-    )
+def clash(first, second):
+    return any(conflict(a, b) for a in first.action.uses for b in second.action.uses)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -83,11 +74,12 @@ def test_commands_follow_exactly_those_that_they_conflict_with(steps, coarse, ma
                 pending.append(books.call(*[(storages[n], *span, how) for n, span, how in what]))
             elif choices := [c for c in pending if verb == "withdraw" or not c.deps]:
                 pending.remove(command := choices[what % len(choices)])
-                books.end(command, withdrawn=verb == "withdraw")
-                assert command.state >= DONE
+                books.take_out(command, verb)
+                assert command.state == OUTCOMES[verb]
+            assert list(books.pending) == pending
             follows = {}
             for index, command in enumerate(pending):
-                conflicts = {other for other in pending[:index] if conflict(command, other)}
+                conflicts = {other for other in pending[:index] if clash(command, other)}
                 assert direct(command) <= conflicts
                 follows[command] = direct(command).union(*map(follows.get, direct(command)))
                 assert conflicts <= follows[command]
@@ -128,13 +120,26 @@ def test_edges_do_not_grow_with_the_square_of_the_commands(pattern):
     assert edges(3000) < 25 * edges(300)
 
 
-def test_what_waited_for_a_hold_only_through_a_withdrawn_command_is_known_to_be_free():
+def test_a_command_leaves_the_graph_when_the_driver_gets_it():
+    books, storage = Books(), Storage(SIZE)
+    first, second = [books.call((storage, 0, SIZE, UPDATE)) for _ in range(2)]
+    assert (second.deps, list(books.ready)) == ([first], [])
+    books.submit(first)
+    assert (second.deps, list(books.ready), list(storage.commands)) == ([], [second], [second])
+    books.submit(second)
+    assert [*books.pending, *books.ended, *storage.commands] == []
+    assert not books.call((storage, 0, SIZE, READ)).deps
+    books.retire(first)
+    assert (first.state, second.state, list(books.ended)) == (DONE, SUBMITTED, [first])
+
+
+def test_what_waited_for_an_obstacle_only_through_a_withdrawn_command_is_known_to_be_free():
     books, mapped, other = Books(), Storage(SIZE), Storage(SIZE)
-    hold = books.call((mapped, 0, SIZE, UPDATE))
-    hold.hold = hold
+    obstacle = books.call((mapped, 0, SIZE, UPDATE))
+    obstacle.obstacle = obstacle
     copy = books.call((mapped, 0, SIZE, READ), (other, 0, SIZE, REPLACE))
     chain = [books.call((other, 0, SIZE, UPDATE)) for _ in range(3)]
-    assert behind_holds(chain[-1:], lambda _: True) == {chain[-1]: hold}
-    assert behind_holds(chain[-1:], lambda _: False) == {}
-    books.end(copy, withdrawn=True)
-    assert behind_holds(chain[-1:], lambda _: True) == {}
+    assert behind_obstacles(chain[-1:], lambda _: True) == {chain[-1]: obstacle}
+    assert behind_obstacles(chain[-1:], lambda _: False) == {}
+    books.take_out(copy, "withdraw")
+    assert behind_obstacles(chain[-1:], lambda _: True) == {}

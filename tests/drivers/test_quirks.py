@@ -15,7 +15,8 @@ from aclasync import (
     UnsupportedConfigError,
 )
 from aclasync._backend.opencl import api, compiler, driver, moves
-from aclasync._backend.opencl.events import MarkedEvent, RawEvent
+from aclasync._backend.opencl.enqueues import ClEnqueues
+from aclasync._backend.opencl.events import RawEvent
 from aclasync._backend.opencl.quirks import quirks_of
 from aclasync._core.layout import Box
 
@@ -233,17 +234,72 @@ async def test_a_copy_from_an_image_lands_at_its_offset(monkeypatch, has_fault, 
 
 async def test_an_event_that_may_be_locked_is_read_only_after_a_marker_behind_it(monkeypatch):
     def is_done(event, real=RawEvent.is_done):
-        reads.append((type(event), done := real(event)))
+        handle, done = event.value, real(event)
+        reads.append(("marker" if handle in markers else "command", done))
         return done
+
+    def mark(self, queue, real=ClEnqueues.mark):
+        markers.add((marker := real(self, queue)).value)
+        return marker
+
+    def acknowledge(self, events, real=ClEnqueues.acknowledge):
+        reads.extend(("command", "waited for") for event in events if event.value not in markers)
+        real(self, events)
 
     add_quirks(monkeypatch, locks_running_events=True)
     async with Context() as ctx:
         affine, x = (await ctx.build(SOURCE)).affine, await ctx.zeros(1024, np.int32)
-        queue, reads = await ctx.queue(profiling=True), []
+        queue, reads, markers = await ctx.queue(profiling=True), [], set()
         await ctx.fill(x, 2)
         monkeypatch.setattr(RawEvent, "is_done", is_done)
+        monkeypatch.setattr(ClEnqueues, "mark", mark)
+        monkeypatch.setattr(ClEnqueues, "acknowledge", acknowledge)
         event = queue.launch(affine, x, 3, 1, global_size=1024)
         await event
-        assert reads.index((MarkedEvent, True)) < reads.index((RawEvent, True))
-        assert (RawEvent, False) not in reads
+        ended = reads.index(("marker", True))
+        assert set(reads[:ended]) <= {("marker", False)}
+        assert ("command", "waited for") in reads[ended:]  # Only that tells of a failure.
+        assert event.cl_event.command_type == cl.command_type.NDRANGE_KERNEL
         await assert_holds(x, np.full(1024, 7, np.int32))
+
+
+async def test_a_barrier_does_not_undo_an_earlier_one(ctx):
+    """Left alone, PoCL lets it on an out-of-order queue."""
+    if not ctx._runtime.devices[0].out_of_order:
+        pytest.skip("the device has no out-of-order queues")
+    queue, x = await ctx.queue(out_of_order=True), await ctx.zeros(1, np.int32)
+    first, second = cl.UserEvent(ctx.cl_context), cl.UserEvent(ctx.cl_context)
+    try:
+        for signal in (first, second):
+            ctx._runtime.driver.follow(queue._queue.lane.queue, (), [signal])
+        fill = queue.fill(x, 1).cl_event
+        second.set_status(cl.command_execution_status.COMPLETE)
+        for _ in range(20):
+            await ctx.fill(await ctx.empty(1, np.int32), 1)
+        assert fill.command_execution_status != cl.command_execution_status.COMPLETE
+    finally:
+        first.set_status(cl.command_execution_status.COMPLETE)
+
+
+async def test_kernels_without_parameters_get_the_filler_that_nvidia_needs(
+    ctx, monkeypatch, tmp_path
+):
+    add_quirks(monkeypatch, needs_kernel_parameter=True)
+    monkeypatch.setenv("ACLASYNC_CACHE_DIR", str(tmp_path))
+    program = await ctx.build(
+        """
+        void helper(void) {}
+        __kernel void plain(void) { helper(); }
+        kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
+        spread (
+        ) {}
+        __kernel void counted(__global int *out) { out[0] = __LINE__; }
+        """
+    )
+    for kernel in (program.plain, program.spread):
+        assert len(kernel._state.info.declarations) == 1
+        assert repr(kernel) == f"<kernel {kernel.name}()>"
+        await ctx.launch(kernel, global_size=1)
+    out = await ctx.empty((), np.int32)
+    ctx.launch(program.counted, out, global_size=1)
+    assert await out.read() == 7

@@ -27,11 +27,12 @@ import contextlib
 import pytest
 
 from aclasync import _backend
-from aclasync._engine.dispatch import Dispatcher
+from aclasync._core.states import DONE
+from aclasync._engine.completion import Collector
 from aclasync._memory.pool import Pool
-from aclasync._memory.programs import Programs
 from aclasync._memory.releases import Releaser
-from aclasync._memory.runtime import Runtime
+from aclasync._runtime.programs import Programs
+from aclasync._runtime.runtime import Runtime
 
 from .control import FAULTS, Fake, Violation
 from .driver import FakeDriver, Gate
@@ -53,8 +54,8 @@ def fake_driver(**options):
     def watch_gate(runtime, backend):
         if isinstance(backend, FakeDriver):
             backend.dispatcher = dispatcher = runtime.dispatcher
-            if not isinstance(dispatcher.gate, Gate):
-                dispatcher.gate = Gate()
+            if not isinstance(dispatcher.inbox.gate, Gate):
+                dispatcher.inbox.gate = Gate()
         attach(runtime, backend)
 
     # What the pool holds at the end is the back end's to release. Anything else was lost.
@@ -63,18 +64,21 @@ def fake_driver(**options):
         discard(releaser, handle, nbytes)
 
     def note_pooled(pool):
-        fake.accounted.update(block.memory for block in pool._by_age)
+        for blocks in (pool._by_age, *pool._busy.values()):
+            fake.accounted.update(block.memory for block in blocks)
         close(pool)
 
     def note_unused(programs, loaded, give=Programs.give):
         give(programs, loaded)
         fake.accounted.update(unused.handle for unused in programs._unused)
 
-    def check_waited(dispatcher, command, retire=Dispatcher._retire):
-        for event in getattr(command.event, "events", [command.event]):
-            if isinstance(event, FakeEvent) and command.error is None:
-                event.driver.check_acknowledged(event)
-        retire(dispatcher, command)
+    def check_waited(collector, lane, *goal, collect=Collector.collect):
+        marks = lane.marks.copy()
+        has_retired = collect(collector, lane, *goal)
+        for point, end, *_ in marks:
+            if point.state == DONE and isinstance(end, FakeEvent):
+                lane.driver.check_acknowledged(end)
+        return has_retired
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_backend, "open_context", open_context)
@@ -83,7 +87,7 @@ def fake_driver(**options):
         patch.setattr(Releaser, "discard", note_discard)
         patch.setattr(Pool, "close", note_pooled)
         patch.setattr(Programs, "give", note_unused)
-        patch.setattr(Dispatcher, "_retire", check_waited)
+        patch.setattr(Collector, "collect", check_waited)
         try:
             yield fake
         finally:

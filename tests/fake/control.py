@@ -52,7 +52,9 @@ class Fake:
     With ``contagious``, a command fails if one in its wait list did, as OpenCL allows. With
     ``sluggish``, none ends while only the loop polls, so every wait goes to sleep. With
     ``slow_queues``, making a queue is a slow call. With ``hides_resets``, the driver says that it
-    reports a `reset` only to a call that waits.
+    reports a `reset` only to a call that waits. If a command that has no event fails, so do those
+    after it in its queue, up to one that has. Without ``markers_tell_failures`` they succeed, as
+    on ROCm, and nothing shows the failure.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Fake:
         sluggish=False,
         slow_queues=False,
         hides_resets=False,
+        markers_tell_failures=True,
     ):
         self.random = random.Random(seed)
         self.devices = devices
@@ -73,6 +76,7 @@ class Fake:
         self.sluggish = sluggish
         self.slow_queues = slow_queues
         self.hides_resets = hides_resets
+        self.markers_tell_failures = markers_tell_failures
         self.was_reset = False
         self.changed = threading.Condition()  # also the lock of the whole fake
         self.violations = []

@@ -30,11 +30,12 @@ class Op:
         self.waits = waits  # the commands of its wait list
         self.uses = uses  # the objects that must outlast it
         self.follows = []
+        self.before = None  # the one before it, in a queue that keeps order
         self.past = 0  # a bit for itself, and for each command that must end before it begins
         self.bit = 0
         self.flushed = False
         self.doomed = False
-        self.is_tracked = True  # If it has no event, the next command of its queue fails with it.
+        self.is_tracked = True  # It has an event.
         self.ended = False
         self.failed = False
         self.times = (0, 0, 0)
@@ -56,10 +57,15 @@ class Device:
         queue = op.queue
         op.bit = op.past = 1 << self._count
         self._count += 1
-        if op.name == "marker":
+        if not queue.out_of_order:
+            op.before = queue.last
+            op.follows = [] if queue.last is None else [queue.last]
+        elif op.name == "marker" or (op.name == "barrier" and not op.waits):
             op.follows = [other for other in self._unseen if other.queue is queue]
-        elif queue.last is not None and not queue.out_of_order:
-            op.follows = [queue.last]
+        elif queue.barrier is not None:
+            op.follows = [queue.barrier]
+        if op.name == "barrier":
+            queue.barrier = op
         op.follows += op.waits
         for other in op.follows:
             op.past |= other.past
@@ -94,14 +100,16 @@ class Device:
         op = self._fake.random.choice(ready)
         op.times = (op.times[0], self._tick(), self._tick())
         caught = self._fake.contagious and any(other.failed for other in op.waits)
-        caught |= any(other.failed and not other.is_tracked for other in op.follows)
+        if op.before is not None and op.before.failed and not op.before.is_tracked:
+            caught |= self._fake.markers_tell_failures
         op.failed = op.doomed or caught or bool(op.work())
         for touch in op.touches if op.failed else ():
             if touch.writes:
                 touch.view[...] = GARBAGE
         if op.failed:
             self._unwaited &= ~op.bit
-        self._fake.ran.append((op.name, op.queue.device))
+        if op.name != "barrier":
+            self._fake.ran.append((op.name, op.queue.device))
         self._end(op)
         return True
 
@@ -151,7 +159,7 @@ class Device:
         self._unseen.clear()
 
     def _end(self, op):
-        op.ended, op.work, op.follows, op.waits = True, None, (), ()
+        op.ended, op.work, op.follows, op.waits, op.before = True, None, (), (), None
         op.queue.pending -= 1
         self.pending.remove(op)
         self._fake.changed.notify_all()

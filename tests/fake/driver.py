@@ -1,7 +1,6 @@
 """The `Driver` protocol, with a check of every rule that its docstrings state."""
 
 import contextlib
-import functools
 import itertools
 import math
 import re
@@ -10,9 +9,8 @@ import threading
 import numpy as np
 
 from aclasync import BuildError, InvalidArgumentError
-from aclasync._backend.calls import KernelCall
 from aclasync._backend.opencl.api import failure
-from aclasync._backend.protocol import UNTRACKED, Compiled, DeviceInfo, Window
+from aclasync._backend.protocol import Compiled, DeviceInfo, Window
 from aclasync._core.layout import Box
 from aclasync._core.signature import SCALARS, KernelInfo
 
@@ -62,11 +60,13 @@ class FakeDriver:
     shared = False
     include_dirs = ()
     has_lent = False
+    polls_only_markers = False
 
     def __init__(self, fake):
         self.fake = fake
         self.makes_queues_slowly = fake.slow_queues
         self.hides_resets = fake.hides_resets
+        self.markers_tell_failures = fake.markers_tell_failures
         self.device = Device(fake)
         self.objects = {}
         self.dispatcher = None  # until a runtime attaches it
@@ -96,6 +96,8 @@ class FakeDriver:
     def driver(self):
         return self
 
+    interop = driver
+
     # The rules
 
     def _check_alive(self, call, *things):
@@ -106,7 +108,7 @@ class FakeDriver:
                 self.fake.violate(f"use after release: {call} of a {thing.kind}")
 
     def _check_gate(self, call, *holders):
-        if self.dispatcher is not None and self.dispatcher.gate.holder not in holders:
+        if self.dispatcher is not None and self.dispatcher.inbox.gate.holder not in holders:
             self.fake.violate(f"{call} without the gate")
 
     @contextlib.contextmanager
@@ -143,7 +145,11 @@ class FakeDriver:
             finally:
                 self.stalled = None
 
-    def release_event(self, event):
+    def release_events(self, events):
+        for event in events:
+            self._release_event(event)
+
+    def _release_event(self, event):
         with self.fake.changed:
             if event not in self.events:
                 self.fake.violate("double release of an event")
@@ -228,7 +234,7 @@ class FakeDriver:
             self._check_gate("copy_kernel", "loop", threading.current_thread())
             self._check_alive("copy_kernel", kernel.program)
             fields = {"name": kernel.name, "program": kernel.program, "cold": kernel.cold}
-            return self._create("copy_kernel", Thing("kernel", bound=None, **fields))
+            return self._create("copy_kernel", Thing("kernel", **fields))
 
     def _cold_devices(self, info):
         is_cold = info.private_bytes > STACK or KERNELS[info.name].prints
@@ -248,8 +254,7 @@ class FakeDriver:
         with self._exclusive("close"):
             if self.closed:
                 self.fake.violate("double release of a context")
-            for event in events:
-                event.release()
+            self.release_events(events)
             if self.events:
                 self.fake.violate(f"{len(self.events)} events are unreleased at close")
             for thing in self.objects:
@@ -264,7 +269,7 @@ class FakeDriver:
 
     # Commands
 
-    def _enqueue(self, call, name, queue, after, work, touches, uses=()):
+    def _enqueue(self, call, name, queue, work, touches, uses=(), after=()):
         uses = [queue, *uses, *[touch.memory for touch in touches if touch.memory]]
         self._check_alive(call, *uses)
         if queue.pending >= QUEUE_DEPTH:
@@ -273,20 +278,16 @@ class FakeDriver:
             else:
                 self.device.flush(queue)
                 self.device.run_until(lambda: queue.pending < QUEUE_DEPTH)
-        op = Op(name, queue, work, touches, [event.op for event in after or ()], uses)
+        op = Op(name, queue, work, touches, [event.op for event in after], uses)
         op.doomed = call != "user" and self.fake.count(call)
         self.device.add(op)
         return op
 
-    def _event(self, *args):
-        if not self.events.issuperset(args[3] or ()):
-            self.fake.violate(f"use after release: {args[0]} behind an event")
-        op = self._enqueue(*args)
-        op.is_tracked = args[3] is not UNTRACKED
-        if not op.is_tracked:
-            return None
-        self.events.add(event := FakeEvent(self, op))
-        return event
+    def _track(self, op, events):
+        op.is_tracked = events is not None
+        if op.is_tracked:
+            self.events.add(event := FakeEvent(self, op))
+            events.append(event)
 
     def _touch(self, memory, box, writes):
         try:
@@ -295,7 +296,7 @@ class FakeDriver:
             self.fake.violate(f"{box} is outside a {memory.kind} of {memory.bytes.size} bytes")
             raise
 
-    def launch(self, kernel, values, grid, queue, after):
+    def launch(self, kernel, values, grid, queue, events):
         definition = KERNELS[kernel.name]
         is_cold = queue.device in kernel.cold or definition.prints
         with self._exclusive("launch", "loop") if is_cold else self._gated("launch"):
@@ -320,14 +321,13 @@ class FakeDriver:
             def work():
                 return definition.function(*args)
 
-            event = self._event("launch", kernel.name, queue, after, work, touches, uses)
+            self._track(self._enqueue("launch", kernel.name, queue, work, touches, uses), events)
             if not definition.prints:
                 kernel.cold.discard(queue.device)
             elif not on_loop():
                 op = queue.last
                 self.device.flush(queue)
                 self.device.run_until(lambda: op.ended)
-            return event
 
     def _items(self, value, grid, itemsize, writes):
         """Return the part of a pointer's memory that has one element for each work-item."""
@@ -337,7 +337,7 @@ class FakeDriver:
             self.fake.violate(f"a launch over {grid} cannot use {window}")
         return self._touch(window.memory, Box(window.offset + start, nbytes), writes)
 
-    def copy(self, dst, to, src, at, queue, after):
+    def copy(self, dst, to, src, at, queue, events):
         with self._gated("copy", dst, src):
             target, source = self._touch(dst, to, True), self._touch(src, at, False)
             if None not in (dst.format, src.format) and dst.format != src.format:
@@ -348,7 +348,8 @@ class FakeDriver:
             def work():
                 target.view[...] = source.view
 
-            return self._event("copy", "copy", queue, after, work, [target, source], [dst, src])
+            op = self._enqueue("copy", "copy", queue, work, [target, source], [dst, src])
+            self._track(op, events)
 
     def _filling(self, memory, box, pattern):
         if box.repeats or box.offset % len(pattern) or box.width % len(pattern):
@@ -360,11 +361,12 @@ class FakeDriver:
 
         return work, [target]
 
-    def fill(self, memory, box, pattern, queue, after):
+    def fill(self, memory, box, pattern, queue, events):
         with self._gated("fill"):
-            return self._event("fill", "fill", queue, after, *self._filling(memory, box, pattern))
+            op = self._enqueue("fill", "fill", queue, *self._filling(memory, box, pattern))
+            self._track(op, events)
 
-    def _moving(self, call, memory, box, host, up, queue, after):
+    def _moving(self, call, memory, box, host, up, queue):
         """Return the arguments of `_enqueue` for a transfer."""
         ours = self._touch(memory, box, up)
         theirs = Touch(host.reshape(ours.view.shape), not up)
@@ -379,48 +381,33 @@ class FakeDriver:
                 self.fake.violate(f"host memory changed under a running {name}")
             np.copyto(*(ours.view, theirs.view) if up else (theirs.view, ours.view))
 
-        return call, name, queue, after, work, [ours, theirs], [memory, *pins]
+        return call, name, queue, work, [ours, theirs], [memory, *pins]
 
-    def start_transfer(self, memory, box, host, up, queue, after):
+    def start_transfer(self, memory, box, host, up, queue, events):
         with self._gated("start_transfer"):
-            return self._event(*self._moving("start_transfer", memory, box, host, up, queue, after))
-
-    def bind(self, call, queue):
-        """A kernel has one set of arguments, so binding it again changes the earlier call too."""
-        with self._gated("bind", queue):
-            if not isinstance(call, KernelCall):
-                return functools.partial(call.enqueue, self, queue, UNTRACKED)
-            kernel = call.kernel
-            self._check_alive("bind", kernel)
-            kernel.bound = list(call.values)
-
-        def enqueue():
-            self._check_alive("launch", kernel)
-            return self.launch(kernel, kernel.bound, call.grid, queue, UNTRACKED)
-
-        return enqueue
-
-    def set_number(self, kernel, index, value):
-        with self._gated("set_number", kernel):
-            kernel.bound[index] = value
-
-    def run(self, calls):
-        for call in calls:
-            call()
+            array = host.array[: box.nbytes]
+            op = self._enqueue(*self._moving("start_transfer", memory, box, array, up, queue))
+            self._track(op, events)
 
     def transfer(self, memory, box, host, up, queue):
         with self._slow("transfer"):
-            op = self._enqueue(*self._moving("transfer", memory, box, host, up, queue, None))
+            op = self._enqueue(*self._moving("transfer", memory, box, host, up, queue))
             self.device.flush(queue)
             self.device.run_until(lambda: op.ended)
             self.device.wait(op)
             self._outcome(op)
 
-    def mark(self, theirs, queue, after):
+    def mark(self, queue):
         with self._gated("mark"):
-            op = self._enqueue("mark", "marker", queue, [*theirs, *after], bool, [])
-            self.events.add(event := FakeEvent(self, op))
-            return event
+            self._track(self._enqueue("mark", "marker", queue, bool, []), events := [])
+            return events[0]
+
+    def follow(self, queue, ours, theirs=()):
+        with self._gated("follow"):
+            if not self.events.issuperset(ours):
+                self.fake.violate("use after release: a barrier behind an event")
+            op = self._enqueue("follow", "barrier", queue, bool, [], after=[*theirs, *ours])
+            self._track(op, None)
 
     def flush(self, queue):
         with self._gated("flush", queue):
@@ -443,6 +430,8 @@ class FakeDriver:
     def is_done(self, event):
         with self.fake.changed:
             op = event.op
+            if on_loop() and event not in self.events:  # The watcher may come a moment too late.
+                self.fake.violate("use after release: the status of an event")
             if not (op.ended or (self.fake.sluggish and on_loop())):
                 for _ in range(self.fake.random.choice((0, 0, 1, 1, 2, 8))):
                     self.device.step()
@@ -450,11 +439,16 @@ class FakeDriver:
                 self._outcome(op)
             return op.ended
 
-    def acknowledge(self, event):
+    def acknowledge(self, events):
         with self.fake.changed:
-            if not event.op.ended:
-                self.fake.violate("a wait for a running command, which blocks the loop")
-            self.device.wait(event.op)
+            if not self.events.issuperset(events):
+                self.fake.violate("use after release: a wait for an event")
+            for event in events:
+                if not event.op.ended:
+                    self.fake.violate("a wait for a running command, which blocks the loop")
+                self.device.wait(event.op)
+            for event in events:
+                self._outcome(event.op)
 
     def check_acknowledged(self, event):
         """The package is about to hand out the results of a command that has succeeded."""
@@ -509,7 +503,7 @@ class FakeDriver:
         with self.fake.changed:
             box = Box(window.offset, window.nbytes)
             filling = self._filling(window.memory, box, pattern)
-            return FakeEvent(self, self._enqueue("user", "fill", queue, None, *filling))
+            return FakeEvent(self, self._enqueue("user", "fill", queue, *filling))
 
     def disarm(self, array):
         array.queue = None

@@ -23,6 +23,7 @@ class FakeQueue:
         self.out_of_order = out_of_order
         self.profiling = profiling
         self.last = None
+        self.barrier = None
         self.pending = 0
 
 
@@ -66,14 +67,8 @@ class FakeEvent:
     def is_done(self):
         return self.driver.is_done(self)
 
-    def acknowledge(self):
-        self.driver.acknowledge(self)
-
     def times(self):
         return self.driver.times(self)
-
-    def release(self):
-        self.driver.release_event(self)
 
 
 class Lent:

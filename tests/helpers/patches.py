@@ -2,15 +2,21 @@
 
 import dataclasses
 
-from aclasync._backend.opencl import discovery
+from aclasync._backend.opencl import discovery, driver
 from aclasync._backend.opencl.api import failure
 from aclasync._backend.opencl.driver import ClDriver
 from aclasync._backend.opencl.events import RawEvent
 
 
 def force_staging(monkeypatch):
-    """Have the contexts that open from now on move data as on a GPU, through staging blocks."""
+    """Have the contexts that open from now on work as on a GPU: with staging, and few events."""
+    find = driver.quirks_of
     monkeypatch.setattr(ClDriver, "_shares_memory", lambda self, offset: False)
+    monkeypatch.setattr(
+        driver,
+        "quirks_of",
+        lambda device: dataclasses.replace(find(device), markers_tell_failures=True),
+    )
 
 
 def limit_devices(monkeypatch, **limits):

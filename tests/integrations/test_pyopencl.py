@@ -34,6 +34,9 @@ async def test_the_cl_objects_are_the_real_ones(device_ctx):
     assert ctx.cl_queue.context == tensor.cl_mem.context == ctx.cl_context
     assert ctx.cl_queue.device == ctx.cl_device == DEVICE
     assert event.cl_event.command_queue == ctx.cl_queue
+    assert event.cl_event.command_type in (cl.command_type.FILL_BUFFER, cl.command_type.MARKER)
+    await (event := ctx.fill(tensor[0], -1))  # Once users have the queue, it is never a marker.
+    assert event.cl_event.command_queue == ctx.cl_queue
     assert event.cl_event.command_type == cl.command_type.FILL_BUFFER
     assert_same(fetch(ctx.cl_queue, tensor[2].cl_mem), ramp((3, 1024))[2])
     assert_same(fetch(ctx.cl_queue, tensor[0].cl_mem), np.full(1024, -1, np.int32))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,12 +14,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from aclasync import Context, Target
 from aclasync._backend import protocol as _backend
+from aclasync._commands import event
 from aclasync._commands.recording import host_side, portions, script
 from aclasync._core import hazards as _hazards
 from aclasync._engine import lanes as _lanes
-from aclasync._engine import runs
+from aclasync._engine import loop
+from aclasync._memory import moves
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
+from aclasync._runtime import runtime
 
 from ..fake import SOURCE, fake_driver
 from ..helpers.device import DEVICE, IS_CPU_DEVICE, IS_POCL
@@ -105,6 +107,7 @@ class Machine(RuleBasedStateMachine):
                 "nested": st.booleans(),
                 "cramped": st.booleans(),
                 "on_error": st.sampled_from([False, False, True]),
+                "turn": st.sampled_from([0, 1e6]),
                 "seed": st.integers(0, 255),
             }
         ),
@@ -113,13 +116,15 @@ class Machine(RuleBasedStateMachine):
     def open_context(self, options, data):
         limit = data.draw(self.limits, label="memory_limit")
         self.devices = options["devices"]
+        # Calls that share a mark fail together, which the model does not follow.
+        self.can_crash = self.flavour == "fake" and options["seed"] % 3 > 0
         if self.flavour == "fake":
-            self._exits.enter_context(fake_driver(seed=options["seed"], devices=self.devices))
-        # A failure spreads over a whole run, which the model does not follow. Only the fake fails.
-        streak = 1 << 60 if self.flavour == "fake" else options["seed"] % 3 * 4
+            kind = {"devices": self.devices, "markers_tell_failures": not self.can_crash}
+            self._exits.enter_context(fake_driver(seed=options["seed"], **kind))
         patch = self._exits.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(runs, "_STREAK", streak)
-        patch.setattr(runs, "_PAUSE", math.inf)
+        patch.setattr(loop, "TURN", options["turn"])
+        if options["seed"] % 2:  # The rules keep every event, and so each call would get a mark.
+            patch.setattr(event, "ref", lambda _: _lanes.NO_EVENT)
         if options["cramped"]:
             self._shrink_thresholds()
         self._tasks = self._exits.enter_context(self._task_group())
@@ -131,12 +136,13 @@ class Machine(RuleBasedStateMachine):
         patch.setattr(_transfer, "INLINE", ROW_BYTES)
         patch.setattr(_transfer, "INLINE_ALONE", 2 * ROW_BYTES)
         patch.setattr(_transfer, "PIECE", ROW_BYTES // 2)
+        patch.setattr(moves, "PIECE", ROW_BYTES // 2)
         patch.setattr(_pinned, "RECYCLED_FROM", ROW_BYTES)
         patch.setattr(script, "RECYCLED_FROM", ROW_BYTES)
         patch.setattr(host_side, "RECYCLED_FROM", ROW_BYTES)
         patch.setattr(host_side, "INLINE", ROW_BYTES)
         patch.setattr(portions, "_AHEAD", 1)
-        patch.setattr(_lanes, "SHARE", 2)
+        patch.setattr(runtime, "SHARE", 2)
         patch.setattr(_lanes, "MAX_LANES", 2)
         patch.setattr(_hazards, "_SLACK", 0)
         patch.setattr(_hazards, "MANY", 1)

@@ -45,7 +45,7 @@ class Commands(Machine):
     def call_all(self, burst):
         for kind, queue, form, target, source, follows in burst:
             queue = pick(self.queues(), queue)
-            if kind == "failure" and self.flavour == "fake" and source[0] % 2:
+            if kind == "failure" and self.can_crash and source[0] % 2:
                 kind = "crash"
             if kind in KERNELS and self.has_driver:
                 made = self._launch(kind, form if isinstance(form, int) else 6, target, source)

@@ -42,12 +42,14 @@ class Task:
 
 @types.coroutine
 def after_first_yield(coroutine, callback):
-    """Await ``coroutine``. Call back if it gets as far as yielding, before any other task runs."""
+    """Await ``coroutine``. Call back as it first yields or returns, before any other task runs."""
     step = partial(coroutine.send, None)
     for count in itertools.count():
         try:
             request = step()
         except StopIteration as stop:
+            if not count:
+                callback()
             return stop.value
         if not count:
             callback()
@@ -281,7 +283,9 @@ class World:
             assert not [child for child in scope.children if child.state], f"{scope} has children"
             assert resource.serial < min(scope.swept, default=1 << 60), f"{resource} closed late"
             scope.swept.append(resource.serial)
-        if resource.imported is not None:
+        # A map that is being refused has yet to be taken out of the forecast.
+        is_foreseen = all(op.granted for op in history.holding(resource) if op.is_map)
+        if resource.imported is not None and is_foreseen:
             valid = ~resource.memory.invalid
             values = resource.imported.ravel()[valid]
             np.testing.assert_array_equal(values, resource.memory.values[valid], resource.label)

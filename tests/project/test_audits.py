@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import math
 import threading
 
 import anyio
@@ -13,7 +14,9 @@ import trio.testing
 
 import aclasync
 from aclasync import BuildError, Context, InvalidObjectStateError, LeakError, Resource
+from aclasync._engine.loop import before_suspending
 
+from ..helpers import knobs
 from ..helpers.data import ints
 from ..helpers.device import DEVICE, IS_OCLGRIND, IS_POCL
 from ..helpers.host_tasks import explode, nothing
@@ -148,7 +151,8 @@ async def test_no_thread_remains_after_a_wait_for_plain_events():
     event.set_status(cl.command_execution_status.COMPLETE)
 
 
-# Every async call is a checkpoint, even when it has nothing to wait for
+# Every async call is a point of cancellation, even when it has nothing to wait for. It also
+# yields to other tasks once its own has run for a turn.
 
 
 async def enter(manager):
@@ -157,7 +161,7 @@ async def enter(manager):
 
 
 async def calls_with_nothing_to_wait_for(ctx, tasks):
-    """Return a call of each public async function, by its qualified name."""
+    """Return calls of each public async function, by its qualified name and then their form."""
 
     async def report(task_status):
         task_status.started()
@@ -170,11 +174,16 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
             task_status.started(results)
             await anyio.sleep_forever()
 
-    tensor, empty, closed = [await ctx.empty(n, "i4") for n in (1, 0, 1)]
+    async def fill_it(scope):
+        scope.fill(filled, 0)
+
+    tensor, empty, closed, filled, idle = [await ctx.empty(n, "i4") for n in (1, 0, 1, 1, 1)]
+    to_read, to_write, to_borrow = [await ctx.empty(1, "i4") for _ in range(3)]
+    unused, one = await ctx.queue(), np.ones(1, "i4")
     vacant = [await ctx.empty(0, "i4", allocate=False), await ctx.empty(1, "i4", allocate=False)]
     event, results = ctx.fill(tensor, 0), await tasks.start(keep_open)
     buffer = cl.Buffer(ctx.cl_context, cl.mem_flags.READ_WRITE, 4)
-    recording = await ctx.record(do_nothing)
+    recording, filling = await ctx.record(do_nothing), await ctx.record(fill_it)
     unpinned = await MAKERS["Pinning"](ctx)
     await unpinned.aclose()
     await ctx.build(SOURCE)
@@ -183,8 +192,11 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
     await (called := ctx.run_host(nothing))
     return {
         "Scope.empty": lambda: ctx.empty(0, "i4"),
+        "Scope.empty, small": lambda: ctx.empty(1, "i4"),
         "Scope.zeros": lambda: ctx.zeros(0, "i4"),
+        "Scope.zeros, small": lambda: ctx.zeros(1, "i4"),
         "Scope.upload": lambda: ctx.upload(np.zeros(0, "i4")),
+        "Scope.upload, small": lambda: ctx.upload(one),
         "Scope.empty_pinned": lambda: ctx.empty_pinned(0, "i4"),
         "Scope.pin": lambda: ctx.pin(np.zeros(0, "i4")),
         "Pinning.aclose": unpinned.aclose,
@@ -194,14 +206,20 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
         "Scope.sampler": ctx.sampler,
         "Scope.record": lambda: ctx.record(do_nothing),
         "Recording.__call__": recording,
-        "ScopeBlock.start": lambda: ctx.start(report),
-        "ScopeBlock.__aenter__": lambda: enter(ctx.open_scope(reserve=1)),
+        "Recording.__call__, with a command": filling,
+        "ScopeBase.start": lambda: ctx.start(report),
+        "ScopeBase.__aenter__": lambda: enter(ctx.open_scope(reserve=1)),
         "Commands.finish": ctx.finish,
+        "Commands.finish, of an unused queue": unused.finish,
         "Commands.set_cl_queue": lambda: ctx.set_cl_queue(cl.CommandQueue(ctx.cl_context)),
         "Resource.aclose": closed.aclose,
+        "Resource.aclose, of an idle one": idle.aclose,
         "Array.read": empty.read,
+        "Array.read, small": to_read.read,
         "Array.write": lambda: empty.write(np.zeros(0, "i4")),
+        "Array.write, small": lambda: to_write.write(one),
         "Access.__aenter__": lambda: enter(tensor.map()),
+        "Access.__aenter__, of a borrow": lambda: enter(to_borrow.borrow()),
         "HostMap.__await__": lambda: empty.map("r"),
         "Tensor.allocate": vacant[0].allocate,
         "Tensor.import_memory": lambda: vacant[1].import_memory(buffer),
@@ -211,12 +229,13 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
         "CallEvent.__await__": lambda: called,
         "Stream.__anext__": lambda: take_one(results),
         "wait": aclasync.wait,
+        "wait, for an event that has ended": lambda: aclasync.wait(event),
     }, empty
 
 
 # The calls that the table above cannot hold, and the test of each.
 TESTED_APART = {
-    "Array.unmap": "test_every_async_call_is_a_checkpoint",
+    "Array.unmap": "test_unmap_yields_and_leaves_a_cancellation_to_the_next_call",
     "Context.aclose": "test_open_and_aclose_are_checkpoints",
     "Context.open": "test_open_and_aclose_are_checkpoints",
     "Context.set_cl_context": "test_opening_and_replacing_a_context_are_checkpoints",
@@ -236,35 +255,62 @@ def public_async_calls(*more_classes):
     return found
 
 
-def test_every_async_call_is_a_checkpoint():
+def test_every_async_call_yields_once_its_task_has_had_its_turn(device_options, monkeypatch):
     async def main():
-        async with Context() as ctx, other_tasks() as tasks:
+        async with Context(**device_options) as ctx, other_tasks() as tasks:
             calls, mapped = await calls_with_nothing_to_wait_for(ctx, tasks)
             managers = type(mapped.map()), type(mapped.borrow())
-            assert public_async_calls(*managers) - {"Access.close"} == {*calls, *TESTED_APART}
+            names = {name.split(",")[0] for name in calls}
+            assert public_async_calls(*managers) - {"Access.close"} == {*names, *TESTED_APART}
             assert all(test in globals() for test in TESTED_APART.values())
-            results = {}
+            results, at_fault = {}, []
             for name, call in calls.items():
-                with trio.testing.assert_checkpoints():
-                    results[name] = await call()
-            with trio.testing.assert_checkpoints():
-                await mapped.unmap(results["HostMap.__await__"])
+                try:
+                    with trio.testing.assert_checkpoints():
+                        results[name] = await call()
+                except AssertionError:
+                    at_fault.append(name)
+            assert not at_fault
+            await mapped.unmap(results["HostMap.__await__"])
             tasks.cancel_scope.cancel()
 
+    knobs.set_turn(monkeypatch, 0)
     trio.run(main)
 
 
-async def test_every_async_call_raises_in_a_cancelled_scope_and_makes_nothing():
+@pytest.mark.parametrize("turn", ["usual", "endless"])
+async def test_every_async_call_raises_in_a_cancelled_scope_and_makes_nothing(monkeypatch, turn):
+    if turn == "endless":  # With the usual one, it is chance whether a call yields in any case.
+        knobs.set_turn(monkeypatch, math.inf)
     async with Context() as ctx, other_tasks() as tasks:
         calls, _ = await calls_with_nothing_to_wait_for(ctx, tasks)
-        del calls["ScopeBlock.start"]  # on asyncio that is anyio's, which starts the task
+        del calls["ScopeBase.start"]  # on asyncio that is anyio's, which starts the task
         count = ctx.refcount
         for name, call in calls.items():
             with anyio.CancelScope() as scope:
                 scope.cancel()
                 await call()
+            count -= name == "Resource.aclose, of an idle one"  # That closes it all the same.
             assert (name, scope.cancelled_caught, ctx.refcount) == (name, True, count)
         tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("mode", ["r", "rw"])
+async def test_unmap_yields_and_leaves_a_cancellation_to_the_next_call(any_ctx, monkeypatch, mode):
+    """By then it has taken effect, which an exception would hide from its caller."""
+    knobs.set_turn(monkeypatch, 0)
+    tensor, yields = await any_ctx.zeros(1, "i4"), []
+    array = await tensor.map(mode)
+    await before_suspending(tensor.unmap(array), lambda: yields.append(True))
+    assert yields
+
+    array, has_returned = await tensor.map(mode), False
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await tensor.unmap(array)
+        has_returned = True
+        await tensor.read()
+    assert (has_returned, scope.cancelled_caught, tensor.refcount) == (True, True, 0)
 
 
 def test_opening_and_replacing_a_context_are_checkpoints():

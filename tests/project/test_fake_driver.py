@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 from aclasync import AclError, Context, DeviceError, OutOfMemoryError
-from aclasync._backend.protocol import Driver, Window
+from aclasync._backend.protocol import Driver, HostBytes, Window
 from aclasync._backend.source import Source
 from aclasync._core.layout import Box
-from aclasync._engine import dispatch as _dispatch
+from aclasync._engine.inbox import Inbox
+from aclasync._engine.submission import Submitter
 from aclasync._memory import pool as _pool
 
 from ..fake import KERNELS, SOURCE, Violation, fake_driver
+from ..fake.device import GARBAGE
 from ..fake.driver import QUEUE_DEPTH, FakeDriver, Gate
 
 ALL = Box(0, 1024)
@@ -29,7 +31,7 @@ class Rig:
         self.workers = workers
         self.driver = driver = workers.submit(FakeDriver, fake).result()
         self.gate = Gate()
-        driver.dispatcher = SimpleNamespace(gate=self.gate, abandoned=False)
+        driver.dispatcher = SimpleNamespace(inbox=SimpleNamespace(gate=self.gate), abandoned=False)
         self.gate.acquire()
         self.a, self.b = driver.create_buffer(1024), driver.create_buffer(1024)
         self.one, self.two = (driver.create_queue(0, False, False) for _ in range(2))
@@ -71,25 +73,45 @@ class Rig:
         with self.gate:
             fn(*args)
 
-    def keep(self, event):
-        self.events.append(event)
-        return event
+    def fill(self, memory, queue, box=ALL, value=b"\1"):
+        self.driver.fill(memory, box, value, queue, self.events)
+        return self.events[-1]
 
-    def fill(self, memory, queue, after=None, box=ALL, value=b"\1"):
-        return self.keep(self.driver.fill(memory, box, value, queue, after))
+    def fill_with_no_event(self, memory, queue):
+        self.driver.fill(memory, ALL, b"\1", queue, None)
 
     def move(self, memory, queue, *, up, host=None):
-        host = self.host if host is None else host
-        return self.keep(self.driver.start_transfer(memory, ALL, host, up, queue, None))
+        host = HostBytes(self.host if host is None else host)
+        self.driver.start_transfer(memory, ALL, host, up, queue, self.events)
+        return self.events[-1]
 
     def launch(self, name, memory, items=256):
         values, grid = [memory, bytes(4)], ((items,), None, None)
-        return self.keep(self.driver.launch(self.kernels[name], values, grid, self.one, None))
+        self.driver.launch(self.kernels[name], values, grid, self.one, self.events)
+        return self.events[-1]
+
+    def mark(self, queue):
+        self.events.append(self.driver.mark(queue))
+        return self.events[-1]
+
+    def queue(self, *, out_of_order):
+        return self.driver.create_queue(0, out_of_order, False)
+
+    def release_last_event(self):
+        self.driver.release_events([self.events.pop()])
 
     def wait(self, event):
         self.driver.flush(event.op.queue)
         while not self.driver.is_done(event):
             pass
+
+    def ends(self, event):
+        """Whether it ends once everything that may run has run."""
+        with self.fake.changed:
+            self.driver.device.flush()
+            while self.driver.device.step():
+                pass
+        return self.driver.is_done(event)
 
 
 @contextlib.contextmanager
@@ -151,9 +173,39 @@ def two_queues(rig):
 
 @breach("race: fill and fill .* same bytes")
 def out_of_order_queue(rig):
-    queue = rig.driver.create_queue(0, True, False)
+    queue = rig.queue(out_of_order=True)
     rig.fill(rig.a, queue)
     rig.fill(rig.a, queue)
+
+
+@breach("race: fill and fill .* same bytes")
+def two_queues_with_no_events(rig):
+    rig.fill_with_no_event(rig.a, rig.one)
+    rig.fill_with_no_event(rig.a, rig.two)
+
+
+@breach("race: fill and fill .* same bytes")
+def marker_in_the_place_of_a_barrier(rig):
+    queue = rig.queue(out_of_order=True)
+    rig.fill(rig.a, queue)
+    rig.mark(queue)
+    rig.fill(rig.a, queue)
+
+
+@breach("race: fill and fill .* same bytes")
+def barrier_behind_another_queue_only(rig):
+    queue = rig.queue(out_of_order=True)
+    rig.fill(rig.a, queue)
+    rig.driver.follow(queue, [rig.fill(rig.b, rig.one)])
+    rig.fill(rig.a, queue)
+
+
+@breach("race: fill and fill .* same bytes")
+def barrier_behind_too_early_a_marker(rig):
+    marker = rig.mark(rig.one)
+    rig.fill(rig.a, rig.one)
+    rig.driver.follow(rig.two, [marker])
+    rig.fill(rig.a, rig.two)
 
 
 @breach("race: fill and fill")
@@ -226,30 +278,61 @@ def gated_call_during_an_exclusive_one(rig):
 def event_released_during_an_exclusive_call(rig):
     rig.fill(rig.a, rig.one)
     with rig.stalled():
-        rig.events.pop().release()
+        rig.release_last_event()
 
 
 @breach("releasing an unfinished transfer's event")
 def unfinished_transfer_released(rig):
     rig.move(rig.a, rig.one, up=True)
-    rig.events.pop().release()
+    rig.release_last_event()
 
 
 @breach("1 events are unreleased at close")
 def forgotten_event(rig):
-    rig.driver.fill(rig.a, ALL, b"\1", rig.one, ())
+    rig.driver.fill(rig.a, ALL, b"\1", rig.one, [])
+
+
+@breach("1 events are unreleased at close")
+def forgotten_marker(rig):
+    rig.driver.mark(rig.one)
 
 
 @breach("double release of an event")
 def event_released_twice(rig):
-    rig.fill(rig.a, rig.one).release()
+    rig.driver.release_events([rig.fill(rig.a, rig.one)])
 
 
-@breach("use after release: fill behind an event")
+@breach("use after release: a barrier behind an event")
 def released_event_in_a_wait_list(rig):
-    event = rig.driver.fill(rig.a, ALL, b"\1", rig.one, ())
-    event.release()
-    rig.fill(rig.a, rig.two, [event])
+    event = rig.fill(rig.a, rig.one)
+    rig.release_last_event()
+    rig.driver.follow(rig.two, [event])
+
+
+@breach("use after release: a wait for an event")
+def released_event_acknowledged(rig):
+    rig.wait(event := rig.fill(rig.a, rig.one))
+    rig.release_last_event()
+    rig.driver.acknowledge([event])
+
+
+@breach("use after release: the status of an event")
+def released_event_polled_on_the_loop(rig):
+    event = rig.fill(rig.a, rig.one)
+    rig.release_last_event()
+    event.is_done()
+
+
+@breach("a wait for a running command")
+def running_command_acknowledged(rig):
+    rig.driver.acknowledge([rig.fill(rig.a, rig.one)])
+
+
+@breach("downloaded data is used, though nothing has waited")
+def download_only_polled_for(rig):
+    rig.move(rig.a, rig.one, up=False)
+    rig.wait(marker := rig.mark(rig.one))
+    rig.driver.check_acknowledged(marker)
 
 
 @breach("release without the gate")
@@ -271,7 +354,7 @@ def misaligned_window(rig):
 
 @breach("overlaps")
 def overlapping_copy(rig):
-    rig.keep(rig.driver.copy(rig.a, Box(0, 64), rig.a, Box(32, 64), rig.one, None))
+    rig.driver.copy(rig.a, Box(0, 64), rig.a, Box(32, 64), rig.one, None)
 
 
 @pytest.mark.parametrize("name", BREACHES)
@@ -291,19 +374,107 @@ def test_it_catches_a_context_that_is_never_closed():
 
 
 def test_it_has_the_whole_protocol():
-    assert not {name for name in dir(Driver) if name[0] != "_"} - set(dir(FakeDriver))
+    names = {*dir(Driver), *Driver.__annotations__}
+    with rigged() as rig:
+        assert not {name for name in names if name[0] != "_"} - set(dir(rig.driver))
 
 
 def test_ordered_commands_do_not_race():
     with rigged() as rig:
         rig.fill(rig.a, rig.one)
         first = rig.fill(rig.a, rig.one)
-        rig.fill(rig.b, rig.two, [first])
+        rig.driver.follow(rig.two, [first])
+        rig.fill(rig.b, rig.two)
         last = rig.fill(rig.a, rig.two, value=b"\7")
         rig.driver.flush(rig.one)
         rig.wait(last)
         rig.wait(rig.move(rig.a, rig.one, up=False))
         assert (rig.host == 7).all()
+
+
+@pytest.mark.parametrize("out_of_order", [False, True])
+def test_barriers_hold_all_later_commands_behind_their_events(out_of_order):
+    with rigged() as rig:
+        queue = rig.queue(out_of_order=out_of_order)
+        with rig.fake.hold("bump"):
+            earlier = rig.fill(rig.b, queue, box=Box(0, 512))
+            rig.launch("bump", rig.a)
+            rig.driver.follow(queue, [rig.mark(rig.one)])
+            later = [rig.fill(rig.b, queue, box=Box(512, 512))]
+            rig.driver.follow(queue, [rig.mark(rig.two)])  # The first barrier still counts.
+            later.append(rig.fill(rig.a, queue))
+            assert rig.ends(earlier)
+            assert not any(map(rig.ends, later))
+        assert all(map(rig.ends, later))
+        assert (rig.a.bytes == 1).all()
+
+
+def test_only_a_barrier_or_a_marker_follows_earlier_commands_of_an_out_of_order_queue():
+    with rigged() as rig:
+        queue = rig.queue(out_of_order=True)
+        with rig.fake.hold("upload"):
+            rig.move(rig.a, queue, up=True)
+            marker, beside = rig.mark(queue), rig.fill(rig.b, queue)
+            rig.driver.follow(queue, ())
+            behind = rig.fill(rig.a, queue)
+            assert [rig.ends(event) for event in (marker, beside, behind)] == [False, True, False]
+        assert rig.ends(marker)
+        assert rig.ends(behind)
+        assert (rig.a.bytes == 1).all()
+
+
+def test_a_wait_for_a_marker_covers_the_downloads_before_it():
+    with rigged() as rig:
+        rig.driver.start_transfer(rig.a, ALL, HostBytes(rig.host), False, rig.one, None)
+        rig.wait(marker := rig.mark(rig.one))
+        rig.driver.acknowledge([marker])
+        rig.driver.check_acknowledged(marker)
+        assert (rig.host == GARBAGE).all()
+
+
+@pytest.mark.parametrize("teller", ["marker", "command"])
+def test_the_failure_of_a_command_with_no_event_shows_in_the_next_event_of_its_queue(teller):
+    with rigged() as rig:
+        earlier = rig.mark(rig.one)
+        rig.fake.inject("status", call="fill")
+        for _ in range(3):
+            rig.fill_with_no_event(rig.a, rig.one)
+        event = rig.mark(rig.one) if teller == "marker" else rig.fill(rig.a, rig.one)
+        later, elsewhere = rig.mark(rig.one), rig.mark(rig.two)
+        with pytest.raises(DeviceError):
+            rig.wait(event)
+        with pytest.raises(DeviceError):
+            rig.driver.acknowledge([earlier, event])
+        assert all(map(rig.ends, [earlier, later, elsewhere]))
+        assert (rig.a.bytes == GARBAGE).all()
+
+
+def test_where_markers_tell_no_failures_only_a_commands_own_event_does():
+    with rigged(markers_tell_failures=False) as rig:
+        assert not rig.driver.markers_tell_failures
+        rig.wait(rig.fill(rig.a, rig.one))
+        rig.fake.inject("status", call="fill")
+        rig.fill_with_no_event(rig.a, rig.one)
+        events = [rig.mark(rig.one), rig.fill(rig.b, rig.one)]
+        assert all(map(rig.ends, events))
+        rig.driver.acknowledge(events)
+        assert (rig.a.bytes == GARBAGE).all()
+
+        rig.fake.inject("status", call="fill")
+        event = rig.fill(rig.a, rig.one)
+        assert rig.ends(rig.mark(rig.one))
+        with pytest.raises(DeviceError):
+            rig.wait(event)
+
+
+@pytest.mark.parametrize("contagious", [False, True])
+def test_a_failure_crosses_a_barrier_only_if_it_is_contagious(contagious):
+    with rigged(contagious=contagious) as rig:
+        rig.fake.inject("status", call="fill")
+        rig.driver.follow(rig.two, [rig.fill(rig.a, rig.one)])
+        event = rig.fill(rig.b, rig.two)
+        with pytest.raises(DeviceError) if contagious else contextlib.nullcontext():
+            assert rig.ends(event)
 
 
 def test_nothing_runs_before_a_flush_or_under_a_hold():
@@ -377,9 +548,9 @@ async def _use_a_context():
 @pytest.mark.parametrize(
     ("where", "name", "planted", "message"),
     [
-        (_dispatch, "_events_before", lambda command, lane: (), "race"),
+        (Submitter, "follow", lambda submitter, lane, ahead, command: True, "race"),
         (_pool.Pool, "give", lambda pool, block: None, "buffer is unreleased"),
-        (_dispatch.Dispatcher, "exclusive", lambda _: contextlib.nullcontext(), "without the gate"),
+        (Inbox, "exclusive", lambda _: contextlib.nullcontext(), "without the gate"),
     ],
 )
 async def test_it_catches_a_bug_in_the_package(monkeypatch, where, name, planted, message):

@@ -11,7 +11,16 @@ from aclasync._core import states
 
 from ..helpers.paths import ROOT
 
-PACKAGES = ["_core", "_backend", "_engine", "_memory", "_resources", "_commands", "_scopes"]
+PACKAGES = [
+    "_core",
+    "_backend",
+    "_engine",
+    "_memory",
+    "_runtime",
+    "_resources",
+    "_commands",
+    "_scopes",
+]
 
 
 @functools.cache
@@ -63,6 +72,17 @@ def test_a_package_imports_only_from_those_before_it():
 
 def test_imports_make_no_cycle():
     graph = imports_of_private_modules(for_types=False)
+    graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
+
+
+@pytest.mark.parametrize("package", ["_core", "_backend", "_engine"])
+def test_the_lower_packages_have_no_cycle_even_for_types(package):
+    graph = {
+        module: found
+        for module, found in imports_of_private_modules().items()
+        if module.split(".")[1] == package
+    }
+    assert any(found & graph.keys() for found in graph.values())
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
 
 

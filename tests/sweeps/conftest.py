@@ -3,8 +3,10 @@ import signal
 
 import pytest
 
+from aclasync._commands import copy as _copy
 from aclasync._commands.recording import host_side, playback, portions, script
-from aclasync._engine import deadline
+from aclasync._engine import deadline, loop
+from aclasync._memory import moves, staging
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
 from aclasync._resources import array as _array
@@ -19,7 +21,9 @@ def _small_scale(monkeypatch):
         (_transfer, "INLINE"),
         (_transfer, "INLINE_ALONE"),
         (_transfer, "PIECE"),
-        (_pinned, "PIECE"),
+        (_copy, "INLINE"),
+        (moves, "PIECE"),
+        (staging, "PIECE"),
         (_pinned, "RECYCLED_FROM"),
         (script, "RECYCLED_FROM"),
         (host_side, "RECYCLED_FROM"),
@@ -28,7 +32,8 @@ def _small_scale(monkeypatch):
         (recorded_stream, "ON_LOOP"),
     ):
         monkeypatch.setattr(module, name, 1024)
-    monkeypatch.setattr(_pinned, "_INLINE_SLOTS", ((1024, 4),))
+    monkeypatch.setattr(loop, "TURN", 0)  # Every async call yields, and can be interrupted there.
+    monkeypatch.setattr(staging, "_INLINE_SLOTS", ((1024, 4),))
     for module in (portions, playback):
         monkeypatch.setattr(module, "PORTION", 10)
     monkeypatch.setattr(portions, "_AHEAD", 1)  # So a replay of two portions can stop halfway.

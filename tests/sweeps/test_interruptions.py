@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from aclasync._engine.loop import Loop
-from aclasync._memory import runtime as _runtime
+from aclasync._runtime import runtime as _runtime
 
 from ..fake import fake_driver
 from .calls import Calls, on_cpu_devices
@@ -152,6 +152,7 @@ def _count_steps(monkeypatch):
         init(loop)
         flag, nursery = loop.flag, loop.nursery
         loop.checkpoint = stepping(loop.checkpoint)
+        loop.shielded_checkpoint = stepping(loop.shielded_checkpoint)
         loop.check_cancelled = stepping(loop.check_cancelled)
         loop.flag, loop.nursery = lambda: Flag(flag()), lambda: Nursery(nursery())
 

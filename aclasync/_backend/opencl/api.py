@@ -99,9 +99,14 @@ _RETURN_AN_OBJECT: dict[str, tuple[Any, ...]] = {
     "CreateSubBuffer": (_Object, _Flags, _UInt, _Address),
     "EnqueueMapBuffer": (*_MOVE, _Flags, *_RANGE, *_WAIT_LIST),
 }
-# Every launch makes these calls, so their callers pass C values, which saves the conversions.
+# Small calls are made of these, so their callers pass C values, which saves the conversions.
 _UNCONVERTED = (
+    "EnqueueCopyBuffer",
+    "EnqueueFillBuffer",
+    "EnqueueMarkerWithWaitList",
     "EnqueueNDRangeKernel",
+    "EnqueueReadBuffer",
+    "EnqueueWriteBuffer",
     "Flush",
     "GetEventInfo",
     "ReleaseEvent",
@@ -182,11 +187,14 @@ def create(library: dict[str, Any], name: str, *args: Any) -> int:
 
 def query(name: str, *args: Any) -> bytes:
     """Return all the bytes of a ``clGet...Info`` answer."""
-    size = c_size_t()
-    call(SLOW, name, *args, 0, None, byref(size))
-    answer = ctypes.create_string_buffer(size.value)
-    call(SLOW, name, *args, size, answer, None)
+    nbytes = c_size_t()
+    call(SLOW, name, *args, 0, None, byref(nbytes))
+    answer = ctypes.create_string_buffer(nbytes.value)
+    call(SLOW, name, *args, nbytes, answer, None)
     return answer.raw
+
+
+size = functools.lru_cache(1024)(c_size_t)
 
 
 def pointers(values: Sequence[int]) -> Any:

@@ -24,7 +24,6 @@ from ..._core.errors import BuildError, DeviceError, DeviceLostError, OutOfMemor
 from ..._core.signature import Declaration, KernelInfo, needs_probe
 from .. import cache
 from ..definitions import find_structs
-from ..entry_points import OFFSET_ENTRY
 from ..protocol import Compiled
 from ..source import Source, make_scratch
 from ..system import after_fork
@@ -189,8 +188,6 @@ class _Scratch:
         if self._has_kernels(program):
             symbols = _text(query("GetProgramInfo", program, cl.program_info.KERNEL_NAMES))
         has_variables = self._source.allows_variables or self._has_variables(program)
-        if OFFSET_ENTRY in symbols.split(";") and has_variables:
-            raise BuildError(f"{OFFSET_ENTRY} would not share the first program's variables")
         kernels = [self._inspect(program, symbol) for symbol in symbols.split(";") if symbol]
         names = {d.type_name for kernel in kernels for d in kernel.declarations if not d.resolved}
         types = dict(self._resolve(sorted(filter(needs_probe, names))))

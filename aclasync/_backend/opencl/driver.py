@@ -4,36 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from ctypes import byref
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ..._core.errors import AclError, DeviceError, InvalidArgumentError, UnsupportedConfigError
 from ..._core.layout import Box
-from ..._core.signature import Grid
-from ..._core.types import DType, NDArray, Shape
-from .. import protocol
-from ..calls import Call, CopyCall, KernelCall, TransferCall
+from ..._core.types import DType, NDArray
 from ..protocol import (
-    UNTRACKED,
     Compiled,
     DeviceInfo,
-    Enqueue,
     Events,
     ImageSpec,
     Memory,
-    SharedBuffer,
     Window,
     address_of,
     host_bytes,
 )
 from ..source import Source
-from . import compiler, discovery, images, moves
+from . import compiler, discovery, images
 from .api import (
     QUICK,
     SLOW,
@@ -42,17 +33,15 @@ from .api import (
     create,
     creation_failure,
     drop_kept,
-    failure,
     keep_gil_in_all_calls,
     keep_with_buffer,
     pointers,
     skip_exit_handlers_if,
 )
-from .events import MarkedEvent, RawEvent, behind_marker
-from .foreign import ForeignEvent
+from .enqueues import ClEnqueues
 from .handles import ClHandle, ClKernel, ClMemory, ClProgram, NoPin, Pin
+from .interop import OUT_OF_ORDER, PROFILING, ClInterop
 from .pocl import wait_until_let_go
-from .public import ClArray, ClBuffer, ClContext, ClEvent, ClImage, ClQueue, ClSampler
 from .quirks import quirks_of
 
 T = TypeVar("T")
@@ -62,9 +51,6 @@ _LAST_RELEASE_SECONDS = 3.0
 # A GPU driver enlarges every thread's stack at the first launch of a kernel that needs more
 # private memory than it has set aside, and waits for all running kernels to do so.
 _ROOMY_STACK = 256
-_NO_EVENT = RawEvent()
-_OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
-_PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 
 
 def open_context(choice: object, properties: Mapping[int, Any], units: int | None) -> ClDriver:
@@ -97,13 +83,13 @@ def share_context(context: Any) -> ClDriver:
     return ClDriver(ClHandle("Context", context.int_ptr, context), context.devices)
 
 
-class ClDriver:
-    """See `Driver`."""
+class ClDriver(ClEnqueues):
+    """See `Driver`. This part makes and releases the objects of a context."""
 
     include_dirs: Sequence[Path] = (compiler.INCLUDE_DIR,)
 
     def __init__(self, context: ClHandle, devices: Sequence[Any]) -> None:
-        self._quirks = quirks_of(devices[0])
+        super().__init__(quirks_of(devices[0]))
         if self._quirks.crashes_with_two_threads:
             keep_gil_in_all_calls()
         self.makes_queues_slowly = self._quirks.makes_queues_slowly
@@ -115,16 +101,13 @@ class ClDriver:
         self._lingering: deque[ClMemory] = deque()
         self._pooled: set[int] = set()  # the buffers that are not for users to import
         self._formats: dict[str, set[tuple[DType, int, bool]]] = {}
-        self.has_lent = False
-        self._counts_pixels = False
-        self._needs_markers = self._quirks.locks_running_events
-        # PoCL 3 allocates memory at its first use, and crashes if two threads get there at once.
-        self._first_use = threading.Lock()
+        self.interop = ClInterop(context, devices, self._own, self._pooled)
         self._flags = cl.mem_flags.READ_WRITE
         if all(map(_is_plain_cpu, devices)):
             self._flags |= cl.mem_flags.ALLOC_HOST_PTR
         try:
             self.devices: Sequence[DeviceInfo] = [discovery.describe(d) for d in devices]
+            self._alignment = max(device.alignment for device in self.devices)
             context.export()
             self._service = self.create_queue(0, False, False)
             self.shared = self._shares_memory(0)
@@ -151,7 +134,7 @@ class ClDriver:
         memory = self._wrap_host(host)
         try:
             host[:1024] = 1
-            self.copy(memory, Box(1024, 1024), memory, Box(0, 1024), self._service, ()).release()
+            self.copy(memory, Box(1024, 1024), memory, Box(0, 1024), self._service, None)
             self.finish(self._service)
             return bool(host.all())
         finally:
@@ -168,7 +151,7 @@ class ClDriver:
             self.transfer(buffer, whole, seen, True, queue)
             seen[:] = 1
             self.transfer(image, pixel, seen, True, queue)
-            self.copy(buffer, Box(4, 4), image, pixel, queue, ()).release()
+            self.copy(buffer, Box(4, 4), image, pixel, queue, None)
             self.transfer(buffer, whole, seen, False, queue)
         return bool(seen[16])
 
@@ -210,9 +193,8 @@ class ClDriver:
 
         for queue in self._queues:
             attempt(self.finish, queue)
-        for event in events:
-            event.release()
-        if self.has_lent:  # pyopencl.array keeps kernels for each context that it has seen
+        self.release_events(events)
+        if self.interop.has_lent:  # pyopencl.array keeps kernels for each context that it has seen
             cl.tools.clear_first_arg_caches()
         if self._quirks.keeps_queues_after_finish:
             attempt(wait_until_let_go, self._queues)
@@ -253,11 +235,10 @@ class ClDriver:
         return memory
 
     def share_array(self, array: NDArray) -> Memory:
-        alignment = max(device.alignment for device in self.devices)
-        if address_of(array) % alignment and not self._shares_any_address:
+        if address_of(array) % self._alignment and not self._shares_any_address:
             raise UnsupportedConfigError(
                 f"{self.devices[0].name} shares only memory that starts at a multiple of "
-                f"{alignment} bytes, as an array from empty_pinned() does"
+                f"{self._alignment} bytes, as an array from empty_pinned() does"
             )
         return self._wrap_host(array)
 
@@ -345,224 +326,16 @@ class ClDriver:
         program, info = kernel.source
         return self._own(ClKernel(program, info, kernel.cold, kernel.blocks))
 
-    # Queues and commands
+    # Queues
 
     def create_queue(self, device: int, out_of_order: bool, profiling: bool) -> ClHandle:
-        flags = _OUT_OF_ORDER * out_of_order | _PROFILING * profiling
+        flags = OUT_OF_ORDER * out_of_order | PROFILING * profiling
         owners = (self._context.pointer, self._cl_devices[device].int_ptr)
         pointer = create(SLOW, "CreateCommandQueue", *owners, flags)
         queue = ClHandle("CommandQueue", pointer, None, device)
+        queue.may_reorder = out_of_order
         self._queues.append(queue)
         return self._own(queue)
-
-    def flush(self, queue: Any) -> None:
-        if code := QUICK["Flush"](queue.value):
-            raise failure("clFlush", code)
-
-    def finish(self, queue: Any) -> None:
-        call(SLOW, "Finish", queue.pointer)
-
-    def launch(
-        self, kernel: Any, values: Sequence[Any], grid: Grid, queue: Any, after: Events
-    ) -> RawEvent:
-        if values != kernel.values:
-            kernel.set_arguments(values)
-        if grid is not kernel.grid:
-            kernel.set_grid(grid)
-        axes, offset, total, local = kernel.grid_arguments
-        event = _NO_EVENT if after is UNTRACKED else RawEvent()
-        if code := (SLOW if kernel.cold else QUICK)["EnqueueNDRangeKernel"](
-            queue.value,
-            kernel.value,
-            axes,
-            offset,
-            total,
-            local,
-            len(after),
-            _wait_list(after) if after else None,
-            None if after is UNTRACKED else byref(event),
-        ):
-            raise failure("clEnqueueNDRangeKernel", code)
-        if kernel.cold and not kernel.blocks:
-            kernel.cold.discard(queue.device)
-        return behind_marker(event, queue.pointer) if self._needs_markers and event else event
-
-    def _start(self, name: str, after: Events, queue: Any, *args: Any) -> RawEvent:
-        event = _enqueue(QUICK, name, after, queue.pointer, *args)
-        return behind_marker(event, queue.pointer) if self._needs_markers and event else event
-
-    def copy(
-        self, dst: Memory, to: Box, src: Memory, at: Box, queue: Any, after: Events
-    ) -> RawEvent:
-        name, args = self._copy_call(dst, to, src, at)
-        return self._start(name, after, queue, *args)
-
-    def _copy_call(self, dst: Any, to: Box, src: Any, at: Box) -> moves.Call:
-        if self._counts_pixels and src.row is not None and dst.row is None:
-            pixels, rest = divmod(to.offset, src.pixel)
-            assert not rest, "a copy to the middle of a pixel goes through a temporary buffer"
-            to = Box(pixels, to.width, to.repeats)
-        elif self._quirks.misplaces_sub_buffers_for_images and src.base and dst.row is not None:
-            src, at = ClMemory(src.root), Box(src.base + at.offset, at.width, at.repeats)
-        return moves.copy_call(dst, to, src, at)
-
-    def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, after: Events) -> RawEvent:
-        offset = box.offset
-        if offset + box.width > protocol.LARGEST_FILL:  # a sub-buffer keeps the offset small too
-            offset %= max(device.alignment for device in self.devices)
-            memory.prune()
-            memory = memory.window(box.offset - offset, offset + box.width)
-        args = (memory.pointer, pattern, len(pattern), offset, box.width)
-        return self._start("EnqueueFillBuffer", after, queue, *args)
-
-    def start_transfer(
-        self, memory: Memory, box: Box, host: NDArray, up: bool, queue: Any, after: Events
-    ) -> RawEvent:
-        name, args = moves.transfer_call(memory, box, address_of(host), up)
-        return self._start(name, after, queue, *args)
-
-    def bind(self, call: Call, queue: Any) -> Enqueue:
-        if isinstance(call, KernelCall) and _can_stay_set(call):
-            kernel: Any = call.kernel
-            kernel.set_arguments(call.values)
-            kernel.set_grid(call.grid)
-            name, args = "EnqueueNDRangeKernel", (kernel.value, *kernel.grid_arguments)
-        elif isinstance(call, CopyCall):
-            name, args = self._copy_call(*call)
-        elif isinstance(call, TransferCall):
-            name, args = moves.transfer_call(call.memory, call.box, address_of(call.host), call.up)
-        else:
-            return partial(call.enqueue, self, queue, UNTRACKED)
-        return partial(QUICK[name], queue.value, *args, 0, None, None)
-
-    def set_number(self, kernel: Any, index: int, value: bytes) -> None:
-        kernel.set_number(index, value)
-
-    def run(self, calls: Iterable[Any]) -> None:
-        for code in filter(None, map(operator.call, calls)):
-            raise failure("a recorded call", code)
-
-    def transfer(self, memory: Any, box: Box, host: NDArray, up: bool, queue: Any) -> None:
-        # Not a blocking enqueue, with which NVIDIA's threads get in each other's way.
-        name, args = moves.transfer_call(memory, box, address_of(host), up)
-        with contextlib.nullcontext() if memory.used else self._first_use:
-            event = _enqueue(SLOW, name, (), queue.pointer, *args)
-            memory.used = True
-        try:
-            call(SLOW, "WaitForEvents", 1, byref(event))
-        finally:
-            SLOW["ReleaseEvent"](event)
-
-    def mark(self, theirs: Sequence[Any], queue: Any, after: Events) -> RawEvent:
-        for event in theirs:
-            ForeignEvent(event).flush()
-        if events := [*[RawEvent(event.int_ptr) for event in theirs], *after]:
-            _enqueue(QUICK, "EnqueueBarrierWithWaitList", events, queue.pointer).release()
-        return _enqueue(QUICK, "EnqueueMarkerWithWaitList", (), queue.pointer)
-
-    # Users' objects
-
-    def cl_context(self) -> ClContext:
-        return cast("ClContext", self._context.export())
-
-    def cl_queue(self, queue: Any) -> ClQueue:
-        return cast("ClQueue", queue.export())
-
-    def cl_buffer(self, window: Window) -> ClBuffer:
-        memory: Any = window.memory
-        if window.offset or window.nbytes != memory.export().size:
-            return cast("ClBuffer", memory.export(memory.window(window.offset, window.nbytes)))
-        return cast("ClBuffer", memory.export())
-
-    def cl_image(self, image: Any) -> ClImage:
-        return cast("ClImage", image.export())
-
-    def cl_sampler(self, sampler: Any) -> ClSampler:
-        return cast("ClSampler", sampler.export())
-
-    def cl_event(self, event: Any) -> ClEvent:
-        if isinstance(event, MarkedEvent):
-            event = event.command
-        if event is not None:
-            return cast("ClEvent", cl.Event.from_int_ptr(event.value))
-        stand_in = cl.UserEvent(self._context.exported)
-        stand_in.set_status(cl.command_execution_status.COMPLETE)
-        return cast("ClEvent", stand_in)
-
-    def owns_event(self, event: Any) -> bool:
-        return bool(event.context == self._context.exported)
-
-    def local_size(self, thing: object) -> int | None:
-        return thing.size or None if isinstance(thing, cl.LocalMemory) else None
-
-    def _check_ours(self, thing: Any, kind: Any) -> None:
-        if not isinstance(thing, kind):
-            raise InvalidArgumentError(f"that must be a pyopencl.{kind.__name__}, not {thing!r}")
-        if thing.context != self._context.exported:
-            raise InvalidArgumentError(f"that {kind.__name__} belongs to another OpenCL context")
-
-    def share_buffer(self, buffer: Any) -> SharedBuffer:
-        self._check_ours(buffer, cl.Buffer)
-        flags = cl.mem_flags
-        closed = flags.WRITE_ONLY | flags.HOST_NO_ACCESS | flags.HOST_READ_ONLY
-        if buffer.flags & (closed | flags.HOST_WRITE_ONLY):
-            raise UnsupportedConfigError(
-                "a tensor's buffer must be readable by kernels and open to the host, "
-                "so it cannot be WRITE_ONLY or have HOST_* flags"
-            )
-        root = buffer.associated_memobject
-        if (buffer if root is None else root).int_ptr in self._pooled:
-            raise InvalidArgumentError(
-                "that buffer overlaps a tensor of this context, and two tensors would not keep "
-                "order on it: take views"
-            )
-        call(QUICK, "RetainMemObject", buffer.int_ptr)
-        memory = self._own(ClMemory(buffer.int_ptr, None, buffer))
-        if root is not None:
-            memory.root, memory.base = root.int_ptr, buffer.offset
-        place = (memory.root, memory.base)
-        if buffer.flags & flags.USE_HOST_PTR:  # it could overlap an imported NumPy array
-            place = (0, address_of(buffer.get_host_array((buffer.size,), "u1")))
-        return SharedBuffer(memory, *place, buffer.size, bool(buffer.flags & flags.READ_ONLY))
-
-    def share_queue(self, queue: Any) -> tuple[ClHandle, tuple[int, bool, bool]]:
-        self._check_ours(queue, cl.CommandQueue)
-        device, flags = self._cl_devices.index(queue.device), queue.properties
-        call(QUICK, "RetainCommandQueue", queue.int_ptr)
-        handle = self._own(ClHandle("CommandQueue", queue.int_ptr, queue, device))
-        return handle, (device, bool(flags & _OUT_OF_ORDER), bool(flags & _PROFILING))
-
-    def lend(self, window: Window, shape: Shape, dtype: DType, queue: Any) -> ClArray:
-        import pyopencl.array  # noqa: F401  (It is slow, and few programs need it.)
-
-        self.has_lent = True
-        if isinstance(window.memory, ClMemory):
-            window.memory.prune()
-        data = self.cl_buffer(window) if window.nbytes else None
-        return cast("ClArray", cl.array.Array(queue.export(), shape, dtype, data=data))
-
-    def disarm(self, array: Any) -> list[Any]:
-        events = list(array.events)
-        array.base_data = array.queue = array.context = None
-        array.events.clear()
-        return events
-
-
-def _can_stay_set(call: KernelCall) -> bool:
-    windows: list[Any] = [value for value in call.values if type(value) is Window]
-    return not call.kernel.cold and all(window.memory.keeps_windows() for window in windows)
-
-
-def _wait_list(events: Sequence[Any]) -> Any:
-    return pointers([event.value for event in events])
-
-
-def _enqueue(library: dict[str, Any], name: str, after: Events, *args: Any) -> RawEvent:
-    event = _NO_EVENT if after is UNTRACKED else RawEvent()
-    place = None if after is UNTRACKED else byref(event)
-    if code := library[name](*args, len(after), _wait_list(after) if after else None, place):
-        raise failure(f"cl{name}", code)
-    return event
 
 
 def _is_plain_cpu(device: Any) -> bool:

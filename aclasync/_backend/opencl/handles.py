@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import sys
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
+from ..._core.errors import AclError
 from ..._core.signature import KernelInfo
 from ..._core.types import NDArray
 from ..protocol import Argument, DriverKernel, DriverProgram, Handle, Memory, Window
-from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query, sizes
+from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query, size, sizes
 
 _MAX_WINDOWS = 1024  # sub-buffers that one buffer keeps for reuse
-_POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
-_size = functools.lru_cache(c_size_t)
+POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
 _REGION = 0x1220  # CL_BUFFER_CREATE_TYPE_REGION, for which pyopencl has no name
 
 
 class ClHandle(Handle):
     """A queue, a sampler or a context, with the pyopencl object that users were given for it."""
 
-    __slots__ = ("argument", "device", "exported", "kind", "pointer", "value")
+    __slots__ = ("argument", "device", "exported", "kind", "may_reorder", "pointer", "value")
 
     def __init__(self, kind: str, pointer: int, exported: Any = None, device: int = 0) -> None:
         self.kind = kind
         self.device = device
+        self.may_reorder = False  # It is a queue that runs out of order.
         self.pointer = pointer
         self.value = c_void_p(pointer)
         self.argument = byref(self.value)
@@ -68,6 +68,7 @@ class ClMemory(Memory):
         "pointer",
         "root",
         "used",
+        "value",
         "windows",
     )
 
@@ -78,7 +79,8 @@ class ClMemory(Memory):
         self.used = False  # by a transfer on a worker
         self.has_image = False  # It is a window that an image was made of.
         self.height = 1
-        self.argument = byref(c_void_p(pointer))
+        self.value = c_void_p(pointer)
+        self.argument = byref(self.value)
         self.exported = exported
         # Once it was exported, this has one member for each buffer of it that users can still have.
         self.keepers: weakref.WeakSet[_HostKeeper] | None = None
@@ -90,10 +92,6 @@ class ClMemory(Memory):
             pointer = create(QUICK, "CreateSubBuffer", self.root, 0, _REGION, region)
             window = self.windows[offset, nbytes] = ClMemory(pointer, self.host)
         return window
-
-    def keeps_windows(self) -> bool:
-        """Whether a few more windows would still last for as long as the buffer."""
-        return len(self.windows) < _MAX_WINDOWS // 2
 
     def prune(self) -> None:
         """Gated. The driver keeps a sub-buffer for as long as a command uses it."""
@@ -139,8 +137,8 @@ class ClMemory(Memory):
 
     def _drop_parts(self) -> None:
         while self.windows:
-            (start, size), newest = next(reversed(self.windows.items()))
-            overlapping = (a < start + size and start < a + n for a, n in self.windows)
+            (start, nbytes), newest = next(reversed(self.windows.items()))
+            overlapping = (a < start + nbytes and start < a + n for a, n in self.windows)
             if newest.is_held() and sum(overlapping) > 1:
                 break
             self.windows.popitem()[1].release()
@@ -217,36 +215,32 @@ class ClKernel(DriverKernel):
         self.values.clear()
         SLOW["ReleaseKernel"](self.pointer)
 
-    def set_arguments(self, values: Sequence[Any]) -> None:
-        current, set_argument = self.values, QUICK["SetKernelArg"]
-        for index, value in enumerate(values):
-            if (kind := type(value)) is Window:
-                if len(value.memory.windows) > _MAX_WINDOWS:
-                    earlier = [other.memory for other in values[:index] if type(other) is Window]
-                    if value.memory not in earlier:  # Its newest window would be an argument.
-                        value.memory.prune()
-                value = value.memory.window(value.offset, value.nbytes)
-            if value == current[index]:
-                continue
-            current[index] = self
-            if kind is bytes:
-                code = set_argument(self.value, index, _size(len(value)), value)
-            elif kind is int:
-                code = set_argument(self.value, index, _size(value), None)
-            else:
-                code = set_argument(self.value, index, _POINTER_SIZE, value and value.argument)
-            if code:
-                raise failure("clSetKernelArg", code)
-            current[index] = value
-
-    def set_number(self, index: int, value: bytes) -> None:
-        self.values[index] = self
-        if code := QUICK["SetKernelArg"](self.value, index, _size(len(value)), value):
-            raise failure("clSetKernelArg", code)
+    def set_other(self, values: Sequence[Any], index: int) -> None:
+        """Set an argument that is neither a number nor a whole buffer."""
+        value = values[index]
+        if type(values[index]) is Window:
+            if len(value.memory.windows) > _MAX_WINDOWS:
+                earlier = [other.memory for other in values[:index] if type(other) is Window]
+                if value.memory not in earlier:  # Its newest window would be an argument.
+                    value.memory.prune()
+            value = value.memory.window(value.offset, value.nbytes)
+            if value is self.values[index]:
+                return
+        if type(value) is int:
+            code = QUICK["SetKernelArg"](self.value, index, size(value), None)
+        else:
+            code = QUICK["SetKernelArg"](self.value, index, POINTER_SIZE, value and value.argument)
+        if code:
+            raise self.refusal(index, code)
         self.values[index] = value
 
+    def refusal(self, index: int, code: int) -> AclError:
+        """Return the error for an argument that the driver has refused, and may have lost."""
+        self.values[index] = self
+        return failure("clSetKernelArg", code)
+
     def set_grid(self, grid: Any) -> None:
-        total, local, offset = (None if part is None else sizes(part) for part in grid)
+        total, local, offset = (None if part is None else sizes(part) for part in grid[:3])
         self.grid, self.grid_arguments = grid, (len(grid[0]), offset, total, local)
 
 

@@ -1,7 +1,8 @@
-"""Says which OpenCL call, with which arguments, copies or transfers a box."""
+"""Says which OpenCL call, with which arguments, copies or transfers a box that is no plain run."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..._core.layout import Box
@@ -9,7 +10,10 @@ from .api import sizes
 
 Call = tuple[str, tuple[Any, ...]]  # the name, and the arguments between queue and wait list
 
+_ORIGIN = sizes([0, 0, 0])
 
+
+@functools.lru_cache
 def _rectangle(box: Box) -> tuple[Any, Any, int, int]:
     """Return the origin, region, row pitch and slice pitch of a box in a buffer."""
     pitches = [stride for _, stride in reversed(box.repeats)]
@@ -29,14 +33,12 @@ def _pixels(image: Any, box: Box) -> tuple[Any, Any]:
     return sizes([x // image.pixel, y, z]), sizes(region)
 
 
-def transfer_call(memory: Any, box: Box, address: int, up: bool) -> Call:
+def transfer_call(memory: Any, box: Box, address: object, up: bool) -> Call:
     verb = "EnqueueWrite" if up else "EnqueueRead"
     if memory.row is not None:
         return f"{verb}Image", (memory.pointer, False, *_pixels(memory, box), 0, 0, address)
-    if not box.repeats:
-        return f"{verb}Buffer", (memory.pointer, False, box.offset, box.width, address)
     origin, region, row, layer = _rectangle(box)
-    places = (origin, sizes([0, 0, 0]), region)
+    places = (origin, _ORIGIN, region)
     return f"{verb}BufferRect", (memory.pointer, False, *places, row, layer, 0, 0, address)
 
 
@@ -48,8 +50,6 @@ def copy_call(dst: Any, to: Box, src: Any, at: Box) -> Call:
         return "EnqueueCopyImageToBuffer", (*both, *_pixels(src, at), to.offset)
     if dst.row is not None:
         return "EnqueueCopyBufferToImage", (*both, at.offset, *_pixels(dst, to))
-    if not to.repeats:
-        return "EnqueueCopyBuffer", (*both, at.offset, to.offset, to.width)
     source, region, *source_pitches = _rectangle(at)
     target, _, *target_pitches = _rectangle(to)
     places = (source, target, region, *source_pitches, *target_pitches)

@@ -13,7 +13,7 @@ _POCL_WHEEL_VERSION = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0
 
 @dataclass(frozen=True, slots=True)
 class Quirks:
-    """The faults and needs of one platform. The defaults are those of a driver with none."""
+    """The faults and needs of one platform. By default it has none, and promises nothing."""
 
     crashes_with_two_threads: bool = False
     """The driver crashes if two threads are inside it at once."""
@@ -48,6 +48,12 @@ class Quirks:
     """Creating a queue takes milliseconds, since it starts a thread or sets up the hardware."""
     printf_blocks: bool = False
     """The launch of a kernel that calls ``printf`` returns only once the kernel has ended."""
+    markers_tell_failures: bool = False
+    """A command's failure is known to show in every later event of its queue.
+
+    Elsewhere each command needs an event of its own: ROCm, for one, tells nothing else.
+    """
+
     hides_resets: bool = False
     """After a reset of the GPU a command's status stays as it was. Only a wait reports it."""
     copies_host_buffers: bool = False
@@ -84,7 +90,7 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),
         )
     if "NVIDIA" in name:
-        return Quirks(needs_kernel_parameter=True)
+        return Quirks(needs_kernel_parameter=True, markers_tell_failures=True)
     if name == "Oclgrind":
         return Quirks(crashes_with_two_threads=True)
     if "Intel" in name and device.type & pyopencl.device_type.GPU:

@@ -7,7 +7,7 @@ found by `make bench`, on an NVIDIA GPU and on PoCL.
 from __future__ import annotations
 
 from ..._core.types import MIB
-from ..._memory.pinned import THREADS
+from ..._memory.staging import THREADS
 from .portions import PORTION
 from .script import Script
 from .state import RecordingState

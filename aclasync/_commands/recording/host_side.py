@@ -14,13 +14,13 @@ from ..._core.errors import OutOfMemoryError
 from ..._core.layout import Layout
 from ..._core.types import MIB, NDArray
 from ..._core.values import check_fit
-from ..._engine.lanes import ThreadLimit
-from ..._engine.steps import Once, ThreadStep
-from ..._memory.pinned import INLINE, RECYCLED_FROM
+from ..._engine.steps import Once, ThreadLimit, ThreadStep
+from ..._memory.moves import bytes_of
+from ..._memory.pinned import RECYCLED_FROM
 from ..._memory.pinned_ranges import PinnedRange
-from ..._memory.runtime import Runtime
-from ..._memory.transfer import bytes_of
+from ..._memory.staging import INLINE
 from ..._resources.host_arrays import as_array
+from ..._runtime.runtime import Runtime
 from .plan import Detours
 from .script import HostStage, Script
 from .stand_ins import Values
@@ -33,8 +33,6 @@ _Copy: TypeAlias = tuple[NDArray, NDArray, bool]
 
 
 class _Help(ThreadStep):
-    __slots__ = ("_fn", "_side")
-
     def __init__(self, limit: ThreadLimit, fn: Callable[[], object], side: HostSide) -> None:
         super().__init__(limit)
         self._fn = fn

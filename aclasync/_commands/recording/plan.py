@@ -10,11 +10,11 @@ from typing import TypeAlias
 from ..._backend import host
 from ..._backend.calls import Call, CopyCall, FillCall, KernelCall, TransferCall
 from ..._backend.protocol import (
-    UNTRACKED,
     Argument,
     Driver,
     DriverKernel,
     Enqueue,
+    HostBytes,
     Memory,
     Window,
 )
@@ -26,6 +26,13 @@ from .script import FillStage, HostStage, Order, Script
 Numbers: TypeAlias = Sequence[Sequence[bytes]]  # for each item
 # These are the host bytes that a transfer uses in the place of the area, by item.
 Detours: TypeAlias = Mapping[HostStage, Mapping[int, NDArray]]
+
+_METHODS = {
+    KernelCall: "launch",
+    CopyCall: "copy",
+    FillCall: "fill",
+    TransferCall: "start_transfer",
+}
 
 
 class SpareKernels:
@@ -52,8 +59,8 @@ class SpareKernels:
 class Plan:
     """Up to ``capacity`` items of a script, which go through it stage by stage.
 
-    Its first use makes the calls as any command does. From the second on they are bound: each has
-    its C arguments ready, and each launch has a kernel of its own.
+    Its first use makes the calls as any command does. From the second on they are bound: each
+    launch has a kernel of its own, which keeps its arguments.
     """
 
     def __init__(
@@ -81,8 +88,8 @@ class Plan:
         self._cold = [kernel for kernel in self._originals if kernel.cold]
         self._parts: list[list[Enqueue]] = []  # for each stage
         self._shortened: dict[int, list[list[Enqueue]]] = {}  # the same, for fewer items
-        # Each has a launch's kernel and values, a parameter, and the item and hole that it takes.
-        self._holes: list[tuple[DriverKernel, list[Argument], int, int, int]] = []
+        # Each has a launch's values, a parameter, and the item and hole that it takes.
+        self._holes: list[tuple[list[Argument], int, int, int]] = []
         self._fills = [n for n, stage in enumerate(script.stages) if isinstance(stage, FillStage)]
         self._numbers: Numbers = ()
         self._boxes: dict[HostStage, list[list[tuple[Memory, Box]]]] = {}  # for each item
@@ -135,12 +142,9 @@ class Plan:
     def _renew(self, numbers: Numbers) -> None:
         """Change the numbers of the calls. If that fails, the next use tries again."""
         self._numbers = ()
-        driver = self._lane.driver if self._is_bound and self._lane is not None else None
-        for kernel, values, parameter, item, hole in self._holes:
-            if item < len(numbers) and (number := numbers[item][hole]) != values[parameter]:
-                if driver is not None:
-                    driver.set_number(kernel, parameter, number)
-                values[parameter] = number
+        for values, parameter, item, hole in self._holes:
+            if item < len(numbers):
+                values[parameter] = numbers[item][hole]
         for index in self._fills:
             self._parts[index] = self._part(index, numbers)
             self._shortened.clear()
@@ -167,23 +171,19 @@ class Plan:
 
     def _launch(self, call: KernelCall, index: int, item: int, numbers: Sequence[bytes]) -> Call:
         kernel, values = call.kernel, [self._moved_argument(value, item) for value in call.values]
-        if self._is_bound and self._lane is not None and self._lane.driver is not None:
+        if self._is_bound and self._lane is not None:
             if (index, item) not in self._kernels:
                 self._kernels[index, item] = (kernel, self._spares.take(self._lane.driver, kernel))
             kernel = self._kernels[index, item][1]
         for parameter, hole in self._script.stages[index].holes.items():
             values[parameter] = numbers[hole]
-            self._holes.append((kernel, values, parameter, item, hole))
+            self._holes.append((values, parameter, item, hole))
         return KernelCall(kernel, values, call.grid)
 
     def _ready(self, call: Call) -> Enqueue:
-        lane = self._lane
-        if lane is None or lane.driver is None:
-            return partial(host.perform, call)
-        queue = lane.queue or lane.open()
-        if self._is_bound:
-            return lane.driver.bind(call, queue)
-        return partial(call.enqueue, lane.driver, queue, UNTRACKED)
+        if (lane := self._lane) is None:
+            return lambda events: host.perform(call)
+        return partial(getattr(lane.driver, _METHODS[type(call)]), *call, lane.queue)
 
     def _transfers(
         self, stage: HostStage, apart: Mapping[int, NDArray], count: int
@@ -192,7 +192,9 @@ class Plan:
         if stage.is_whole and not apart:
             nbytes += stage.stride * (count - 1)
             memory = self._places[stage.memory][0]
-            yield TransferCall(memory, Box(0, nbytes), self._area[start : start + nbytes], stage.up)
+            yield TransferCall(
+                memory, Box(0, nbytes), HostBytes(self._area[start:][:nbytes]), stage.up
+            )
             return
         if stage not in self._boxes:
             self._boxes[stage] = [
@@ -203,10 +205,10 @@ class Plan:
             if (rest := apart.get(item)) is None:
                 rest = self._area[start + item * stage.stride :][:nbytes]
             for memory, box in boxes[:-1]:
-                yield TransferCall(memory, box, rest[: box.nbytes], stage.up)
+                yield TransferCall(memory, box, HostBytes(rest[: box.nbytes]), stage.up)
                 rest = rest[box.nbytes :]
             if boxes:
-                yield TransferCall(*boxes[-1], rest, stage.up)
+                yield TransferCall(*boxes[-1], HostBytes(rest), stage.up)
 
     def _place_of(self, memory: Memory, item: int) -> tuple[Memory, int]:
         real, offset = self._places.get(memory, (memory, 0))

@@ -6,14 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..._backend.protocol import Memory
-from ..._core.action import Action, Step
-from ..._core.command import Command, Place
+from ..._core.command import Action, Command, Place, Step
 from ..._core.failures import Refusal
-from ..._core.lifetime import Lifetime
-from ..._core.scope_state import ScopeState
+from ..._core.lifetime import Lifetime, ScopeState
 from ..._core.states import DONE, HELD
 from ..._engine.lanes import Kind, Lane
-from ..._engine.steps import DeviceAction, Preamble
+from ..._engine.steps import Preamble
 from ..._engine.waiting import raise_outcome
 from .host_side import HostSide, needs_a_thread
 from .plan import Plan
@@ -22,7 +20,7 @@ from .stand_ins import Values
 from .state import Binding, RecordingState
 from .workspace import Loan, Workspace, sizes_for
 
-# A short playback follows other queues' commands by events, like any device command. But its lane
+# A short playback follows other lanes in the driver, like any device command. But its lane
 # is known only once it has a workspace.
 _ANY_LANE = Place("recordings")
 
@@ -54,7 +52,7 @@ class Playback(Preamble):
         self.kind = kind
         self._times = times
         self._is_short = script.weight * times * capacity <= PORTION and bool(state.runtime.driver)
-        self._lane = lane if self._is_short and not script.has_transfers else None
+        self.lane = lane if self._is_short and not script.has_transfers else None
         self._host = HostSide(state.runtime, script, self._helped) if script.has_transfers else None
         self._numbers: list[list[bytes]] = []
         self._workspace: Workspace | None = None
@@ -95,11 +93,10 @@ class Playback(Preamble):
         self._numbers.append(numbers)
 
     def action(self, verb: str) -> Action:
-        kind = _Replay if self._lane is None else _ReplayInLane
-        holds = self.binding.holds
+        keeps = self.binding.keeps
         if self._host is not None and self._host.pinnings:
-            holds = [*holds, *self._host.pinnings]
-        return kind(f"{verb} of {self._state.label}", self, holds)
+            keeps = [*keeps, *self._host.pinnings]
+        return _Replay(f"{verb} of {self._state.label}", self, keeps)
 
     def place(self, owner: ScopeState, on_over: Callable[[Playback], None] | None = None) -> None:
         """Place it for a caller who will ask for the `result`, perhaps in ``on_over``."""
@@ -112,7 +109,7 @@ class Playback(Preamble):
             if self._is_staged and self._host is not None:
                 self._host.finish_taking_in()  # This need not wait for the command's turn.
             self._state.follow_events(command)
-            runtime.place(command)
+            runtime.dispatcher.hold(command)
         except Exception as error:
             self.command, self._refusal = None, error
             self.release()
@@ -154,8 +151,8 @@ class Playback(Preamble):
         workspaces, script, host = self._state.workspaces, self._script, self._host
         if self._workspace is None:
             assert self.command is not None
-            if self._lane is not None:
-                self._workspace = workspaces.share(self._lane)
+            if self.lane is not None:
+                self._workspace = workspaces.share(self.lane)
             elif workspaces.admit(self.command, script.area):
                 self._is_admitted, self._workspace = True, workspaces.take(self.kind)
             else:
@@ -256,7 +253,7 @@ class Playback(Preamble):
         if workspace is not None:
             workspaces.give(workspace)
         was_admitted, self._is_admitted = self._is_admitted, False
-        if self._lane is None:
+        if self.lane is None:
             workspaces.leave(was_admitted=was_admitted)
         if self._host is not None:
             self._host.clear_up()
@@ -295,23 +292,15 @@ class Playback(Preamble):
 
 
 class _Replay(Action):
-    __slots__ = ("_playback",)
-
-    def __init__(self, label: str, playback: Playback, holds: Sequence[Lifetime]) -> None:
-        Action.__init__(self, label, playback.binding.uses, holds)
+    def __init__(self, label: str, playback: Playback, keeps: Sequence[Lifetime]) -> None:
+        Action.__init__(self, label, playback.binding.uses, keeps)
         self._playback = playback
 
     def begin(self) -> Step:
         return self._playback
 
 
-class _ReplayInLane(_Replay, DeviceAction):
-    __slots__ = ()
-
-
 class _AtOnce(Portion):
-    __slots__ = ("_playback",)
-
     def __init__(self, playback: Playback, feed: Feed, lane: Lane, weight: int) -> None:
         Portion.__init__(self, feed, lane, weight)
         self._playback = playback

@@ -6,14 +6,23 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from time import perf_counter
 
-from ..._backend.calls import Batch, MarkCall
-from ..._backend.protocol import Enqueue, Events
-from ..._core.command import Command, Completion
+from ..._backend.protocol import Enqueue, NewEvents
+from ..._core.command import Command
 from ..._core.errors import AclError, InvalidObjectStateError
 from ..._core.states import DONE
-from ..._engine.lanes import Lane, ThreadLimit
-from ..._engine.steps import QUICK, SLOW, DeviceStep, Grant, Once, ThreadStep
-from ..._memory.runtime import Runtime
+from ..._engine.lanes import LIGHT, Lane
+from ..._engine.steps import (
+    QUICK,
+    SLOW,
+    CutShort,
+    DeviceStep,
+    Grant,
+    Once,
+    ThreadLimit,
+    ThreadStep,
+    without_frames,
+)
+from ..._runtime.runtime import Runtime
 from .plan import Detours, Numbers, Plan
 
 PORTION = 96  # This many calls take the loop about half a millisecond.
@@ -22,8 +31,6 @@ _AHEAD = 3  # With this many portions placed, one is usually waiting for room in
 
 class Feed:
     """The driver calls of one playback that have yet to be made."""
-
-    __slots__ = ("_detours", "_find_plan", "_numbers", "_plan", "_rest", "_times", "is_broken")
 
     def __init__(
         self,
@@ -54,61 +61,29 @@ class Feed:
 
 
 class Portion(DeviceStep):
-    """Up to ``weight`` calls of a feed with no events, and a marker behind them."""
-
-    __slots__ = ("_command", "_feed", "_is_sent", "_refusal", "_way", "lane", "weight")
+    """Up to ``weight`` calls of a feed."""
 
     def __init__(self, feed: Feed, lane: Lane, weight: int) -> None:
         self.lane = lane
-        self.weight = weight
+        self._weight = weight
         self._feed = feed
-        self._is_sent = False
-        self._refusal: AclError | None = None
-        self._way = QUICK
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        self._command = command
-        return SLOW if not self._is_sent and self._feed.prepare() else self._way
+        return SLOW if self._feed.prepare() else QUICK
 
-    def tries_again(self) -> bool:
-        """If no marker can follow the calls, a thread must wait for them."""
-        if not self._is_sent:
-            return False
-        self._command.must_run = True
-        way, self._way = self._way, SLOW
-        return way == QUICK
-
-    def submit(self, lane: Lane, after: Events) -> Completion:
-        driver, queue, first = lane.driver, lane.queue or lane.open(), None
-        assert driver is not None
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        each, count = events if lane.tracks_from == LIGHT else None, 0
         try:
-            if not self._is_sent:
-                if after or lane.kind.profiling:
-                    first = driver.mark((), queue, after)
-                calls, self._is_sent = self._feed.take(self.weight), True
-                try:
-                    driver.run(calls)
-                except AclError as error:
-                    error.__traceback__ = error.__context__ = None  # They keep driver objects.
-                    self._refusal, self._feed.is_broken = error, True
-            if self._way == QUICK:
-                last = driver.mark((), queue, ())
-            else:
-                last = MarkCall((), [queue], may_block=True).enqueue(driver, queue, ())
-        except BaseException:
-            if first is not None:
-                first.release()
-            raise
-        if first is None and self._refusal is None:
-            return last
-        batch = Batch(last)
-        batch.events[:0], batch.refusal = [] if first is None else [first], self._refusal
-        return batch
+            for call in self._feed.take(self._weight):
+                call(each)
+                count += 1
+        except AclError as error:
+            self._feed.is_broken = True
+            raise CutShort(count + 1, without_frames(error)) from None
+        return count or 1
 
 
 class _PortionOfMany(Portion):
-    __slots__ = ("_on_end",)
-
     def __init__(self, feed: Feed, lane: Lane, weight: int, on_end: Callable[[], None]) -> None:
         super().__init__(feed, lane, weight)
         self._on_end = on_end
@@ -120,8 +95,6 @@ class _PortionOfMany(Portion):
 class _HostPortion(ThreadStep):
     """The same on `Target.CPU`."""
 
-    __slots__ = ("_feed", "_on_end", "_weight")
-
     def __init__(self, feed: Feed, limit: ThreadLimit, weight: int, on_end: Callable[[], None]):
         super().__init__(limit)
         self._feed = feed
@@ -131,7 +104,7 @@ class _HostPortion(ThreadStep):
 
     def run(self) -> None:
         for call in self._feed.take(self._weight):
-            call()
+            call(None)
 
     def release(self) -> None:
         self._on_end()

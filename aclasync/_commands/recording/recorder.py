@@ -12,29 +12,28 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._core.action import NOTHING, READ, REPLACE
-from ..._core.command import Command
+from ..._core.command import NOTHING, READ, REPLACE, Command
 from ..._core.errors import InvalidObjectStateError
 from ..._core.layout import Layout
-from ..._core.lifetime import Lifetime
-from ..._core.scope_state import ScopeState
+from ..._core.lifetime import Lifetime, ScopeState
 from ..._core.signature import VALUE, Grid
 from ..._core.states import CLOSED, DONE
 from ..._core.types import NDArray
 from ..._core.values import cast_may_overflow, check_castable, check_fit
 from ..._engine.loop import atomic
-from ..._memory.runtime import Runtime
 from ..._memory.storage import Storage
 from ..._resources.array import Array, check_out, checked_write, view_of
 from ..._resources.caller import caller
 from ..._resources.host_arrays import as_array, is_lazy
 from ..._resources.interception import Interceptor, cannot_record, interceptor_of, recorded_line
 from ..._resources.kernel import KernelState
+from ..._resources.queue_state import QueueState, queue_of
 from ..._resources.resource import Resource, life_of
 from ..._resources.tensor import Tensor, make_layout, make_tensor
 from ..._resources.view import View
+from ..._runtime.runtime import Runtime
 from ..copy import make_copy, make_fill
-from ..event import AnyEvent, Event, events_to_follow, has_succeeded
+from ..event import AnyEvent, Event, event_of, events_to_follow, has_succeeded
 from ..launch import make_launch
 from .arguments import ExpectedArray, ExpectedNumber, ExpectedTensor, Leaf, Parameters
 from .contract import check_overlaps
@@ -76,7 +75,6 @@ _BYTE = np.dtype(np.uint8)
 class _StandInStorage(Storage):
     """The storage of a temporary or of an argument. It never has memory."""
 
-    __slots__ = ("is_allocated", "recorder")
     is_allocated: bool
     recorder: Recorder
 
@@ -129,7 +127,7 @@ class Recorder(Interceptor):
         self._late_uploads: dict[int, int] = {}
         self._overlaps: list[tuple[Part, Part, bool]] = []
         self._shows_arguments = False
-        self._first_serial = runtime.census.serial
+        self._first_serial = runtime.context.serial
 
     def stand_ins(self, child: ScopeState, repeats: Mapping[int, int]) -> list[object]:
         """Return the arguments for the function, whose scope is ``child``.
@@ -247,13 +245,15 @@ class Recorder(Interceptor):
 
     # Commands
 
-    def launch(self, kernel: KernelState, args: Sequence[object], grid: Grid, device: int) -> None:
+    def launch(
+        self, kernel: KernelState, args: Sequence[object], grid: Grid, queue: QueueState
+    ) -> None:
         launching = self._launching(kernel, args, grid)
         examples = [
             noted.get(self._examples) if isinstance(noted, Number) else arg
             for noted, arg in zip(launching.args, args, strict=True)
         ]
-        make_launch(self.runtime, kernel, examples, grid, device)
+        make_launch(kernel, examples, grid, queue)
         self._operations.append(launching)
 
     def _launching(self, kernel: KernelState, args: Sequence[object], grid: Grid) -> Launching:
@@ -287,8 +287,8 @@ class Recorder(Interceptor):
 
         return Number(getter_of(value, leaf), tuple(inputs))
 
-    def copy(self, dst: object, src: object) -> None:
-        make_copy(self.runtime, dst, src)
+    def copy(self, queue: QueueState, dst: object, src: object) -> None:
+        make_copy(queue, dst, src)
         target, source = view_of(dst), view_of(src)
         if not (target.storage.memory.is_copyable and source.storage.memory.is_copyable):
             raise self.refuse("copies a layered 1D image, which takes a host task")
@@ -307,7 +307,7 @@ class Recorder(Interceptor):
         events = events_to_follow(self.runtime, wait_for)
         self._events += [event for event in events if not has_succeeded(event)]
         (command := Command(NOTHING)).become(DONE)
-        return Event(command, self.runtime, False)
+        return event_of(command, queue_of(self._child))
 
     # Transfers
 
@@ -338,7 +338,7 @@ class Recorder(Interceptor):
         """Return a stand-in as it is, and a copy of any other array."""
         runtime = self.runtime
         if isinstance(array, ArrayStandIn):
-            await runtime.loop.checkpoint()
+            await runtime.loop.pause()
             return array
         source = array if is_lazy(array) else as_array(array)
         converted, kept = await runtime.waiter.offload_to_the_end(

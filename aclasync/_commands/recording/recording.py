@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, TypeVar, cast
 
-from ..._core.action import Action
+from ..._core.command import Action
 from ..._core.errors import InvalidArgumentError
-from ..._core.scope_state import ScopeState
+from ..._core.lifetime import ScopeState
 from ..._core.types import as_int
-from ..._engine.lanes import Kind
+from ..._engine.lanes import Kind, Lane
 from ..._engine.loop import atomic
 from ..._resources.queue_state import QueueState
 from ..._resources.resource import Resource
@@ -72,13 +72,13 @@ async def call(recording: Recording[object], owner: ScopeState, args: Sequence[o
     """Call a recording, with its temporaries on the account and the device of ``owner``."""
     state = recording._state
     runtime = state.runtime
-    if owner.census is not state.census:
+    if owner.context is not state.context:
         raise InvalidArgumentError(f"{state.label} belongs to another context")
     runtime.check_open(state)
     await runtime.loop.check_cancelled()
     values = take(recording, args)
     if runtime.recorders and (recorder := recorder_of(runtime)):
-        await runtime.loop.checkpoint()
+        await runtime.loop.pause()
         return recorder.replay(state, values, 1)
     binding = state.bind(values, owner.device)
     playback = Playback(state, binding, Kind(owner.device))
@@ -119,11 +119,15 @@ def replay_arguments(
     return state, take(recording, args), as_int(times, "times")
 
 
-def make_replay(queue: QueueState, state: RecordingState, values: Values, times: int) -> Action:
+def make_replay(
+    queue: QueueState, state: RecordingState, values: Values, times: int
+) -> tuple[Action, Lane | None]:
     device, out_of_order, profiling = queue.kind
     binding = state.bind(values, device)
     has_lane = state.runtime.driver is not None and not out_of_order
     lane = (queue.lane or queue.take_lane()) if has_lane else None
     playback = Playback(state, binding, Kind(device, False, profiling), times=times, lane=lane)
     playback.add(values)
-    return playback.action("replay") if times else Action("a replay of no rounds", (), [state])
+    if not times:
+        return Action("a replay of no rounds", (), [state]), None
+    return playback.action("replay"), playback.lane

@@ -14,20 +14,22 @@ import numpy as np
 
 from ..._backend.calls import Call, KernelCall
 from ..._backend.protocol import Memory
-from ..._core.action import READ, READS, REPLACE, REPLACES, WRITES, Use
+from ..._core.command import READ, READS, REPLACE, REPLACES, WRITES, Use
 from ..._core.errors import InvalidArgumentError
 from ..._core.layout import Layout
-from ..._core.scope_state import ScopeState
+from ..._core.lifetime import ScopeState
 from ..._core.sharing import share_blocks
 from ..._core.signature import Parameter
+from ..._engine.lanes import Kind
 from ..._memory.pinned import RECYCLED_FROM
-from ..._memory.runtime import Runtime
 from ..._memory.steps import Calls, fill_calls, fitting_pattern
 from ..._memory.storage import Storage
 from ..._resources.image import Image, Sampler, with_lifetime
+from ..._resources.queue_state import QueueState
 from ..._resources.tensor import Tensor
 from ..._resources.view import View
-from ..copy import copy_step, fill_pattern, filled_with
+from ..._runtime.runtime import Runtime
+from ..copy import device_copy, fill_pattern, filled_with
 from ..launch import Launch, make_launch
 from .operations import (
     Copying,
@@ -123,6 +125,7 @@ class Script:
         self._device = device
         self._examples = recorded.numbers
         self._scope = ScopeState("a script", runtime.root, runtime.root.account, device)
+        self._queue = QueueState(runtime, self._scope, Kind(device), None)
         self._packers: list[Callable[[Values], bytes]] = []
         self._holes: dict[object, int] = {}
         self._lives: dict[Memory, tuple[int, int]] = {}  # the first and the last stage of each
@@ -175,7 +178,8 @@ class Script:
                 view, form = outside[place]
                 if form.root not in storages:
                     storages[form.root] = storage = self._new_storage(view.layout)
-                    storage.label, storage.skew = view.life.label, form.skew
+                    storage.name_after(view.life)
+                    storage.skew = form.skew
                     if view.storage.memory.row is not None:  # An image stays where it is.
                         storage.memory = view.storage.memory
                     self.outside[storage.memory] = form.root
@@ -185,7 +189,7 @@ class Script:
         return views
 
     def _new_storage(self, layout: Layout) -> Storage:
-        storage = Storage(self._runtime.allocator, self._scope, "tensor", None, "", _ANY_SIZE)
+        storage = Storage(self._runtime.allocator, self._scope, "tensor", None, None, _ANY_SIZE)
         storage.memory = self._new_memory(layout.nbytes)
         return storage
 
@@ -226,7 +230,7 @@ class Script:
                 at, to = self._use(source, READ), self._use(target, REPLACE)
                 if not to.layout.nbytes:
                     return Stage(())
-                return Stage(self._calls_of(copy_step(to, at)))
+                return Stage(self._calls_of(device_copy(self._queue, to, at, ())))
             case Filling(target, value):
                 return self._fill(self._use(target, REPLACE), value)
             case Reading(source, position, out, checked):
@@ -251,13 +255,13 @@ class Script:
                     holes[index] = self._hole(pack, (arg.inputs, parameter.pack), arg)
                 arg = arg.get(self._examples)
             args.append(arg)
-        grid = kernel.grid(*operation.grid, self._device)
-        action = make_launch(self._runtime, kernel, args, grid, self._device)
+        grid = kernel.grid(*operation.grid[:3], self._device)
+        action = make_launch(kernel, args, grid, self._queue)
         for use in action.uses:
             self._note(use)
         step = action.begin()
         if isinstance(step, Launch):
-            calls: Sequence[Call] = [KernelCall(step.handle, step.values(), step.grid)]
+            calls: Sequence[Call] = [KernelCall(kernel.handle, step.values, grid)]
         else:
             calls = self._calls_of(step) if isinstance(step, Calls) else ()
         return Stage(calls, holes)

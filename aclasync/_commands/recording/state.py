@@ -6,15 +6,14 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._core.action import READ, Use
-from ..._core.command import Command
+from ..._core.command import READ, Command, Use
 from ..._core.errors import InvalidArgumentError
-from ..._core.lifetime import Lifetime
-from ..._core.scope_state import ScopeState
-from ..._memory.runtime import Runtime
+from ..._core.lifetime import Lifetime, ScopeState
+from ..._core.lines import Line
 from ..._memory.storage import Storage
 from ..._resources.array import view_behind
 from ..._resources.view import View
+from ..._runtime.runtime import Runtime
 from ..event import follow
 from .contract import check_overlaps
 from .operations import Argument, Live, Recorded
@@ -33,7 +32,7 @@ class Binding:
     storages: Sequence[Storage]  # for each of the script's memories from outside
     shifts: tuple[int, ...]  # The script's offsets in each count from here.
     uses: Sequence[Use]
-    holds: Sequence[Lifetime]
+    keeps: Sequence[Lifetime]
 
 
 class RecordingState(Lifetime):
@@ -46,7 +45,7 @@ class RecordingState(Lifetime):
         runtime: Runtime,
         owner: ScopeState,
         name: object,
-        origin: str,
+        origin: Line | None,
         recorded: Recorded,
         needs: tuple[Lifetime, ...],
     ) -> None:

@@ -17,7 +17,7 @@ from ..._engine.lanes import Kind, Lane
 from ..._memory.pinned import recycling_cap
 from ..._memory.pool import Block
 from ..._memory.requests import Request
-from ..._memory.runtime import Runtime
+from ..._runtime.runtime import Runtime
 from .plan import Plan, SpareKernels
 from .script import HostStage, Script
 
@@ -151,7 +151,7 @@ class Workspaces:
 
     def trim(self, cutoff: float) -> bool:
         # A worker that has the gate may be taking spare kernels.
-        with self._runtime.dispatcher.gate_if_open() as has_gate:
+        with self._runtime.dispatcher.inbox.gate_if_open() as has_gate:
             if has_gate or self._is_closed:
                 self._drop(cutoff)
         return bool(self._of_lane) or any(self._free.values())

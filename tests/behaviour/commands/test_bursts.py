@@ -1,14 +1,10 @@
 """Commands that share one event, and reads that go behind their kernel, on the fake driver."""
 
-import math
-
 import anyio
 import numpy as np
 import pytest
 
 from aclasync import BuildError, DeviceError, InvalidObjectStateError
-from aclasync._engine import runs
-from aclasync._resources.array import view_of
 
 from ...helpers import gpu as helpers
 from ...helpers.gpu import START, equals, open_gpu
@@ -17,13 +13,11 @@ from ...helpers.waiting import settled, until
 fake, gpu = helpers.fake, helpers.gpu
 
 
-@pytest.fixture(autouse=True)
-def _no_pauses(monkeypatch):
-    monkeypatch.setattr(runs, "_PAUSE", math.inf)
-
-
 def burst(gpu, tensor, count):
-    return [gpu.bump(tensor, k) for k in range(count)]
+    """Return the event of the last launch. The others are dropped, as they usually are."""
+    for k in range(count - 1):
+        gpu.bump(tensor, k)
+    return gpu.bump(tensor, count - 1)
 
 
 def bumped(count, data=START):
@@ -35,7 +29,7 @@ def bumped(count, data=START):
 async def events_for(gpu, count):
     """Make a burst, and return how many events the driver had to make for it."""
     before = set(gpu.driver.events)
-    await burst(gpu, gpu.x, count)[-1]
+    await burst(gpu, gpu.x, count)
     return len(gpu.driver.events - before)
 
 
@@ -50,15 +44,14 @@ async def test_a_failed_build_does_not_slow_later_bursts(gpu):
     assert await events_for(gpu, 100) < 20
 
 
-async def test_calls_with_pauses_between_them_each_start_at_once(gpu, monkeypatch):
-    monkeypatch.setattr(runs, "_PAUSE", -1)
-    burst(gpu, gpu.x, 20)
-    assert all(op.flushed for op in gpu.driver.device.pending)
-
-
-async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu, monkeypatch):
+async def test_a_call_on_an_idle_queue_starts_at_once(gpu):
     await gpu.bump(gpu.x)
-    monkeypatch.setattr(runs, "_STREAK", 0)  # No earlier command is then there to be polled.
+    gpu.bump(gpu.x)
+    assert [op.flushed for op in gpu.driver.device.pending] == [True]
+
+
+async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu):
+    await gpu.bump(gpu.x)
     before = len(gpu.fake.ran)
     burst(gpu, gpu.x, 5)
     await settled()
@@ -143,14 +136,13 @@ async def test_a_read_behind_a_kernel_that_fails_leaves_its_array_alone(gpu):
 async def test_an_earlier_failure_spoils_only_what_depends_on_it_in_a_burst(gpu):
     rows, y = await gpu.ctx.zeros((3, 256), np.uint32), await gpu.ctx.zeros(256, np.uint32)
     with gpu.fake.hold("crash"):
-        events = [gpu.ctx.launch(gpu.kernels.crash, rows[:2], global_size=1)]
+        event = gpu.ctx.launch(gpu.kernels.crash, rows[:2], global_size=1)
         burst(gpu, gpu.x, 12)
         gpu.ctx.copyto(y, rows[0])
         gpu.ctx.fill(rows[0], 5)
-        events.append(gpu.bump(rows[2], 4))
-    for event in events:
-        with pytest.raises((DeviceError, InvalidObjectStateError)):
-            await event
+        gpu.bump(rows[2], 4)
+    with pytest.raises(DeviceError):
+        await event
     assert await equals(gpu.x, bumped(12))
     assert await equals(rows[0], np.full(256, 5))
     assert await equals(rows[2], np.full(256, 4))
@@ -160,9 +152,9 @@ async def test_an_earlier_failure_spoils_only_what_depends_on_it_in_a_burst(gpu)
 
 
 async def test_a_burst_whose_event_is_refused_still_ends_well(gpu):
-    events = burst(gpu, gpu.x, 20)
+    event = burst(gpu, gpu.x, 20)
     injection = gpu.fake.inject("memory", call="mark")
-    await events[-1]
+    await event
     assert injection.hit
     assert await equals(gpu.x, bumped(20))
 
@@ -181,10 +173,66 @@ async def test_a_read_that_was_left_reports_no_failure(gpu):
     assert "nobody has seen" not in gpu.ctx.describe()
 
 
-async def test_rows_of_rows_are_not_kept(gpu):
-    tensor = await gpu.ctx.empty((2, 2, 2), np.uint32)
-    assert view_of(tensor[0]) is view_of(tensor[0])
-    assert view_of(tensor[0][1]) is not view_of(tensor[0][1])
+async def test_an_event_that_is_kept_ends_before_the_calls_after_it(gpu):
+    y = await gpu.ctx.upload(START)
+    with gpu.fake.hold("add"):
+        event = burst(gpu, gpu.x, 5)
+        later = gpu.ctx.launch(gpu.kernels.add, y, y, 1, global_size=y.size)
+        await event
+        assert not later.done
+
+
+@pytest.mark.parametrize("fake", [{}, {"markers_tell_failures": False}], indirect=True)
+@pytest.mark.parametrize("position", [0, 14, 29])
+async def test_a_launch_that_fails_inside_a_burst_is_never_silent(gpu, position):
+    gpu.fake.inject("status", call="launch", skip=position)
+    burst(gpu, gpu.x, 30)
+    with pytest.raises(DeviceError):
+        await gpu.ctx.finish()
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await gpu.x.read()
+
+
+@pytest.mark.parametrize("fake", [{}, {"markers_tell_failures": False}], indirect=True)
+@pytest.mark.parametrize("position", [0, 14, 29])
+async def test_a_launch_that_fails_inside_a_recording_is_never_silent(gpu, position):
+    async def steps(scope, x):
+        for k in range(30):
+            gpu.bump(x, k, scope)
+
+    recording = await gpu.ctx.record(steps, gpu.x)
+    gpu.fake.inject("status", call="launch", skip=position)
+    with pytest.raises(DeviceError):
+        await gpu.ctx.replay(recording, gpu.x)
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await gpu.x.read()
+
+
+async def test_finish_raises_a_failure_that_shares_its_mark_with_a_small_write(gpu):
+    with gpu.fake.hold():
+        gpu.bump(gpu.x)
+        gpu.ctx.launch(gpu.kernels.crash, gpu.x, global_size=1)
+        await gpu.x.write(START)
+    with pytest.raises(DeviceError):
+        await gpu.ctx.finish()
+
+
+async def test_a_slow_launch_hides_the_end_of_no_call_on_another_queue(gpu):
+    queue, y = await gpu.ctx.queue(), await gpu.ctx.upload(START)
+    with gpu.fake.hold("chatty"):
+        event = burst(gpu, gpu.x, 3)
+        gpu.bump(y, 1, queue, "chatty")
+        await event
+
+
+async def test_a_queue_that_may_have_few_calls_follows_another(fake):
+    async with open_gpu(fake, max_pending=2) as gpu:
+        queues = [await gpu.ctx.queue() for _ in range(2)]
+        for k in range(6):
+            event = gpu.bump(gpu.x, k, queues[k % 2])
+            if k % 2:
+                await event
+        assert await equals(gpu.x, bumped(6))
 
 
 async def test_a_burst_on_an_unordered_queue_keeps_its_order(gpu):

@@ -4,8 +4,8 @@ import anyio
 import pytest
 
 from aclasync import InvalidObjectStateError
-from aclasync._engine import long_waits
 
+from ...helpers import knobs
 from ...helpers.data import ints, values
 from ...helpers.host_tasks import nothing
 from ...helpers.waiting import other_tasks, settled, until
@@ -129,7 +129,7 @@ async def test_a_consumer_cannot_wait_inside_a_map_for_an_item_that_it_holds_up(
 
 @pytest.mark.parametrize("way", ["an unscoped map", "a plain task group"])
 async def test_the_log_names_a_map_that_holds_up_a_wait_for_long(cpu_ctx, caplog, monkeypatch, way):
-    monkeypatch.setattr(long_waits, "PATIENCE", 0.001)
+    knobs.set_long_wait_patience(monkeypatch, 0.001)
     tensor = await cpu_ctx.zeros(4, "int32", name="frame")
 
     async def wait_in_vain():

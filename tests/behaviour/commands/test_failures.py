@@ -9,7 +9,6 @@ import pytest
 
 import aclasync
 from aclasync import Context, DeviceError, InvalidObjectStateError
-from aclasync._memory.runtime import MAX_UNSEEN
 
 from ...helpers.data import ints, values
 from ...helpers.errors import Boom, notes
@@ -18,6 +17,7 @@ from ...helpers.patches import DriverStatus
 from ...helpers.programs import SOURCE
 from ...helpers.waiting import other_tasks, settled, until
 
+MAX_UNSEEN = 100  # The manual gives this cap on the unseen failures that a scope keeps.
 OUT_OF_RESOURCES = -5
 ILLEGAL_ACCESS = -9999  # NVIDIA's, after which nothing works
 

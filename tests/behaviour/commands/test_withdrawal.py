@@ -9,8 +9,8 @@ import pyopencl as cl
 import pytest
 
 from aclasync import Context, InvalidObjectStateError, Target
-from aclasync._engine.lanes import SHARE
 
+from ...helpers import knobs
 from ...helpers.data import ints, values
 from ...helpers.errors import Boom
 from ...helpers.host_tasks import Gate, affine, explode, held, nothing
@@ -366,23 +366,23 @@ async def test_what_a_survivor_needs_outlasts_a_scope_inside_the_map_that_holds_
 
 @pytest.mark.parametrize("owner", ["the scope", "its parent"])
 async def test_a_full_queues_backlog_runs_only_if_its_result_lasts(monkeypatch, owner):
-    status = DriverStatus(monkeypatch)
+    status, share = DriverStatus(monkeypatch), knobs.lane_share()
     async with Context() as ctx, other_tasks() as tasks:
         async with failing_scope(ctx) as scope:
             counter = await ints(scope if owner == "the scope" else ctx, 0)
             await (await ints(ctx, 7, 7)).aclose()  # its memory is the next to be used
             zeros = ctx.adopt(await scope.zeros(2, "i4"))
             status.stalled = True
-            fills = [scope.fill(counter, number) for number in range(SHARE + 5)]
-            await until(lambda: fills[SHARE - 1].cl_event is not None)
+            fills = [scope.fill(counter, number) for number in range(share + 5)]
+            await until(lambda: fills[share - 1].cl_event is not None)
             resume = partial(setattr, status, "stalled", False)
             tasks.start_soon(once, lambda: is_closing(scope), resume)
         assert await values(zeros) == [0, 0]
-        await fills[SHARE - 1]
+        await fills[share - 1]
         if owner == "the scope":
-            await assert_withdrawn(*fills[SHARE:])
+            await assert_withdrawn(*fills[share:])
         else:
-            assert await values(counter) == [SHARE + 4]
+            assert await values(counter) == [share + 4]
 
 
 async def test_a_pyopencl_event_that_has_completed_holds_nothing_up(ctx):

@@ -95,15 +95,21 @@ def test_jobs_that_have_not_begun_can_be_cancelled():
     assert second.cancelled()
 
 
-def test_ctrl_c_in_a_waiting_caller_cancels_its_job_alone():
-    home, ended = threading.get_ident(), []
+def test_ctrl_c_in_a_waiting_caller_cancels_its_job_alone(monkeypatch):
+    home, ended, caller_waits = threading.get_ident(), [], threading.Event()
+
+    def noting_the_caller(*args, wait=threading.Condition.wait):
+        if threading.get_ident() == home:
+            caller_waits.set()
+        return wait(*args)
 
     async def interrupt_the_caller(scope):
-        while not job._condition._waiters:
+        while not caller_waits.is_set():
             await trio.lowlevel.checkpoint()
-        signal.pthread_kill(home, signal.SIGINT)
         try:
-            await trio.sleep_forever()
+            while True:  # Python misses a signal that comes just before a thread blocks.
+                signal.pthread_kill(home, signal.SIGINT)
+                await trio.sleep(5)
         finally:
             ended.append(True)
 
@@ -111,6 +117,7 @@ def test_ctrl_c_in_a_waiting_caller_cancels_its_job_alone():
         may_begin = threading.Event()
         gpu.submit(wait_for, threading.Event(), may_begin)
         job = gpu.submit(interrupt_the_caller)
+        monkeypatch.setattr(threading.Condition, "wait", noting_the_caller)
         may_begin.set()
         with pytest.raises(KeyboardInterrupt):
             job.result()

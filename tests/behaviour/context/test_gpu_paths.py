@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from aclasync import Context, DeviceError, InvalidObjectStateError, LeakError, OutOfMemoryError
-from aclasync._backend import protocol as _backend
-from aclasync._memory import programs, releases
 
 from ...fake import SOURCE
 from ...helpers import gpu as helpers
+from ...helpers import knobs
 from ...helpers.data import MIB
 from ...helpers.gpu import START, equals, open_gpu
 from ...helpers.host_tasks import Gate
@@ -75,8 +74,8 @@ async def test_closing_things_beside_a_running_kernel_stops_nothing(gpu):
 
 
 async def test_an_idle_device_gets_its_memory_back(gpu, monkeypatch):
-    monkeypatch.setattr(releases, "IDLE_AGE", 0.001)
-    monkeypatch.setattr(programs, "_MAX_UNUSED", 0)
+    knobs.set_idle_pool_age(monkeypatch, 0.001)
+    knobs.set_kept_programs(monkeypatch, 0)
     await gpu.pool(4096)
     await gpu.kernels.aclose()
     await until(lambda: len(gpu.fake.live("buffer")) == 1 and not gpu.fake.live("program"))
@@ -126,14 +125,14 @@ async def test_a_thousand_launches_do_not_fill_the_queue(gpu, out_of_order):
     assert await equals(gpu.x, wanted)
 
 
-@pytest.mark.parametrize(("copies", "steps", "depth"), [(20, 30, 128), (1, 400, 340)])
+@pytest.mark.parametrize(("copies", "steps", "depth"), [(20, 30, None), (1, 400, 340)])
 async def test_copies_of_many_steps_do_not_fill_the_queue(gpu, copies, steps, depth):
     array = np.arange(steps * 27, dtype=np.uint32).reshape(steps, 3, 3, 3)
     source, target = await gpu.ctx.upload(array), await gpu.ctx.empty((steps, 2, 2, 2), np.uint32)
     with gpu.fake.hold("copy"):
         for _ in range(copies):
             gpu.ctx.copyto(target, source.region[:, :2, :2, :2])
-        await until(lambda: len(gpu.driver.device.pending) >= depth)
+        await until(lambda: len(gpu.driver.device.pending) >= (depth or knobs.lane_share()))
     assert await equals(target, array[:, :2, :2, :2])
 
 
@@ -230,16 +229,14 @@ async def test_a_big_stack_has_a_first_launch_on_each_device(gpu):
 # Failures
 
 
-async def test_a_command_whose_flush_failed_ends_before_it_fails(gpu):
+async def test_a_command_whose_flush_failed_is_waited_for_on_a_thread(gpu):
     gpu.fake.inject("resources", call="flush")
     with gpu.fake.hold("bump"):
         event = gpu.bump(gpu.x)
         await until(lambda: "finish" in gpu.fake.calls)
         assert not event.done
-    with pytest.raises(DeviceError):
-        await event
-    await gpu.x.write(START)
-    assert await equals(gpu.x, START)
+    await event
+    assert await equals(gpu.x, 3 * START + 1)
 
 
 async def test_the_queue_of_a_failed_flush_outlasts_the_wait_on_it(fake):
@@ -248,8 +245,7 @@ async def test_the_queue_of_a_failed_flush_outlasts_the_wait_on_it(fake):
             fake.inject("resources", call="flush")
             gpu.ctx.fill(gpu.x, 0)
             gpu.ctx.fill(gpu.x, 1)  # whose flush serves both
-            with pytest.raises(DeviceError):
-                await gpu.ctx.finish()
+            await gpu.ctx.finish()
 
     async with anyio.create_task_group() as tasks:
         with fake.hold("finish") as hold:
@@ -265,7 +261,7 @@ async def test_a_queue_that_can_be_neither_flushed_nor_finished_loses_the_contex
     async with open_gpu(fake) as gpu:
         fake.inject("resources", call="flush")
         fake.inject("resources", call="finish")
-        with pytest.raises(DeviceError, match="stuck"):
+        with fake.hold("bump"), pytest.raises(DeviceError, match="stuck"):
             await gpu.bump(gpu.x)
 
 
@@ -349,11 +345,17 @@ async def _stream(gpu):
             pass
 
 
+async def _write_exported(gpu):
+    """Any other small write returns with no wait."""
+    assert gpu.x.cl_mem is not None
+    await gpu.x.write(START)
+
+
 WAITS = {
     "event": lambda gpu: gpu.bump(gpu.x),
     "finish": lambda gpu: gpu.ctx.finish(),
     "read": lambda gpu: gpu.x.read(),
-    "write": lambda gpu: gpu.x.write(START),
+    "write": _write_exported,
     "host task": lambda gpu: gpu.ctx.run_host(print, reads=[gpu.x]),
     "map": _map,
     "reserve": _reserve,
@@ -500,7 +502,7 @@ async def test_a_borrow_waits_for_the_queues_of_those_that_were_open_with_it(gpu
 
 @pytest.mark.parametrize("nbytes", [1024, 4096, 4099])
 async def test_a_large_fill_is_split(gpu, monkeypatch, nbytes):
-    monkeypatch.setattr(_backend, "LARGEST_FILL", 1024)
+    knobs.set_largest_fill(monkeypatch, 1024)
     tensor = await gpu.ctx.zeros(nbytes, np.uint8)
     assert not (await tensor.read()).any()
     gpu.ctx.fill(tensor, 7)

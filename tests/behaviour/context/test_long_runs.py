@@ -1,7 +1,6 @@
-"""Faults that only many threads, many tasks or a long life would show."""
+"""Faults that only many tasks or a long life would show."""
 
 import gc
-import threading
 import weakref
 
 import anyio
@@ -9,56 +8,10 @@ import numpy as np
 import pytest
 
 from aclasync import Context, OutOfMemoryError, Target
-from aclasync._backend.opencl import driver
-from aclasync._backend.opencl.handles import ClHandle
-from aclasync._memory import pinned as _pinned
-from aclasync._memory import transfer as _transfer
 
 from ...helpers.data import MIB
 from ...helpers.host_tasks import Gate
 from ...helpers.waiting import until
-
-
-async def test_a_transfer_waits_for_a_helper_whose_own_helper_finished_first(monkeypatch):
-    """The first helper is stopped just after it has started another, with a piece in its hands."""
-    monkeypatch.setattr(_pinned, "THREADS", 8)
-    monkeypatch.setattr(_transfer, "PIECE", MIB)
-    async with Context(Target.CPU) as ctx:
-        tensor, out = await ctx.upload(np.ones(64 * MIB, np.uint8)), np.zeros(64 * MIB, np.uint8)
-        workers, staging = ctx._runtime.dispatcher.workers, ctx._runtime.transfers.staging
-        run, local, first, resume = workers.run, threading.local(), iter([True]), threading.Event()
-        stopped = threading.Event()
-
-        def run_and_pause(job):
-            def marked():
-                local.is_helper = job.func.__name__ == "_help"
-                job()
-
-            run(marked)
-            if getattr(local, "is_helper", False) and next(first, False):
-                stopped.set()
-                resume.wait()
-            elif job.func.__name__ == "_help":
-                helpers.append(job)
-                if len(helpers) == 1:
-                    stopped.wait()  # so that slots are left for the first helper to give away
-
-        helpers = []
-        monkeypatch.setattr(workers, "run", run_and_pause)
-
-        async def read():
-            await tensor.read(out)
-            assert out.all()
-
-        async with anyio.create_task_group() as group:
-            group.start_soon(read)
-            try:
-                await until(lambda: stopped.is_set() and staging._idle.qsize() == 7)
-                await anyio.wait_all_tasks_blocked()
-                assert tensor.refcount == 1
-            finally:
-                resume.set()
-        monkeypatch.undo()
 
 
 async def test_a_new_tensor_of_zeros_has_nothing_pending(any_ctx):
@@ -137,22 +90,3 @@ async def test_a_write_that_times_out_lets_go_of_its_array_at_once(cpu_ctx):
         assert ref() is None
     finally:
         gc.enable()
-
-
-async def test_a_context_closes_though_the_driver_never_lets_go_of_it(monkeypatch, caplog):
-    """As NVIDIA does if a user event was dropped without being set."""
-    release = ClHandle.release
-
-    def stuck_release(handle):
-        if handle.kind == "Context":
-            gate()
-        release(handle)
-
-    monkeypatch.setattr(ClHandle, "release", stuck_release)
-    monkeypatch.setattr(driver, "_LAST_RELEASE_SECONDS", 0)
-    with Gate() as gate:
-        async with Context() as ctx:
-            await ctx.zeros(4, np.uint8)
-        await until(gate.entered.is_set)
-    assert ctx.statistics().bytes_pooled == 0
-    assert "UserEvent" in caplog.text

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 
 from aclasync import Context, DeviceLostError
-from aclasync._engine import lane_care
 
-from ...fake import SOURCE, Violation, fake_driver
-from ...fake.driver import FakeDriver
-from ...fake.objects import FakeEvent
+from ...fake import SOURCE
 from ...helpers import gpu as helpers
+from ...helpers import knobs
 from ...helpers.errors import Boom
 from ...helpers.gpu import START, equals, open_gpu
 from ...helpers.waiting import once, settled, until
@@ -86,12 +84,6 @@ async def test_a_queue_that_found_no_memory_is_made_once_the_pool_has_given_way(
     assert await equals(gpu.x, 3 * (3 * START + 1) + 2)
 
 
-async def test_the_fake_notices_a_slow_queue_that_is_made_on_the_loop():
-    with pytest.raises(Violation, match="queue is slow"), fake_driver(slow_queues=True) as fake:
-        async with open_gpu(fake) as gpu:
-            gpu.driver.create_queue(0, False, False)
-
-
 # Kernels that print
 
 
@@ -123,27 +115,13 @@ async def test_a_kernel_that_prints_is_replayed_on_a_thread(gpu):
     assert await equals(gpu.x, expected)
 
 
-async def test_the_fake_notices_a_kernel_that_prints_on_the_loop(monkeypatch):
-    monkeypatch.setattr(FakeDriver, "_cold_devices", lambda driver, info: set())
-    with pytest.raises(Violation, match="launch is slow"), fake_driver() as fake:
-        async with open_gpu(fake) as gpu:
-            await gpu.bump(gpu.x, kernel="chatty")
-
-
-# Waits
-
-
-async def test_the_fake_notices_data_that_was_only_polled_for(monkeypatch):
-    monkeypatch.setattr(FakeEvent, "acknowledge", lambda event: None)
-    with pytest.raises(Violation, match="nothing has waited"), fake_driver() as fake:
-        async with open_gpu(fake) as gpu:
-            await gpu.x.read()
+# Resets
 
 
 @hidden_resets
 @pytest.mark.parametrize("is_late", [False, True], ids=["before the wait", "during it"])
 async def test_a_reset_that_only_a_wait_reports_ends_the_context(fake, monkeypatch, is_late):
-    monkeypatch.setattr(lane_care, "PATIENCE", 0.001)
+    knobs.set_reset_patience(monkeypatch, 0.001)
     async with Context() as ctx:
         program, x = await ctx.build(SOURCE), await ctx.upload(START)
         with fake.hold("bump") as hold:
@@ -159,7 +137,7 @@ async def test_a_reset_that_only_a_wait_reports_ends_the_context(fake, monkeypat
 
 @hidden_resets
 async def test_a_long_kernel_is_not_taken_for_a_reset(fake, monkeypatch):
-    monkeypatch.setattr(lane_care, "PATIENCE", 0.001)
+    knobs.set_reset_patience(monkeypatch, 0.001)
     async with open_gpu(fake) as gpu, gpu.busy():
         fake.calls.clear()
         await until(lambda: "finish" in fake.calls)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from aclasync import Context, InvalidArgumentError, Target
-from aclasync._engine import trace as _trace
 
+from ...helpers import knobs
 from ...helpers.host_tasks import Gate
 from ...helpers.waiting import until
 
@@ -198,7 +198,7 @@ async def test_it_is_written_when_the_block_ends_early(path, ending):
 
 
 async def test_only_the_newest_records_are_kept(path, monkeypatch):
-    monkeypatch.setattr(_trace, "MAX_RECORDS", 20)
+    knobs.set_trace_length(monkeypatch, 20)
     async with Context(Target.CPU, trace=path) as ctx:
         for number in range(100):
             async with ctx.open_scope(name=f"number {number}"):

@@ -6,6 +6,7 @@ import pytest
 
 from aclasync import InvalidArgumentError
 
+from ...helpers import knobs
 from ...helpers.checks import assert_holds, refused
 from ...helpers.contexts import one_context
 from ...helpers.data import MIB, noise, ramp
@@ -133,7 +134,7 @@ async def test_copyto_converts_nothing(root, scope, shape, dtype):
 @pytest.mark.parametrize("dtype", ["u1", "u2", "c16"])
 async def test_a_fill_far_into_a_buffer_reaches_just_its_bytes(scope, monkeypatch, dtype):
     skip_unless_supported(dtype)
-    monkeypatch.setattr("aclasync._backend.protocol.LARGEST_FILL", 1024)
+    knobs.set_largest_fill(monkeypatch, 1024)
     tensor, expected = await scope.zeros(4099, dtype), np.zeros(4099, dtype)
     for value, part in enumerate([np.s_[3:], np.s_[1030:3333], np.s_[4097:4098]], 1):
         scope.fill(tensor[part], value)

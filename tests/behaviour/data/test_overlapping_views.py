@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from aclasync import Context
-from aclasync._backend.opencl import handles
+
+from ...helpers import knobs
 
 SOURCE = """
 __kernel void one(__global int *x) { x[get_global_id(0)] += 1; }
@@ -20,7 +21,7 @@ def step_of(ctx):
 
 @pytest.mark.parametrize("kept", [2, 1024])
 async def test_launches_on_many_overlapping_views(kept, monkeypatch):
-    monkeypatch.setattr(handles, "_MAX_WINDOWS", kept)
+    knobs.set_kept_sub_buffers(monkeypatch, kept)
     rng = random.Random(kept)
     async with Context() as ctx:
         program, step = await ctx.build(SOURCE), step_of(ctx)

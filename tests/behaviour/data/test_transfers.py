@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from aclasync import Context, InvalidArgumentError
-from aclasync._memory.pinned import INLINE, INLINE_ALONE, PIECE
-from aclasync._memory.transfer import _SMALLEST_PIECE
 
+from ...helpers import knobs
 from ...helpers.checks import assert_holds, assert_same, refused
 from ...helpers.contexts import one_context
 from ...helpers.data import noise, ramp
@@ -17,12 +16,14 @@ from ...helpers.waiting import until
 
 anyio_backend, root, scope = one_context(*TARGETS)
 
+INLINE, INLINE_ALONE, SMALLEST_PIECE, PIECE = knobs.transfer_borders()
+
 # Shapes of 4-byte elements for each way that a transfer can take.
 SHAPES = {
     "small": (5, 7, 3),
     "recycled": (3, 211, INLINE // 4096),
     "pieces": (7, 173, 1024),
-    "rows longer than a piece": (2, 1, _SMALLEST_PIECE // 4 + 3),
+    "rows longer than a piece": (2, 1, SMALLEST_PIECE // 4 + 3),
 }
 sizes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 small_and_large = pytest.mark.parametrize("size", [5, INLINE + 5, INLINE_ALONE + 5])
@@ -87,7 +88,7 @@ async def test_arrays_with_no_axes_or_no_elements(scope, shape):
     await assert_holds(tensor, np.full(shape, 6, "i4"))
 
 
-@pytest.mark.parametrize("border", [1 << 16, INLINE, _SMALLEST_PIECE, INLINE_ALONE, 4 * PIECE])
+@pytest.mark.parametrize("border", [1 << 16, INLINE, SMALLEST_PIECE, INLINE_ALONE, 4 * PIECE])
 async def test_sizes_at_the_border_of_two_paths(scope, border):
     array = noise(border + 5, np.uint8)
     for nbytes in (border - 1, border, border + 1, border + 5):
@@ -96,7 +97,7 @@ async def test_sizes_at_the_border_of_two_paths(scope, border):
         await tensor.aclose()
 
 
-@pytest.mark.parametrize(("count", "nbytes"), [(200, 100), (16, _SMALLEST_PIECE)])
+@pytest.mark.parametrize(("count", "nbytes"), [(200, 100), (16, SMALLEST_PIECE)])
 async def test_more_transfers_at_once_than_staging_blocks(scope, count, nbytes):
     async def round_trip(seed):
         array = noise(nbytes + seed, np.uint8, seed)

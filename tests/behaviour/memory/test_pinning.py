@@ -8,6 +8,7 @@ import pytest
 from aclasync import InvalidArgumentError, OutOfMemoryError
 
 from ...helpers import gpu as helpers
+from ...helpers import knobs
 from ...helpers.checks import assert_same, refused
 from ...helpers.data import MIB, noise
 from ...helpers.waiting import other_tasks, settled, until
@@ -79,7 +80,7 @@ async def test_what_cannot_be_pinned_is_refused(gpu):
 
 
 async def test_concurrent_calls_cannot_pass_the_cap_together(gpu, monkeypatch):
-    monkeypatch.setattr("aclasync._memory.pinned.physical_memory", lambda: 6 * MIB)
+    knobs.set_pinning_cap(monkeypatch, 3 * MIB)
     outcomes = []
 
     async def pin():

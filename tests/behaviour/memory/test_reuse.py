@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from aclasync import Context, InvalidObjectStateError, OutOfMemoryError, Target
-from aclasync._backend import host
 
 from ...helpers import gpu as helpers
 from ...helpers.checks import assert_holds
@@ -75,14 +74,35 @@ async def operator(gpu, x):
     return y
 
 
-@pytest.mark.parametrize("behind", ["a kernel", "a host task"])
-async def test_a_chain_of_operators_never_waits_and_needs_the_memory_of_a_few(gpu, behind):
+async def chain(gpu, length):
     x = gpu.x
-    with gpu.fake.hold("add") if behind == "a kernel" else held(gpu.ctx, x):
-        for _ in range(150):
-            x = await operator(gpu, x)
-    assert await equals(x, START + 450)
+    for _ in range(length):
+        x = await operator(gpu, x)
+    return x
+
+
+async def test_a_short_chain_of_operators_never_waits_and_needs_the_memory_of_a_few(gpu):
+    with gpu.fake.hold("add"):
+        x = await chain(gpu, 30)
+    assert await equals(x, START + 90)
     assert gpu.ctx.statistics().peak_bytes <= 6 * START.nbytes
+
+
+async def test_a_chain_of_operators_that_outruns_the_device_needs_the_memory_of_a_few(gpu):
+    async def check():
+        assert await equals(await chain(gpu, 150), START + 450)
+
+    async with anyio.create_task_group() as tasks:
+        with gpu.fake.hold("add"):
+            tasks.start_soon(check)
+            await anyio.wait_all_tasks_blocked()
+    assert gpu.ctx.statistics().peak_bytes <= 6 * START.nbytes
+
+
+async def test_a_chain_of_operators_never_waits_for_a_host_task(gpu):
+    with held(gpu.ctx, gpu.x):
+        x = await chain(gpu, 150)
+    assert await equals(x, START + 450)
 
 
 @pytest.mark.parametrize("use", ["fill", "write", "map", "cl_mem", "nothing"])
@@ -181,26 +201,6 @@ async def test_the_error_names_the_largest_holders_and_their_lines():
         first, *_, last = str(caught.value).split("holders are:\n")[1].splitlines()
         assert first == f"  900 bytes: tensor 'large' of the context, made at {line}"
         assert (last, large.closed, small[0].closed) == ("  and 3 more", False, False)
-
-
-@pytest.mark.parametrize(
-    ("line", "file"),
-    [("0::/a/b", "a/memory.max"), ("4:memory:/docker/x", "memory/memory.limit_in_bytes")],
-)
-async def test_default_limits_follow_the_container(tmp_path, monkeypatch, line, file):
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "memory").mkdir()
-    (tmp_path / "a/b/memory.max").write_text("max\n")
-    (tmp_path / file).write_text(f"{1 << 28}\n")
-    (tmp_path / "cgroup").write_text(f"3:cpu,cpuacct:/\n{line}\n")
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "cgroup")
-    host.physical_memory.cache_clear()
-    try:
-        async with Context(Target.CPU) as ctx:
-            assert ctx.statistics().memory_limit == 1 << 28
-    finally:
-        host.physical_memory.cache_clear()
 
 
 async def test_other_tasks_get_turns_while_a_large_scope_closes(cpu_ctx):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from aclasync import BuildError, InvalidArgumentError, InvalidObjectStateError, Kernel, ops
+from aclasync import BuildError, InvalidArgumentError, InvalidObjectStateError, Kernel, Scope, ops
 
 from ...helpers.contexts import one_context
 from ...helpers.device import IS_OCLGRIND, skip_unless_supported
@@ -193,10 +193,16 @@ async def test_a_long_sum_is_accurate_and_the_same_each_time(scope):
 
 
 async def test_a_kernels_limit_on_its_groups_is_respected(scope, monkeypatch):
+    def noting_groups(*args, local_size, **sizes):
+        groups.add(local_size)
+        return launch(*args, local_size=local_size, **sizes)
+
+    groups, launch = set(), Scope.launch
+    monkeypatch.setattr(Scope, "launch", noting_groups)
     monkeypatch.setattr(Kernel, "max_work_group_size", 1)
     data = sample("i8", 70_000)  # That takes three passes now.
     await assert_holds(await ops.sum(scope, await scope.upload(data)), data.sum())
-    assert [plan.group for plan in ops._plans[scope].values()] == [1]
+    assert groups == {1}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import trio.testing
 
 from aclasync import Context, InvalidObjectStateError, ops
 
+from ...helpers import knobs
+
 LARGE = 40_001  # A sum of this many needs a temporary.
 
 
@@ -23,7 +25,9 @@ def every_call(scope, x, total):
     ]
 
 
-def test_every_call_is_a_checkpoint():
+def test_every_call_yields_once_its_task_has_had_its_turn(monkeypatch):
+    knobs.set_turn(monkeypatch, 0)
+
     async def main():
         async with Context() as ctx:
             x, total = await ctx.zeros(LARGE, "f4"), await ctx.zeros((), "f4")

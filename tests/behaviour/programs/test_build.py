@@ -1,6 +1,5 @@
 """Building: sources, headers, defines and options, and errors that point at the user's line."""
 
-import dataclasses
 import re
 import tempfile
 
@@ -8,8 +7,6 @@ import numpy as np
 import pytest
 
 from aclasync import BuildError, InvalidArgumentError
-from aclasync._backend.opencl import compiler
-from aclasync._backend.opencl.quirks import quirks_of
 
 from ...helpers.checks import refused
 from ...helpers.contexts import one_context
@@ -304,31 +301,3 @@ async def test_a_log_from_the_drivers_own_cache_may_name_other_files(scope):
     """PoCL keeps one log for all sources that are the same once they are preprocessed."""
     source = "#warning mind the gap\n#define ANSWER 314159\n" + KERNEL
     assert await answer_of(scope, ["", "", "", source]) == await answer_of(scope, source) == 314159
-
-
-async def test_kernels_without_parameters_get_the_filler_that_nvidia_needs(
-    scope, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(
-        compiler,
-        "quirks_of",
-        lambda device: dataclasses.replace(quirks_of(device), needs_kernel_parameter=True),
-    )
-    monkeypatch.setenv("ACLASYNC_CACHE_DIR", str(tmp_path))
-    program = await scope.build(
-        """
-        void helper(void) {}
-        __kernel void plain(void) { helper(); }
-        kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
-        spread (
-        ) {}
-        __kernel void counted(__global int *out) { out[0] = __LINE__; }
-        """
-    )
-    for kernel in (program.plain, program.spread):
-        assert len(kernel._state.info.declarations) == 1
-        assert repr(kernel) == f"<kernel {kernel.name}()>"
-        await scope.launch(kernel, global_size=1)
-    out = await scope.empty((), np.int32)
-    scope.launch(program.counted, out, global_size=1)
-    assert await out.read() == 7

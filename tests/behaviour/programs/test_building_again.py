@@ -4,23 +4,22 @@ import os
 
 import pytest
 
-from aclasync._backend import source as sources
-from aclasync._memory import programs
-
 from ...helpers import gpu as helpers
+from ...helpers import knobs
 from ...helpers.gpu import START, equals
 from ...helpers.programs import answer_of
+from ...helpers.waiting import until
 
 fake, gpu = helpers.fake, helpers.gpu
 BUMP = "__kernel void bump() {} // again"
 
 
-async def test_it_needs_no_driver_and_outlives_the_first_program(gpu, monkeypatch):
+async def test_it_needs_no_driver_and_outlives_the_first_program(gpu):
     async with gpu.ctx.open_scope() as scope:
         first = await scope.build(BUMP)
-    for name in ("compile", "load"):
-        monkeypatch.setattr(type(gpu.ctx._runtime.driver), name, None)
+    gpu.fake.calls.clear()
     second, third = await gpu.ctx.build(BUMP), await gpu.ctx.build(BUMP)
+    assert not {"compile", "load"} & set(gpu.fake.calls)
     await third.aclose()
     assert first.closed
     gpu.ctx.launch(second.bump, gpu.x, 1, global_size=START.size)
@@ -37,18 +36,23 @@ async def test_programs_that_nobody_can_reach_do_not_pile_up(gpu):
 
 
 async def test_only_so_many_unused_programs_stay_loaded(gpu, monkeypatch):
-    monkeypatch.setattr(programs, "_MAX_UNUSED", 2)
-    before = len(gpu.ctx._runtime.programs._by_text)
-    for n in range(6):
+    async def needs_loading(n):
+        gpu.fake.calls.clear()
         await (await gpu.ctx.build(BUMP, defines={"N": n})).aclose()
-    assert len(gpu.ctx._runtime.programs._by_text) == before + 2
+        return "load" in gpu.fake.calls
+
+    knobs.set_kept_programs(monkeypatch, 2)
+    knobs.set_idle_pool_age(monkeypatch, 0.001)
+    before = len(gpu.fake.live("program"))
+    assert [await needs_loading(n) for n in range(6)] == [True] * 6
+    assert [await needs_loading(n) for n in (4, 5, 3)] == [False, False, True]
+    await until(lambda: len(gpu.fake.live("program")) == before + 2)
 
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize("tick", [-(10**12), 10**12])
 async def test_an_edited_or_shadowed_header_builds_again(ctx, tmp_path, monkeypatch, tick):
-    for name in ("_FINE_TICK", "_COARSE_TICK"):  # Files count as old, or else as too new to trust.
-        monkeypatch.setattr(sources, name, tick)
+    knobs.set_trusted_file_age(monkeypatch, tick)  # Files count as old, or else as too new.
     folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:
         folder.mkdir()

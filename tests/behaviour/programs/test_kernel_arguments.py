@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -228,10 +229,10 @@ async def test_tensors_that_cannot_are_refused_with_a_way_out(scope, program, na
     skip_unless_supported(dtype)
     kernel, tensor = program[f"take_{name}"], await scope.zeros(24, dtype)
     for _ in range(2):
-        with pytest.raises(InvalidArgumentError, match=rf"{match}.*tensor\.view\("):
+        with pytest.raises(InvalidArgumentError, match=rf"{match}.*tensor\.view\(") as caught:
             scope.launch(kernel, tensor, global_size=1)
-        way_out = kernel._state.parameters[0].scalar
-        scope.launch(kernel, tensor.view("u1" if way_out is None else way_out), global_size=1)
+        advice = re.search(r"view\((?:np\.|dtype\) with dtype )(\w+)", str(caught.value))
+        scope.launch(kernel, tensor.view(advice[1]), global_size=1)
 
 
 @pytest.mark.parametrize(
@@ -305,12 +306,10 @@ async def test_views_are_bound_alike_at_the_first_launch_and_at_later_ones(scope
     { *out = in ? *in : -1; }"""
     out, tensor = await scope.empty((), "f4"), await scope.upload(ramp(200, "f4") + 1)
     for view, expected in ((tensor[:0], -1), (tensor[5:5], -1), (tensor[:4], 1)):
-        kernel, bound = (await scope.build(source)).first, []
+        kernel = (await scope.build(source)).first
         for _ in range(2):
             scope.launch(kernel, out, view, global_size=1)
             assert await out.read() == expected
-            bound.append(kernel._state.handle.values[1])
-        assert bound[0] is bound[1]
 
 
 async def test_a_small_view_of_a_large_tensor_fits_in_constant_memory(scope, program):

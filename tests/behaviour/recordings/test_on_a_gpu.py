@@ -7,6 +7,7 @@ import pytest
 from aclasync import DeviceError, InvalidObjectStateError
 
 from ...helpers import gpu as helpers
+from ...helpers import knobs
 from ...helpers.checks import assert_same
 from ...helpers.errors import Boom
 from ...helpers.gpu import START, equals
@@ -101,7 +102,7 @@ async def test_no_call_follows_one_that_the_driver_has_refused(gpu, times):
 
 
 async def test_small_frames_share_their_transfers(gpu, monkeypatch):
-    monkeypatch.setattr("aclasync._scopes.recorded_stream._QUICK_INPUT", float("inf"))
+    knobs.set_grouping_patience(monkeypatch, float("inf"))
     frames = [START[:100] + n for n in range(64)]
     recording = await record_frames(gpu, frames[0])
     gpu.fake.calls.clear()
@@ -121,7 +122,7 @@ async def test_a_large_items_failure_stays_in_its_place(gpu):
 
 
 async def test_idle_workspaces_give_their_memory_back(gpu, monkeypatch):
-    monkeypatch.setattr("aclasync._memory.releases.IDLE_AGE", 0.001)
+    knobs.set_idle_pool_age(monkeypatch, 0.001)
     before = gpu.ctx.statistics().bytes_pinned
     recording = await record_frames(gpu, START)
     assert_same(await recording(START), START + 1)

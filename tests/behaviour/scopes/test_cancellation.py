@@ -10,8 +10,8 @@ import trio
 import trio.testing
 
 from aclasync import Context, DeviceError
-from aclasync._backend.opencl.driver import ClDriver
 
+from ...fake import KERNELS, fake_driver
 from ...helpers.data import LARGE, ints, values
 from ...helpers.errors import Boom, notes
 from ...helpers.host_tasks import Gate, affine, held, nothing
@@ -108,12 +108,10 @@ async def test_a_cancelled_creation_leaves_nothing_behind(device_ctx, maker):
     assert device_ctx.refcount == 0
 
 
-async def test_a_cancelled_build_returns_while_the_compiler_runs(monkeypatch):
-    compile_ = ClDriver.compile
-    with Gate() as gate:
-        monkeypatch.setattr(ClDriver, "compile", lambda *args: gate() or compile_(*args))
-        async with Context() as ctx, cancelled_once(gate.entered.is_set):
-            await ctx.build(SOURCE)
+async def test_a_cancelled_build_returns_while_the_compiler_runs():
+    with fake_driver() as fake, fake.hold("compile") as hold:
+        async with Context() as ctx, cancelled_once(hold.entered.is_set):
+            await ctx.build(KERNELS["bump"].source)
     assert ctx.refcount == 0
 
 

@@ -4,12 +4,11 @@ import threading
 
 import anyio
 import numpy as np
-import pyopencl as cl
 import pytest
 
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
-from aclasync._memory import releases
 
+from ...helpers import knobs
 from ...helpers.data import ints
 from ...helpers.errors import Boom
 from ...helpers.host_tasks import held
@@ -251,7 +250,7 @@ async def test_reserving_scopes_never_run_out_however_many_there_are(small):
 async def test_an_idle_context_gives_its_memory_back_and_then_has_no_watcher(
     any_options, monkeypatch
 ):
-    monkeypatch.setattr(releases, "IDLE_AGE", 0.005)
+    knobs.set_idle_pool_age(monkeypatch, 0.005)
     before = set(threading.enumerate())
     async with Context(**any_options) as ctx:
         async with ctx.open_scope() as scope:
@@ -262,20 +261,3 @@ async def test_an_idle_context_gives_its_memory_back_and_then_has_no_watcher(
             lambda: "aclasync watcher" not in {t.name for t in set(threading.enumerate()) - before}
         )
         await ctx.fill(await ints(ctx, 1), 2)
-
-
-async def test_a_busy_context_keeps_memory_for_longer_but_gives_it_back_too(monkeypatch):
-    trims, trim = [], releases.Releaser._trim
-    monkeypatch.setattr(releases.Releaser, "_trim", lambda pool: trims.append(trim(pool)))
-    monkeypatch.setattr(releases, "IDLE_AGE", 0.002)
-    monkeypatch.setattr(releases, "BUSY_AGE", 1e6)
-    async with Context() as ctx:
-        endless = cl.UserEvent(ctx.cl_context)
-        event = ctx.fill(await take(ctx, 1), 0, wait_for=[endless])
-        await (await take(ctx, 8)).aclose()
-        await until(lambda: len(trims) >= 3)
-        assert usage(ctx) == (1, 8, 0)
-        monkeypatch.setattr(releases, "BUSY_AGE", 0.002)
-        await until(lambda: usage(ctx) == (1, 0, 0))
-        assert not event.done
-        endless.set_status(cl.command_execution_status.COMPLETE)

@@ -11,6 +11,7 @@ import pytest
 
 from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
 
+from ...helpers import knobs
 from ...helpers.data import ints, values
 from ...helpers.errors import Boom, notes
 from ...helpers.host_tasks import Gate, explode
@@ -221,7 +222,10 @@ async def test_misuse_is_refused(cpu_ctx):
 
 
 @pytest.mark.parametrize("reserve", [0, ITEM])
-async def test_twenty_times_the_limit_flows_through_as_deep_as_fits(any_options, reserve):
+async def test_twenty_times_the_limit_flows_through_as_deep_as_fits(
+    any_options, reserve, monkeypatch
+):
+    knobs.set_turn(monkeypatch, 0)  # Otherwise an item may end before the next has begun.
     open_scopes = []
 
     async def work(scope, item):

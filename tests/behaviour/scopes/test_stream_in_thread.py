@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from aclasync import InvalidArgumentError
-from aclasync._scopes import blocking_input
 
+from ...helpers import knobs
 from ...helpers.errors import Boom
 from ...helpers.streams import collect, echo, slowly
 from ...helpers.waiting import until
@@ -59,7 +59,7 @@ async def test_results_come_while_it_blocks_and_the_block_waits_for_the_read(cpu
 async def test_a_read_that_does_not_return_is_left_to_its_thread(
     cpu_ctx, way_out, monkeypatch, caplog
 ):
-    monkeypatch.setattr(blocking_input, "_PATIENCE", 0.01)
+    knobs.set_blocking_input_patience(monkeypatch, 0.01)
     may_go_on, threads = threading.Event(), []
 
     def items():

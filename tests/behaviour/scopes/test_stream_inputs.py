@@ -12,6 +12,7 @@ import pytest
 
 from aclasync import InvalidObjectStateError
 
+from ...helpers import knobs
 from ...helpers.data import ints, values
 from ...helpers.errors import Boom, notes
 from ...helpers.streams import collect, echo, slowly
@@ -275,7 +276,7 @@ async def test_a_moving_crop_of_one_buffer_and_a_separate_first_frame_are_safe(c
 
 @pytest.mark.parametrize("refills", [False, True])
 async def test_items_that_wait_for_each_other_do_not_hang(cpu_ctx, monkeypatch, refills):
-    monkeypatch.setattr("aclasync._scopes.stream._IDLE_ITEM", 0.001)
+    knobs.set_idle_item_patience(monkeypatch, 0.001)
     begun, numbers = [anyio.Event(), anyio.Event()], itertools.count()
 
     async def work(scope, frame):

@@ -13,10 +13,9 @@ from .. import _backend
 from .._backend.protocol import Backend, Driver, Handle
 from .._backend.system import after_fork
 from .._core import failures
-from .._core.action import Action
 from .._core.budget import Account
 from .._core.choice import matching
-from .._core.command import Command
+from .._core.command import READ, Action, Command, Point
 from .._core.errors import (
     ClosedError,
     InvalidArgumentError,
@@ -25,22 +24,24 @@ from .._core.errors import (
     OutOfMemoryError,
 )
 from .._core.layout import Layout
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
+from .._core.order import Order
 from .._core.types import NDArray, format_bytes
-from .._engine.dispatch import Dispatcher, Supervisor
-from .._engine.foreign import foreign_lane
-from .._engine.lanes import Lane, LanePool, ThreadLimit
+from .._engine.dispatch import Dispatcher
+from .._engine.lanes import SHARE, Kind, Lane, LanePool
 from .._engine.loop import Loop
+from .._engine.steps import ThreadLimit
+from .._engine.supervisor import Supervisor
 from .._engine.trace import Trace
 from .._engine.waiting import CPU_SPIN, GPU_SPIN, Waiter
-from .allocator import Allocator
-from .pinned import THREADS, HostPool
-from .pinned_ranges import PinnedRanges
-from .pool import Block
+from .._memory.allocator import Allocator
+from .._memory.pinned import HostPool
+from .._memory.pinned_ranges import PinnedRanges
+from .._memory.pool import Block
+from .._memory.staging import THREADS
+from .._memory.storage import Storage
+from .._memory.transfer import Part, Transfer, Transfers
 from .programs import Programs
-from .storage import Storage
-from .transfer import Move, Transfer, Transfers
 
 HandleT = TypeVar("HandleT", bound=Handle)
 _log = logging.getLogger("aclasync")
@@ -75,16 +76,15 @@ class Runtime(Supervisor):
         self.is_attached = False
         self.recorders = 0  # This many functions are being recorded.
         self.root = ScopeState("the context", None, Account(None), 0)
-        self.census = self.root.census
-        self.dispatcher = Dispatcher(loop, self, self.root, settings.trace)
-        self.order = self.dispatcher.order
+        self.context = self.root.context
+        self.order = Order(self.context, self.root)
+        self.dispatcher = Dispatcher(loop, self.order, self, settings.trace)
         self.transfer_threads = ThreadLimit("transfer threads", THREADS, repeatable=True)
         self.waiter = Waiter(self.dispatcher, self.transfer_threads, settings.close_timeout)
         self.driver_threads = ThreadLimit("driver calls", 4)
         self.compilers = ThreadLimit("compiler", 4)
         self.host_tasks = ThreadLimit("host tasks", HOST_TASK_THREADS)
         self.libraries = ThreadLimit("library calls", 1)
-        self.foreign = foreign_lane()
         self._home = self.thread
         _runtimes.add(self)
 
@@ -93,7 +93,9 @@ class Runtime(Supervisor):
         self.backend = backend
         self.driver = driver = backend.driver
         self.devices = backend.devices
+        self.kinds = [Kind(device) for device in range(len(self.devices))]  # of scopes' queues
         self.alignment = max(device.alignment for device in self.devices)
+        self.has_doubles = all(device.doubles for device in self.devices)
         self.max_allocation = min(device.max_allocation for device in self.devices)
         limit = self.settings.memory_limit
         if limit is None:
@@ -101,7 +103,8 @@ class Runtime(Supervisor):
         self.root.account.reserved = limit
         self.waiter.spin = CPU_SPIN if backend.shared else GPU_SPIN
         tracing, dispatcher = self.settings.trace is not None, self.dispatcher
-        self.lanes = None if driver is None else LanePool(driver, profile_all=tracing)
+        share = min(SHARE, self.max_pending)
+        self.lanes = None if driver is None else LanePool(driver, share, profile_all=tracing)
         self.allocator = Allocator(
             dispatcher, backend, self.root, self.driver_threads, self.settings.spill_limit, self
         )
@@ -111,7 +114,7 @@ class Runtime(Supervisor):
         self.host = HostPool(dispatcher, self.releaser, None if backend.shared else driver)
         self.pinned_ranges = PinnedRanges(self.host, self.releaser)
         self.transfers = Transfers(
-            dispatcher, backend, self.lanes, self.host, self.transfer_threads
+            dispatcher, backend, self.lanes, self.host, self.pinned_ranges, self.transfer_threads
         )
         self.is_attached = True
 
@@ -142,7 +145,7 @@ class Runtime(Supervisor):
 
     def check_open(self, life: Lifetime) -> None:
         """Refuse a new use of a resource that is closing, or that is not this context's."""
-        if life.census is not self.census:
+        if life.context is not self.context:
             raise InvalidArgumentError(f"{life.label} belongs to another context")
         if life.state or self.thread != get_ident():
             if not self.closed or self.death is not None:
@@ -185,27 +188,32 @@ class Runtime(Supervisor):
             )
         return found[0]
 
-    # Users' commands and resources
-
-    def place(self, command: Command) -> None:
-        """Place a user's command, unless it needs bytes that are known to be invalid."""
-        if self.order.spoiled:
-            failures.refuse_if_doomed(command)
-        if self.order.away and not self.order.away.isdisjoint(command.action.holds):
-            self.allocator.prepare(command)
-        self.dispatcher.place(command)
+    # Users' resources
 
     async def allocate(
-        self, owner: ScopeState, nbytes: int, what: str, key: Hashable = None
+        self,
+        owner: ScopeState,
+        nbytes: int,
+        what: str,
+        *,
+        key: Hashable = None,
+        lane: Lane | None = None,
     ) -> Block:
-        """See `Allocator.allocate`."""
+        """See `Allocator.allocate`.
+
+        While a full lane keeps closing tensors from giving their memory back, this waits for the
+        lane. A loop that runs far ahead of the device would otherwise take all memory.
+        """
         check = partial(self._check_may_make, owner, self.backend)
-        return await self.allocator.allocate(owner.account, nbytes, what, key, check)
+        while lane and lane.backlog and lane.calls and self.context.closing and not lane.exposures:
+            await self.waiter.wait(lane.calls[0])
+            check()
+        return await self.allocator.allocate(owner.account, nbytes, what, check, key=key, lane=lane)
 
     async def create(self, owner: ScopeState, label: str, fn: Callable[[], HandleT]) -> HandleT:
         """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""
         backend, discard = self.backend, self.releaser.discard
-        call = partial(self.dispatcher.call_exclusively, fn)
+        call = partial(self.dispatcher.inbox.call_exclusively, fn)
         self.check()
         try:
             handle = await self.waiter.offload(self.driver_threads, label, call, discard)
@@ -228,7 +236,29 @@ class Runtime(Supervisor):
 
     # As the dispatcher's supervisor
 
-    def report(self, command: Command) -> None:
+    def admit(self, command: Command) -> None:
+        """Refuse one too many, and one that needs bytes which are invalid or cannot come back."""
+        order = self.order
+        most_pending = len(order.pending) + SHARE * len(self.context.active)
+        if command.queue is not None and most_pending >= self.max_pending:
+            self._check_pending()
+        if order.spoiled:
+            order.refuse_if_doomed(command)
+        if self.context.away and not self.context.away.isdisjoint(command.action.keeps):
+            self.allocator.prepare(command)
+
+    def _check_pending(self) -> None:
+        dispatcher = self.dispatcher
+        if dispatcher.count_pending() >= self.max_pending:
+            dispatcher.mark_all()
+            dispatcher.poll()  # A loop that never awaits must still make progress.
+            if (count := dispatcher.count_pending()) >= self.max_pending:
+                raise InvalidObjectStateError(
+                    f"{count} commands are pending, which is max_pending: "
+                    "await an event or finish() now and then, so that the device can catch up"
+                )
+
+    def report(self, command: Point) -> None:
         failure, error, owner = command.failure, command.error, command.owner
         if owner is None or failure is None or error is None:
             return
@@ -239,7 +269,7 @@ class Runtime(Supervisor):
         elif failure.error is error or failure.origin is not owner:
             if not command.waiters and self.order.loss is None:
                 _log.warning("%s failed, and nobody is awaiting it", command.label, exc_info=error)
-                unseen = owner.ledger().unseen
+                unseen = owner.nearest_open().unseen
                 failures.lighten(error, keep_traceback=not unseen)
                 failure.traceback = failure.error.__traceback__
                 if len(unseen) >= MAX_UNSEEN:
@@ -260,7 +290,7 @@ class Runtime(Supervisor):
     def holds_back(self, command: Command) -> bool:
         return self.allocator.spiller.hold(command)
 
-    def note_end(self, command: Command) -> None:
+    def note_end(self, command: Command | None) -> None:
         self.allocator.note_end(command)
 
     # As the spiller's mover
@@ -269,8 +299,8 @@ class Runtime(Supervisor):
         return self.host.dedicated(nbytes)
 
     def move(self, verb: str, storage: Storage, array: NDArray, *, up: bool) -> Action:
-        move = Move(storage, Layout(array.shape, array.dtype), array, up)
-        return Transfer(f"{verb} of {storage.label}", (), (storage,), self.transfers, move)
+        uses, layout = [(storage, 0, 0, READ)], Layout(array.shape, array.dtype)
+        return Transfer(self.transfers, verb, Part((storage,), storage, layout), uses, array, up)
 
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from .._backend.protocol import Compiled, DriverProgram
 from .._backend.source import Source, Stamps, are_unchanged
 from .._core.signature import Parameter
-from .releases import Releaser
+from .._memory.releases import Releaser
 
 _MAX_UNUSED = 64  # This many stay loaded though no open `Program` has them.
 _MAX_CALLS = 1024  # The arguments of this many builds are remembered.

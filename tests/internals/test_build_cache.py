@@ -8,13 +8,13 @@ import pytest
 
 from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl import compiler
-from aclasync._memory.programs import Programs
+from aclasync._runtime.programs import Programs
 
-from ...helpers.contexts import one_context
-from ...helpers.device import IS_POCL
-from ...helpers.paths import ROOT
-from ...helpers.processes import run_python
-from ...helpers.programs import answer_of
+from ..helpers.contexts import one_context
+from ..helpers.device import IS_POCL
+from ..helpers.paths import ROOT
+from ..helpers.processes import run_python
+from ..helpers.programs import answer_of
 
 anyio_backend, root, scope = one_context()
 

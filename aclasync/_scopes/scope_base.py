@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, TypeVarTuple
+from typing import Any, NamedTuple, NoReturn, Self, TypeVarTuple, cast
 
 from .._commands.queue import Commands
 from .._core.budget import Account
+from .._core.command import Allocation
 from .._core.errors import ClosedError, DeviceError, InvalidObjectStateError
-from .._core.lifetime import Lifetime
-from .._core.scope_state import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
 from .._engine.deadline import CloseDeadline, CtrlCLoss
-from .._engine.lanes import Kind
 from .._engine.loop import (
     CancelScope,
     Nursery,
@@ -25,15 +24,29 @@ from .._engine.loop import (
     will_repeat,
 )
 from .._engine.reporting import combine
-from .._memory.runtime import Runtime
 from .._resources.interception import refuse_if_recorded
 from .._resources.queue_state import QueueState
 from .._resources.resource import check_callback
+from .._runtime.runtime import Runtime
 from .teardown import tear_down
 
 Arguments = TypeVarTuple("Arguments")
 
 _TEARDOWN_FRAMES = 100  # A scope must leave this much of Python's stack for its own end.
+
+
+class _NotOpen:
+    """Stands for the parts of a scope until that has been entered."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise InvalidObjectStateError(f"it is not open: write `async with {self._what} as scope:`")
+
+
+_CHILD: Any = _NotOpen("open_scope()")
+_CONTEXT: Any = _NotOpen("Context()")
 
 
 class ItemBooks(NamedTuple):
@@ -44,27 +57,27 @@ class ItemBooks(NamedTuple):
     scopes: list[ScopeState]  # It gets the item's own.
 
 
-class ScopeBlock(Commands):
+class ScopeBase(Commands):
     """The part of `Scope` that is entered and left."""
 
     _runtime: Runtime
     _state: ScopeState
-    _cancel_scope: CancelScope
 
     def __init__(
         self,
-        parent: ScopeBlock | None,
+        parent: ScopeBase | None,
         reserve: int = 0,
         device: int = 0,
         name: str | None = None,
         item: ItemBooks | None = None,
     ) -> None:
+        self._runtime = self._state = self._queue = _CHILD if parent else _CONTEXT
         self._parent = parent
         self._reserve = reserve
         self._device = device
         self._name = name
         self._item = item
-        self._children: dict[ScopeBlock, None] = {}
+        self._children: dict[ScopeBase, None] = {}
         self._entered = False
         self._takes_tasks = False
         self._has_tasks = False
@@ -72,25 +85,16 @@ class ScopeBlock(Commands):
         self._childless: Signal | None = None
         self._callbacks: list[Callable[[], object]] = []
 
-    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
-
-        def __getattr__(self, name: str) -> NoReturn:
-            if name in ("_runtime", "_state", "_queue", "_cancel_scope"):
-                what = "open_scope()" if self._parent else "Context()"
-                raise InvalidObjectStateError(
-                    f"it is not open: write `async with {what} as scope:`"
-                )
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
     @property
     def cancel_scope(self) -> CancelScope:
         """The cancel scope around the block, its tasks and its teardown's wait."""
+        self._state.label  # noqa: B018  (This raises if it is not open.)
         return self._cancel_scope
 
     @property
     def closed(self) -> bool:
         """Whether the block has ended, and everything in it is closed."""
-        return "_state" in vars(self) and self._state.closed
+        return isinstance(self._state, ScopeState) and self._state.closed
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Call ``callback()`` once, after the last resource has closed; at once if it has."""
@@ -106,7 +110,7 @@ class ScopeBlock(Commands):
     ) -> None:
         """Start a task, as on a trio nursery."""
         self._check_tasks().start_soon(
-            self._runtime.waiter.inside(self._blocks, fn), *args, name=name
+            self._runtime.waiter.inside(self._maps, fn), *args, name=name
         )
 
     async def start(
@@ -114,7 +118,7 @@ class ScopeBlock(Commands):
     ) -> object:
         """Start a task and wait for its ``task_status.started()``, as on a trio nursery."""
         return await self._check_tasks().start(
-            self._runtime.waiter.inside(self._blocks, fn), *args, name=name
+            self._runtime.waiter.inside(self._maps, fn), *args, name=name
         )
 
     def _check_tasks(self) -> Nursery:
@@ -138,11 +142,12 @@ class ScopeBlock(Commands):
         _check_stack()
         self._entered = True
         runtime, owner = await self._prepare()
-        self._blocks = runtime.waiter.open_blocks()
-        self._runtime, self._state = runtime, owner
+        self._maps = runtime.waiter.open_maps()
+        self._runtime = runtime
+        self._state = owner
         self._opened = perf_counter()
-        self._queue = owner.queue = QueueState(runtime, owner, Kind(owner.device), "")
-        self._cancel_scope = runtime.loop.cancel_scope()
+        self._queue = owner.queue = QueueState(runtime, owner, runtime.kinds[owner.device], None)
+        self._cancel_scope: CancelScope = runtime.loop.cancel_scope()
         self._cancel_scope.__enter__()
         self._manager = runtime.loop.nursery()
         self._nursery = await self._manager.__aenter__()  # This does not yield.
@@ -162,14 +167,16 @@ class ScopeBlock(Commands):
             await runtime.allocator.reservations.reserve(
                 above, account, self._reserve, runtime.check
             )
-        runtime.census.serial += 1
-        label = f"scope #{runtime.census.serial}" if self._name is None else f"scope {self._name!r}"
+        runtime.context.serial += 1
+        label = (
+            f"scope #{runtime.context.serial}" if self._name is None else f"scope {self._name!r}"
+        )
         owner = ScopeState(label, above, account, self._device)
         if self._item is not None:
             owner.adopted = self._item.adopted
             self._item.scopes.append(owner)
         above.children[owner] = self._parent._children[self] = None
-        runtime.census.scopes += 1
+        runtime.context.scopes += 1
         return runtime, owner
 
     @atomic
@@ -182,8 +189,9 @@ class ScopeBlock(Commands):
         __tracebackhide__ = True
         runtime, owner = self._runtime, self._state
         outcome = await self._join_tasks(kind, error, traceback)
+        runtime.loop.begin_turn()
         was_sound = not runtime.dispatcher.abandoned
-        with runtime.waiter.deadline() as deadline:
+        with CloseDeadline(runtime.dispatcher, runtime.waiter.close_timeout) as deadline:
             try:
                 outcome, errors = await self._empty(outcome, deadline)
             except BaseException as fault:
@@ -298,10 +306,10 @@ class ScopeBlock(Commands):
         assert self._parent is not None
         runtime, owner, above = self._runtime, self._state, self._parent._state
         del above.children[owner], self._parent._children[self]
-        runtime.census.scopes -= 1
-        for storage in owner.written or ():
+        runtime.context.scopes -= 1
+        for storage in cast("Iterable[Allocation]", owner.written or ()):
             if not storage.state:
-                above.note_write(storage)
+                storage.note_write(above)
         if owner.has_account:
             owner.account.end()
         runtime.allocator.announce(owner.account)
@@ -322,11 +330,11 @@ class ScopeBlock(Commands):
         return outcome
 
 
-def has_had_tasks(block: ScopeBlock) -> bool:
+def has_had_tasks(block: ScopeBase) -> bool:
     return block._has_tasks
 
 
-def state_behind(scope: ScopeBlock) -> ScopeState:
+def state_behind(scope: ScopeBase) -> ScopeState:
     return scope._state
 
 

@@ -1,0 +1,129 @@
+"""Moves of data between NumPy arrays and a context's memory, and how threads make them."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import partial
+
+import numpy as np
+
+from .._backend.protocol import Backend, Memory
+from .._core.errors import InvalidArgumentError, OutOfMemoryError
+from .._core.failures import Refusal
+from .._core.layout import Layout
+from .._core.types import MIB, NDArray
+from .._core.values import check_fit
+from .._engine.dispatch import Dispatcher
+from .._engine.steps import ThreadLimit
+from .parallel import ParallelCopy
+from .pinned import HostPool
+from .staging import PIECE, Slot, Staging
+from .storage import Storage
+
+_SMALLEST_PIECE = 2 * MIB
+_PARTS = 4
+
+
+class Move:
+    """``array`` and the elements at ``layout`` have one shape; ``up`` is to the device."""
+
+    checked = False  # The values must first be checked against the narrower dtype.
+    is_pinned = False  # The array is in a range that the call keeps pinned.
+
+    def __init__(self, storage: Storage, layout: Layout, array: NDArray, up: bool) -> None:
+        self.storage = storage
+        self.layout = layout
+        self.array = array
+        self.up = up
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the array's bytes are just those that the device has."""
+        return self.array.dtype == self.layout.dtype and self.array.flags.c_contiguous
+
+
+class ThreadedMoves:
+    """Copies or stages moves on workers: in pieces, side by side."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, backend: Backend, host: HostPool, limit: ThreadLimit
+    ) -> None:
+        self.staging = Staging(dispatcher, None if backend.shared else backend.driver)
+        self._dispatcher = dispatcher
+        self._driver = backend.driver
+        self._host = host
+        self._limit = limit
+
+    def run(self, move: Move) -> None:
+        """On a worker, do a whole move."""
+        storage, layout, array, up = move.storage, move.layout, move.array, move.up
+        memory = storage.memory
+        if not layout.nbytes:
+            return
+        if move.checked:
+            source = array if up else np.empty(layout.shape, layout.dtype)
+            if not up:
+                self.run(Move(storage, layout, source, up))
+            try:
+                check_fit(source, layout.dtype if up else array.dtype)
+            except InvalidArgumentError as error:
+                raise Refusal(error) from None
+            if not up:
+                np.copyto(array, source, "unsafe")
+                return
+        if memory.host is not None and np.may_share_memory(layout.over(memory.host), array):
+            copy_shared(memory.host, layout, array, up)  # Pieces would overwrite each other.
+            return
+        direct = False
+        if memory.host is None:
+            self.staging.prepare()
+            if move.is_plain:
+                if not move.is_pinned and self._host.is_reused(array):
+                    with contextlib.suppress(OutOfMemoryError):  # Staging serves as well.
+                        self._host.pin(array)
+                direct = move.is_pinned or self._host.is_pinned(array)
+        if layout.dense and array.flags.c_contiguous and memory.row is None:
+            layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
+        # Each piece costs turns at the GIL, so transfers that overlap each other stay whole.
+        parts = max(_PARTS // max(self._limit.running, 1), 1)
+        size = min(max(-(-layout.nbytes // parts), _SMALLEST_PIECE), PIECE)
+        pieces = layout.pieces(array, layout.nbytes if direct else size)
+        move_piece = partial(self._move_piece, memory, storage.device, up, direct)
+        ParallelCopy(self.staging, self._dispatcher, pieces, move_piece).run()
+
+    def _move_piece(
+        self,
+        memory: Memory,
+        device: int,
+        up: bool,
+        direct: bool,
+        slot: Slot,
+        layout: Layout,
+        array: NDArray,
+    ) -> None:
+        if memory.host is not None:
+            copy_shared(memory.host, layout, array, up)
+            return
+        assert self._driver is not None
+        if device not in slot.queues:
+            slot.queues[device] = self._driver.create_queue(device, False, False)
+        staged = array if direct else np.ndarray(layout.shape, layout.dtype, slot.memory)
+        if up and not direct:
+            np.copyto(staged, array, "unsafe")
+        host, start = bytes_of(staged), 0
+        slot.moved += 0 if direct else layout.nbytes
+        for box in layout.boxes(memory.row):
+            part = host[start : (start := start + box.nbytes)]
+            self._driver.transfer(memory, box, part, up, slot.queues[device])
+        if not up and not direct:
+            np.copyto(array, staged, "unsafe")
+
+
+def bytes_of(array: NDArray) -> NDArray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def copy_shared(host: NDArray, layout: Layout, array: NDArray, up: bool) -> None:
+    dst, src = (layout.over(host), array) if up else (array, layout.over(host))
+    # NumPy's own care for overlap misses 1-d arrays whose strides differ.
+    np.copyto(dst, src.copy() if np.may_share_memory(dst, src) else src, "unsafe")

@@ -1,0 +1,1 @@
+"""Tests of private modules that need an event loop or a driver."""
