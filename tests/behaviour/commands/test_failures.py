@@ -238,6 +238,8 @@ async def test_a_kernel_that_fails_spoils_its_output_alone(device_options, monke
     status = DriverStatus(monkeypatch)
     async with Context(**device_options) as ctx:
         program, a, b = await ctx.build(SOURCE), await ints(ctx, 1), await ints(ctx, 2)
+        # A small upload returns early, and one that is still in the driver would fail too.
+        assert (await values(a), await values(b)) == ([1], [2])
         status.code = OUT_OF_RESOURCES
         with pytest.raises(DeviceError, match="OUT_OF_RESOURCES") as caught:
             await ctx.launch(program.add_to, a, b, global_size=1)
