@@ -267,6 +267,8 @@ async def test_a_barrier_does_not_undo_an_earlier_one(ctx):
     """Left alone, PoCL lets it on an out-of-order queue."""
     if not ctx._runtime.devices[0].out_of_order:
         pytest.skip("the device has no out-of-order queues")
+    if IS_OCLGRIND:
+        pytest.skip("Oclgrind's flush waits for user events")
     queue, x = await ctx.queue(out_of_order=True), await ctx.zeros(1, np.int32)
     first, second = cl.UserEvent(ctx.cl_context), cl.UserEvent(ctx.cl_context)
     try:
