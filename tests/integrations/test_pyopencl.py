@@ -218,12 +218,15 @@ async def test_what_a_library_keeps_of_a_borrow_reaches_no_other_tensor(device_c
 async def test_work_that_outlasts_a_kept_buffer_reaches_no_other_tensor(device_ctx):
     tensor, signal = await device_ctx.zeros(4, np.int32), cl.UserEvent(device_ctx.cl_context)
     async with tensor.borrow() as array:
-        queue, buffer = array.queue, array.data
+        buffer = array.data
+    # On the borrow's own queue the upload would come after the fill, and so hide what that does.
+    queue = cl.CommandQueue(device_ctx.cl_context, device_ctx.cl_device)
     late = cl.enqueue_fill_buffer(queue, buffer, np.int32(-1), 0, 16, wait_for=[signal])
     try:
         del buffer
         await tensor.aclose()
         other = await device_ctx.upload(ramp(4))
+        await assert_holds(other, ramp(4))
     finally:
         signal.set_status(cl.command_execution_status.COMPLETE)
     await aclasync.wait(late)
