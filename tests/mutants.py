@@ -119,11 +119,6 @@ _BUGS = {
     ],
     "_core/budget.py": [
         (
-            "the last to ask is served first",
-            "next(iter(self.line.items()))",
-            "next(reversed(self.line.items()))",
-        ),
-        (
             "adopt leaves the reservation",
             "account._set_reserved(max(account.reserved - nbytes, 0))",
             "pass",
@@ -169,11 +164,36 @@ _BUGS = {
             "sum(sizes)\n        if self.in_use + nbytes > self.root.reserved:",
         ),
     ],
-    "_memory/allocator.py": [
-        ("no wait for closing tensors", "return missing <= 0", "return False"),
+    "_memory/room.py": [
+        (
+            "no wait for closing tensors",
+            "                if missing <= 0:",
+            "                if False:",
+        ),
+        (
+            "a command waits for its item's turn",
+            "request.check is not None and request.account.is_early",
+            "request.asker.is_early",
+        ),
+    ],
+    "_memory/line.py": [
+        (
+            "the last to ask is served first",
+            "(request.rank, next(self._arrivals),",
+            "((), -next(self._arrivals),",
+        ),
+    ],
+    "_memory/eviction.py": [
+        (
+            "spill_limit is ignored",
+            "spiller.limit - spiller.spilled if counts else math.inf",
+            "math.inf",
+        ),
+        ("a tensor spills under its commands", " or self._is_busy(storage, request.command)", ""),
+        ("a closing scope's tensors stay", "storage.state == DOOMED and", "storage.state and"),
     ],
     "_memory/steps.py": [
-        ("temporary copies leak", "self._allocator.cancel(self._request)", "pass"),
+        ("temporary copies leak", "self._allocator.loans.cancel(self._request, [point])", "pass"),
     ],
     "_memory/staging.py": [
         ("a staging block is reused early", "if block.point.state >= DONE:", "if True:"),
@@ -234,7 +254,7 @@ _BUGS = {
     "_commands/recording/playback.py": [
         (
             "a recording keeps its temporaries",
-            "self.runtime.allocator.cancel(loan.request)",
+            "self.runtime.allocator.loans.cancel(loan.request)",
             "pass",
         ),
     ],
@@ -255,13 +275,7 @@ _BUGS = {
         ),
     ],
     "_memory/spill.py": [
-        ("a stale host copy is trusted", " and storage.writer is self._unwritten", ""),
-        (
-            "spill_limit is ignored",
-            "self.limit - self.bytes_away[why] if why is Why.SPILLED else 1 << 62",
-            "1 << 62",
-        ),
-        ("a tensor spills under its commands", " or self._is_busy(storage, request.command)", ""),
+        ("a stale host copy is trusted", " and storage.writer is _NOBODY", ""),
     ],
     "_memory/reclaim.py": [
         (

@@ -13,7 +13,7 @@ from .._core.errors import InvalidArgumentError
 from .._core.lifetime import Lifetime
 from .._core.signature import POINTER, VALUE, Grid, Parameter
 from .._engine.lanes import MARKED, PLAIN, Lane
-from .._engine.steps import QUICK, SLOW, DeviceAction
+from .._engine.steps import PUT_OFF, QUICK, SLOW, DeviceAction
 from .._memory.steps import CallsWithScratch
 from .._resources.arguments import COPY, NULL, WHOLE, TensorUse, bind_other, bind_tensor
 from .._resources.array import view_behind
@@ -148,8 +148,9 @@ class _LaunchOnCopies(_Relative, CallsWithScratch):
             )
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        way = self.launch.prepare(command, lane)
-        return super().prepare(command, lane) or way
+        # The buffers come first, since getting them may move its tensors.
+        way = super().prepare(command, lane)
+        return way if way == PUT_OFF else self.launch.prepare(command, lane) or way
 
     def enqueue(self, lane: Lane, events: NewEvents) -> int:
         if self.launch.kernel.handle.cold and self.launch.must_be_held(lane):

@@ -94,12 +94,14 @@ class _Gathering(Preamble):
         action = self._action
         if self._request is None:
             sizes = [hi - lo for _, lo, hi in action.copied]
-            self._request = action.call.runtime.allocator.lend(command, sizes, "a temporary copy")
+            self._request = action.call.runtime.allocator.loans.lend(
+                command, sizes, "a temporary copy"
+            )
         return _Call(action, self._request) if self._request.blocks else None
 
     def release(self) -> None:
         if self._request is not None:
-            self._action.call.runtime.allocator.cancel(self._request)
+            self._action.call.runtime.allocator.loans.cancel(self._request)
 
 
 class _Call(ThreadStep):
@@ -181,4 +183,4 @@ class _Call(ThreadStep):
     def release(self) -> None:
         self._lane.users -= 1
         if self._request is not None:
-            self._action.call.runtime.allocator.cancel(self._request)
+            self._action.call.runtime.allocator.loans.cancel(self._request)

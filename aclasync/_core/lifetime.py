@@ -108,7 +108,7 @@ class Lifetime(Kept):
     def __init__(self, owner: ScopeState, kind: str, name: object, origin: Line | None) -> None:
         self.context = context = owner.context
         context.serial = self.serial = context.serial + 1
-        self._born = context.latest
+        self.born = context.latest  # It is younger than the calls up to this one.
         self._kind = kind
         self._name = name
         self.origin = origin
@@ -134,7 +134,7 @@ class Lifetime(Kept):
 
     def points(self) -> list[Point]:
         """Return all the calls on it that the driver has."""
-        return points_keeping(self, self.context.active, self._born)
+        return points_keeping(self, self.context.active, self.born)
 
     def last_points(self) -> Sequence[Point]:
         """Return enough of its `points` that the others end before them."""

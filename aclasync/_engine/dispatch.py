@@ -98,7 +98,8 @@ class Dispatcher(Books):
         owner: Ledger | None,
         refusal: AclError | None,
     ) -> Command:
-        command = Command(action, owner, queue, lane if action.lane is None else None)
+        # A transfer chooses its way again in its turn, and that may be a thread.
+        command = Command(action, owner, queue, None if action.works_on_host else lane)
         if refusal is None:
             return self.hold(command)
         with self.paused():

@@ -50,7 +50,7 @@ class Block:
 
 
 class Pool:
-    """The device memory of one context. `Allocator` decides who gets it."""
+    """The device memory of one context. `Room` decides who gets it."""
 
     def __init__(
         self, backend: Backend, root: Account, releaser: Releaser, trace: Trace | None
@@ -58,7 +58,6 @@ class Pool:
         self.root = root
         self.in_use = 0  # as asked for
         self.slack = 0
-        self.hollow = 0  # These bytes of `in_use` have no memory for now, and lessen `slack`.
         self.pooled = 0
         self.busy = 0
         self.peak = 0
@@ -89,10 +88,10 @@ class Pool:
         return self.in_use + self.slack + nbytes - self.root.reserved
 
     def roomiest(self, nbytes: int) -> int:
-        """Return the largest block that ``nbytes`` may have. Near the limit, slack is small."""
+        """Return the largest block that ``nbytes`` may have. Near the limit, blocks are exact."""
         held, limit = self.in_use + self.slack + nbytes, self.root.reserved
         if 2 * held > limit:
-            return nbytes + max(min(nbytes // 8, limit - held), 0)
+            return nbytes
         is_crowded = 2 * (held + self.pooled) > 3 * self._most_in_use
         extra = (
             min((_ROOMIEST - 1) * nbytes, 7 * self._most_in_use // 4 - held) if is_crowded else 0
@@ -140,14 +139,15 @@ class Pool:
         key: Hashable,
         favourites: Sequence[Block],
         lane: Place | None,
-    ) -> list[Block] | None:
-        """Return a block for each size, or ``None`` if there is no room for them all now.
+        is_exact: bool,
+    ) -> list[Block]:
+        """Return a block for each size, or none if there is no room for them all now.
 
         They are buffers, unless there is a ``key``. Then a new block has no memory yet.
         """
         nbytes = sum(sizes)
         if account.room() < nbytes:
-            return None
+            return []
         self._sweep()
         if lane is not None and len(sizes) == 1 and not self.has(nbytes):
             spare = int(self.total + nbytes <= self.root.reserved)
@@ -155,7 +155,7 @@ class Pool:
                 return [block]
         blocks, new = [], 0
         for index, size in enumerate(sizes):
-            most = self.roomiest(nbytes) - nbytes + size if len(sizes) == 1 else size
+            most = size if is_exact or len(sizes) > 1 else self.roomiest(size)
             favourite = favourites[index] if index < len(favourites) else None
             if (block := self._free_block(size, most, key, favourite)) is None:
                 block = Block(key, self._capacity_for(size, most if key is None else size), account)
@@ -166,7 +166,7 @@ class Pool:
         try:
             if new and not self._create(blocks, nbytes, capacity):
                 self._put_back(blocks)
-                return None
+                return []
         except BaseException:
             self._put_back(blocks)
             raise
@@ -238,9 +238,7 @@ class Pool:
         """Take a block back, on which no call is pending but those that end with ``points``."""
         nbytes, capacity = block.nbytes, block.capacity
         self.in_use -= nbytes
-        if capacity != nbytes:
-            self.slack -= capacity - nbytes
-            self.hollow -= 0 if capacity else nbytes
+        self.slack -= capacity - nbytes
         block.account.charge(-nbytes)
         block.points = points
         if block.memory is NO_MEMORY or self._releaser.is_closed:
@@ -274,26 +272,6 @@ class Pool:
             self._releaser.trim_later(self)
         if self.pooled > self._cap or len(self._by_age) > _MAX_BLOCKS:
             self._evict(max(self.pooled - self._cap, 1))
-
-    def hollow_out(self, block: Block) -> None:
-        """Give a block's memory to the driver. It stays in use, until `refill` gives it new."""
-        self._releaser.discard(block.memory, block.capacity)
-        self._releaser.release_now()
-        self.slack -= block.capacity
-        self.hollow += block.nbytes
-        block.memory, block.capacity, block.leases = NO_MEMORY, 0, set()
-
-    def refill(self, block: Block) -> bool:
-        """Give a hollow block memory with no slack, if there is room for that now."""
-        self._sweep()
-        block.capacity = block.nbytes
-        try:
-            self._create([block], 0, block.nbytes)
-        finally:
-            block.capacity = 0 if block.memory is NO_MEMORY else block.nbytes
-            self.slack += block.capacity
-            self.hollow -= block.capacity
-        return block.memory is not NO_MEMORY
 
     def give_way(self) -> bool:
         """Give all unused memory back to the driver; say whether any is on its way."""

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from .._core.by_size import BySize
 from .._core.lifetime import ContextState, Lifetime, Watch
 from .._engine.loop import atomic
 from .pool import Pool
-
-if TYPE_CHECKING:
-    from .storage import Storage
+from .storage import Storage
 
 
 class Reclaimer:
@@ -73,7 +71,7 @@ class Reclaimer:
             elif not storage.is_listed:
                 self._unreachable.add(storage, storage.nbytes)
                 self._unreachable_bytes += storage.nbytes
-                storage.is_listed = True
+                storage.is_listed = storage.is_tracked = True
         return has_freed
 
     def _close(self, storage: Storage) -> bool:

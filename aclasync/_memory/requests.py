@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from .._core.budget import Account
@@ -16,67 +17,52 @@ from .pool import Block
 _NAMED_HOLDERS = 5
 
 
+@dataclass(eq=False, slots=True)
 class Request:
-    """A wish for blocks: all of them, or none. With no ``sizes``, it only waits its turn.
+    """A wish for blocks of some ``sizes``: all of them, or none. It may be for a reservation."""
 
-    It is a task's if it has a ``check``, which raises once the wish is void.
-    """
+    account: Account
+    sizes: Sequence[int]
+    what: str
+    check: Callable[[], None] | None = None  # A task's has this, which raises once it is void.
+    command: Command | None = None  # A command's has this, whose tensors must stay where they are.
+    key: Hashable = None  # An image has one, and its block may come without memory.
+    lane: Place | None = None  # It can use a block that is still busy on this lane.
+    favourites: Sequence[Block] = ()  # For each size, it takes this block if that is free.
+    is_exact: bool = False  # It takes no block with slack.
+    is_reservation: bool = False
 
-    __slots__ = (
-        "account",
-        "answer",
-        "blocks",
-        "check",
-        "command",
-        "error",
-        "favourites",
-        "hollow",
-        "is_answered",
-        "is_reservation",
-        "key",
-        "lane",
-        "refusal",
-        "sizes",
-        "was_refused",
-        "what",
-    )
+    # The line knows it by these.
+    group: Hashable = None  # Those of one group fare alike, so only the first is tried.
+    rank: tuple[int, ...] = ()  # The lowest is served first.
+    answer: Callable[[], None] | None = None  # It is called once the wait is over.
+    is_waiting: bool = False
+    has_claim: bool = False  # The memory that is on the move is for it.
+    is_watchful: bool = True  # It is tried again whenever a call has ended.
 
-    def __init__(
-        self,
-        account: Account,
-        sizes: Sequence[int],
-        what: str,
-        answer: Callable[[], None],
-        *,
-        key: Hashable = None,
-        check: Callable[[], None] | None = None,
-        command: Command | None = None,
-    ) -> None:
-        self.account = account
-        self.sizes = sizes
-        self.what = what
-        self.answer = answer  # It is called once the request has its blocks or its error.
-        self.key = key  # An image has one, and its block may come without memory.
-        self.lane: Place | None = None  # It can use a block that is still busy on this lane.
-        self.check = check
-        self.command = command  # The tensors of this command must stay where they are.
-        self.favourites: Sequence[Block] = ()  # For each size, it takes this block if that is free.
-        self.hollow: Block | None = None  # It asks only for new memory under this block.
-        self.was_refused = not sizes  # After the driver's refusal, it waits for releases.
-        self.refusal: OutOfMemoryError | None = None  # The driver's, with nothing left to release.
-        self.is_reservation = False
-        self.is_answered = False
-        self.blocks: list[Block] = []
-        self.error: AclError | None = None
-
-    @property
-    def line(self) -> Hashable:
-        """Requests of one line fare much alike, so only its first needs to be tried."""
-        return self.account, sum(self.sizes).bit_length(), self.check is None
+    was_refused: bool = False  # After the driver's refusal, it waits for releases.
+    refusal: OutOfMemoryError | None = None  # The driver gave it, with nothing left to release.
+    blocks: list[Block] = field(default_factory=list)
+    error: AclError | None = None
 
     @property
     def keeps(self) -> Collection[Kept]:
         return () if self.command is None else self.command.action.keeps
+
+    @property
+    def asker(self) -> Account:
+        """The account of the scope that waits. Another may pay, for a tensor that comes back."""
+        owner = None if self.command is None else self.command.owner
+        return self.account if owner is None else owner.account
+
+    def is_void(self) -> bool:
+        """Whether its task can use no memory any more. It then has its error."""
+        try:
+            if self.check is not None:
+                self.check()
+        except AclError as error:
+            self.error = error.with_traceback(None)
+        return self.error is not None
 
 
 def largest_holders(root: ScopeState) -> str:

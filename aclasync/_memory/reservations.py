@@ -3,105 +3,121 @@
 from __future__ import annotations
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
 
 from .._core.budget import Account
 from .._core.errors import OutOfMemoryError
 from .._core.lifetime import ScopeState
 from .._core.types import format_bytes
 from .._engine.loop import Loop, Signal
+from .line import Line
 from .requests import Request, largest_holders
-
-if TYPE_CHECKING:
-    from .allocator import Allocator
+from .room import Room
 
 _log = logging.getLogger("aclasync")
 
 
 class Reservations:
-    """The accounts keep the lines. This is the side of the tasks that stand in them."""
+    """The scopes' side of one context's line. Those of one lender get in as they arrived."""
 
-    def __init__(self, loop: Loop, root: ScopeState, allocator: Allocator) -> None:
-        self.applicants: dict[Signal, None] = {}
+    def __init__(self, loop: Loop, root: ScopeState, room: Room, line: Line) -> None:
+        self.waiting = 0
         self._loop = loop
         self._root = root
-        self._allocator = allocator
+        self._room = room
+        self._line = line
+        # Each of these wakes the next as its task goes on, since trio would shuffle them.
+        self._granted: OrderedDict[Request, Signal] = OrderedDict()
         self._logged: set[int] = set()  # Reservations of these sizes were said to be stuck.
 
     async def reserve(
         self, parent: ScopeState, account: Account, nbytes: int, check: Callable[[], None]
     ) -> None:
         """Wait in line until ``account``, for a new child of ``parent``, has ``nbytes``."""
-        loop, allocator = self._loop, self._allocator
-        await loop.check_cancelled()
+        await self._loop.check_cancelled()
         lender = parent.account.lender()
         if nbytes > lender.reserved and (lender.parent is None or account.room() < nbytes):
             holder = "memory_limit" if lender.parent is None else "an enclosing reservation"
             raise OutOfMemoryError(
                 f"reserve={nbytes} is more than {holder} of {format_bytes(lender.reserved)}"
             )
-        signal = Signal(loop)
-        request = Request(account, (nbytes,), "a nested reservation", signal.wake, check=check)
-        request.is_reservation = True
-        parent.applicants[signal] = self.applicants[signal] = None
-        lender.join_line(account, nbytes, signal.wake)
+        signal, arrival = Signal(self._loop), (self._root.context.latest,)
+        request = Request(account, (nbytes,), "a nested reservation", check, is_reservation=True)
+        request.group, request.rank, request.answer = lender, arrival, signal.wake
+        parent.applicants[signal] = None
+        self.waiting += 1
         try:
-            lender.admit()
-            await loop.checkpoint()
+            self._line.join(request, partial(self._attempt, lender, arrival, signal))
+            await self._loop.pause()
             while True:
                 check()
                 parent.check_admits()
-                if next(iter(lender.admitted), None) is account:
-                    return
-                if not self._looks_for_room(lender, request):
-                    await signal.wait()
-                    continue
-                allocator.watchers[signal] = None
-                is_coming = self._makes_room(lender, request)
-                lender.admit()
                 if request.error is not None:
                     raise request.error
-                if account not in lender.admitted:
-                    if not is_coming:
-                        self._give_up_or_log(lender, request)
-                    await signal.wait()
+                if next(iter(self._granted), None) is request:
+                    return
+                await signal.wait()
         except BaseException:
+            self._line.leave(request)
             account.end()
+            self._line.look_again()
             raise
         finally:
-            del parent.applicants[signal], self.applicants[signal]
-            allocator.watchers.pop(signal, None)
-            lender.leave_line(account)
-            if not self.applicants:
+            del parent.applicants[signal]
+            self.waiting -= self._granted.pop(request, None) is None
+            if self._granted:
+                next(iter(self._granted.values())).wake()
+            if not self.waiting:
                 self._logged.clear()
-            allocator.announce(lender)
 
-    def _looks_for_room(self, lender: Account, request: Request) -> bool:
-        """Whether no other reservation's end can let it in, and it should try other ways."""
-        account = request.account
-        if account in lender.stuck:
-            return account.is_wanted is not None or next(iter(lender.stuck)) is account
-        return next(iter(lender.line), None) is account and lender.is_hopeless()
+    def _attempt(
+        self, lender: Account, arrival: tuple[int, ...], signal: Signal, request: Request
+    ) -> bool:
+        if request.is_void():
+            return True
+        account, nbytes = request.account, request.sizes[0]
+        # It may have to wait for other reservations to end, but this much would be missing still.
+        if lender.parent is None:
+            is_stuck = nbytes > account.room() + lender.promised
+        else:
+            is_stuck = nbytes > account.room() and not lender.borrowers
+        if is_stuck and self._room.reclaimer.close_all_unreachable():
+            return self._attempt(lender, arrival, signal, request)
 
-    def _makes_room(self, lender: Account, request: Request) -> bool:
-        account, allocator = request.account, self._allocator
-        if account in lender.stuck and account.is_wanted is not None and account.is_wanted():
-            lender.prefer(account)
-        allocator.reclaimer.close_all_unreachable()
-        missing = request.sizes[0] - account.room() - (lender.promised * (account in lender.stuck))
-        return missing <= 0 or allocator.room_will_come(request, missing)
+        group = request.group
+        if is_stuck and lender.parent is None:
+            # Later ones pass it. If the smallest of these is stuck, so are the others.
+            is_item = account.is_wanted is not None
+            request.group, request.rank = account if is_item else "stuck", (-1, nbytes)
+        elif group is not lender:
+            is_wanted = account.is_wanted is not None and account.is_wanted()
+            request.group, request.rank = lender, (-1,) if is_wanted else arrival
+        request.is_watchful = is_stuck
+        if request.group != group:
+            return False
 
-    def _give_up_or_log(self, lender: Account, request: Request) -> None:
-        # To wait for more while holding memory is how deadlocks start.
-        if lender.parent is not None:
-            raise self._allocator.no_room(request)
-        if (nbytes := request.sizes[0]) not in self._logged:
+        if nbytes <= account.room():
+            account.borrow(lender, nbytes)
+            self._granted[request] = signal
+            self.waiting -= 1
+            return True
+        return is_stuck and not self._can_wait(lender, request)
+
+    def _can_wait(self, lender: Account, request: Request) -> bool:
+        nbytes, attainable = request.sizes[0], request.account.room() + lender.promised
+        if self._room.will_come(request, nbytes - attainable) or request.error is not None:
+            return request.error is None
+        if lender.parent is not None:  # To wait for more while holding memory starts deadlocks.
+            request.error = self._room.no_room(request)
+        elif nbytes not in self._logged:
             self._logged.add(nbytes)
             _log.warning(
                 "reserve=%d waits until tensors close, since they leave only %s. Later "
                 "reservations pass it meanwhile.%s",
                 nbytes,
-                format_bytes(lender.room() + lender.promised),
+                format_bytes(attainable),
                 largest_holders(self._root),
             )
+        return request.error is None

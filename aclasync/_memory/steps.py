@@ -69,7 +69,7 @@ class CallsWithScratch(Calls):
         return [block.memory for block in self._blocks]
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        self._request = self._request or self._allocator.lend(
+        self._request = self._request or self._allocator.loans.lend(
             command, self.sizes, "a temporary copy", lane=None if lane.out_of_order else lane
         )
         self._blocks = self._request.blocks
@@ -80,6 +80,8 @@ class CallsWithScratch(Calls):
             return Calls.enqueue(self, lane, events)
         pool, own_lane, count = self._allocator.pool, None if lane.out_of_order else lane, 0
         self._blocks = blocks = []
+        if self._allocator.line.is_claimed:
+            return 0
         try:
             for nbytes in self.sizes:
                 if (block := pool.reuse(nbytes, self._account, own_lane, spare=0)) is None:
@@ -96,13 +98,13 @@ class CallsWithScratch(Calls):
 
     def sent(self, point: Point) -> None:
         if self._request is not None:
-            self._allocator.cancel(self._request, [point])
+            self._allocator.loans.cancel(self._request, [point])
         for block in self._blocks:
             self._allocator.give(block, [point])
 
     def release(self) -> None:
         if self._request is not None:
-            self._allocator.cancel(self._request)
+            self._allocator.loans.cancel(self._request)
 
 
 def fitting_pattern(pattern: bytes, offset: int) -> bytes | None:

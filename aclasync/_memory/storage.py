@@ -18,9 +18,9 @@ from .._core.lines import Line
 from .._core.states import SUBMITTED
 from .._core.timelines import last_uses
 from .._core.types import NDArray
-from .allocator import Allocator
 from .pinned import Lease
 from .pool import NO_MEMORY, Block
+from .releases import Releaser
 
 _NO_BYTES: Final = Memory(np.empty(0, np.uint8))  # Drivers refuse buffers of no bytes.
 
@@ -31,6 +31,28 @@ class Claim(NamedTuple):
     start: int
     end: int
     label: str
+
+
+class Home:
+    """What a storage needs of the `Allocator`."""
+
+    releaser: Releaser
+    moves_whole_buffers: bool
+    notes_blocks: bool  # It wants `note_block` called even for a block with no slack.
+    # These are the ranges of users' memory that tensors have, by their buffer; 0 is the host.
+    imports: dict[int, list[Claim]]
+
+    def give(self, block: Block, points: Sequence[Point] = ()) -> None:
+        """Take a block back, on which no call is pending but those that end with ``points``."""
+
+    def note_block(self, storage: Storage) -> None:
+        """It has got a block, handed one up or given one up."""
+
+    def forget(self, storage: Storage) -> None:
+        """It is closing, and has no block any more."""
+
+    def settle(self, storage: Storage) -> None:
+        """See that only calls which users know of can still use its memory."""
 
 
 class Storage(Lifetime, Allocation):
@@ -44,13 +66,13 @@ class Storage(Lifetime, Allocation):
     is_exported = False  # A user has its `cl_mem`, so it can neither move nor close early.
     is_shown = False  # It is exported or imported, so users could see a write that is pending.
     is_listed = False  # The reclaimer has it among those that nobody can reach.
-    may_move = False  # The spiller knows of it.
+    is_tracked = False  # Its home has it in some list.
     images = 0  # This many images are over its memory.
     _claim: tuple[int, Claim] | None = None
 
     def __init__(
         self,
-        allocator: Allocator,
+        home: Home,
         owner: ScopeState,
         kind: str,
         name: object,
@@ -66,8 +88,8 @@ class Storage(Lifetime, Allocation):
         self.lane = self.writer = None
         self.used = self.written = 0
         self.earlier = ()
-        self._allocator = allocator
-        if allocator.moves_whole_buffers:
+        self._home = home
+        if home.moves_whole_buffers:
             self.is_coarse = True
 
     last_points = last_uses
@@ -100,17 +122,15 @@ class Storage(Lifetime, Allocation):
             if block.points:
                 self.earlier = block.points
                 block.points = ()
-            if self._allocator.spiller.limit or block.capacity > block.nbytes:
-                self._allocator.spiller.note_block(self)
-            if self._allocator.reservations.applicants:  # The first may have to let others pass.
-                self._allocator.announce(block.account)
+            if self._home.notes_blocks or block.capacity > block.nbytes:
+                self._home.note_block(self)
 
     def give_up_block(self) -> None:
         """Another has its block from now on. It leaves `memory` as it is."""
         self.block = None
         self.charged = 0
-        if self.may_move:
-            self._allocator.spiller.note_block(self)
+        if self.is_tracked:
+            self._home.note_block(self)
 
     @property
     def capacity(self) -> int:
@@ -120,7 +140,7 @@ class Storage(Lifetime, Allocation):
         if (block := self.block) is None or block.key is not None or self in self.context.away:
             return False
         self.give_up_block()
-        self._allocator.give(block, self._with_earlier(points) if self.earlier else points)
+        self._home.give(block, self._with_earlier(points) if self.earlier else points)
         self.earlier = ()
         return True
 
@@ -135,43 +155,40 @@ class Storage(Lifetime, Allocation):
 
     def export(self) -> None:
         """A user is about to get its driver object, whose uses nothing can order."""
-        self._allocator.settle(self, "cl_mem")
+        self._home.settle(self)
         self.is_exported = self.is_shown = True
         self.never_reuse()
 
     def claim(self, memory: Memory, root: int, start: int, *, frozen: bool) -> None:
         """Take a user's memory, which lies at ``start`` in the buffer ``root``."""
         claim = Claim(start, start + self.layout.nbytes, self.label)
-        claims = self._allocator.imports.setdefault(root, [])
+        claims = self._home.imports.setdefault(root, [])
         claims.insert(bisect_left(claims, claim), claim)
         self.memory, self.frozen, self._claim = memory, frozen, (root, claim)
         self.is_imported = self.is_shown = True
 
     def dispose(self) -> None:
-        if self.is_listed:
-            self._allocator.reclaimer.forget(self)
         if self.invalid:
             self.context.spoiled.discard(self)
-        if self.may_move:
-            self._allocator.spiller.forget(self)
         block, memory = self.block, self.memory
-        self.memory = NO_MEMORY
+        self.block, self.memory, self.charged = None, NO_MEMORY, 0
+        if self.is_tracked:
+            self._home.forget(self)
         if block is not None:
-            self.block, self.charged = None, 0
-            self._allocator.give(block, self.earlier and self._with_earlier(()))
+            self._home.give(block, self.earlier and self._with_earlier(()))
             self.earlier = ()
         elif self._claim is not None:
-            (root, claim), imports = self._claim, self._allocator.imports
+            (root, claim), imports = self._claim, self._home.imports
             del imports[root][bisect_left(imports[root], claim)]
             if not imports[root]:
                 del imports[root]
-            self._allocator.releaser.discard(memory)
+            self._home.releaser.discard(memory)
 
     def move_to(self, new_owner: ScopeState) -> None:
         if self.block is not None:
             self.block.account.hand_up(self.block.nbytes, new_owner.account)
             self.block.account = new_owner.account
-            self._allocator.announce(new_owner.account)  # A reservation may have shrunk.
+            self._home.note_block(self)
         former = self.owner
         super().move_to(new_owner)
         if self.is_written_by_owner:

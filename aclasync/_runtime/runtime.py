@@ -245,7 +245,7 @@ class Runtime(Supervisor):
         if order.spoiled:
             order.refuse_if_doomed(command)
         if self.context.away and not self.context.away.isdisjoint(command.action.keeps):
-            self.allocator.prepare(command)
+            self.allocator.loans.prepare(command)
 
     def _check_pending(self) -> None:
         dispatcher = self.dispatcher
@@ -279,16 +279,16 @@ class Runtime(Supervisor):
     def report_loss(self) -> None:
         was_open, self.thread = self.thread is not None, None
         if self.is_attached:
-            self.allocator.wake_all()
+            self.allocator.line.look_again()
         if was_open and self.order.loss is not None:
             error = self.order.loss.error
             _log.error("the context is lost: %s", error, exc_info=error.__cause__)
 
     def retry_later(self, command: Command) -> bool:
-        return self.allocator.retry_later(command)
+        return self.allocator.loans.retry_later(command)
 
     def holds_back(self, command: Command) -> bool:
-        return self.allocator.spiller.hold(command)
+        return self.allocator.loans.holds_back(command)
 
     def note_end(self, command: Command | None) -> None:
         self.allocator.note_end(command)

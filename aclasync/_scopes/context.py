@@ -29,7 +29,6 @@ from .._core.types import ExecutionMode, Statistics, Target, as_int
 from .._engine.deadline import CloseDeadline
 from .._engine.loop import Loop, atomic, interrupts
 from .._engine.trace import Trace
-from .._memory.spill import Why
 from .._resources.resource import check_callback
 from .._runtime.runtime import Runtime, Settings
 from .backends import discard_backend, open_backend, replace_backend, shut_down, warm_up
@@ -144,12 +143,12 @@ class Context(Scope):
     def statistics(self) -> Statistics:
         """Return a snapshot. It works after the block has ended too."""
         runtime = self._runtime
-        pool, away = runtime.allocator.pool, runtime.allocator.spiller.bytes_away
+        pool, spiller = runtime.allocator.pool, runtime.allocator.spiller
         if runtime.thread == get_ident():
             runtime.host.collect()
         return Statistics(
-            bytes_in_use=pool.in_use - pool.hollow,
-            bytes_pooled=pool.total - pool.in_use + pool.hollow,
+            bytes_in_use=pool.in_use,
+            bytes_pooled=pool.total - pool.in_use,
             bytes_reserved=pool.root.used - pool.in_use,
             peak_bytes=pool.peak,
             memory_limit=pool.root.reserved,
@@ -158,11 +157,11 @@ class Context(Scope):
             bytes_staged=runtime.transfers.staging.moved,
             live_resources=runtime.context.live,
             open_scopes=runtime.context.scopes,
-            waiting_scopes=len(pool.root.waiting),
+            waiting_scopes=runtime.allocator.reservations.waiting,
             pending_commands=runtime.dispatcher.count_pending(),
             threads=len(runtime.dispatcher.workers.threads),
-            bytes_spilled=away[Why.SPILLED],
-            bytes_set_aside=away[Why.SET_ASIDE] + away[Why.SHRUNK],
+            bytes_spilled=spiller.spilled,
+            bytes_set_aside=spiller.set_aside,
         )
 
     def describe(self) -> str:

@@ -63,8 +63,8 @@ class Keeper:
                 await loop.checkpoint()
                 return
             try:
-                await loop.check_cancelled()
                 await self._listen()
+                await loop.check_cancelled()  # On asyncio, the end can overtake a cancellation.
             except BaseException as interruption:
                 self._cancel()
                 # The block also waits for child scopes. If the caller has one of them open, a

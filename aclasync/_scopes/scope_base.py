@@ -164,9 +164,7 @@ class ScopeBase(Commands):
             account = Account(above.account) if self._reserve else above.account
         above.check_admits()
         if self._reserve:
-            await runtime.allocator.reservations.reserve(
-                above, account, self._reserve, runtime.check
-            )
+            await runtime.allocator.reserve(above, account, self._reserve, runtime.check)
         runtime.context.serial += 1
         label = (
             f"scope #{runtime.context.serial}" if self._name is None else f"scope {self._name!r}"
@@ -245,7 +243,7 @@ class ScopeBase(Commands):
         if owner.children:
             outcome = await self._join_children(outcome, deadline)
         owner.closing = True
-        runtime.allocator.look_again()
+        runtime.allocator.line.look_again()
         early = outcome is not None or self._cancel_scope.cancel_called
         from_outside = (
             outcome is not None
@@ -312,7 +310,7 @@ class ScopeBase(Commands):
                 storage.note_write(above)
         if owner.has_account:
             owner.account.end()
-        runtime.allocator.announce(owner.account)
+        runtime.allocator.line.look_again()
         if not above.children and self._parent._childless is not None:
             self._parent._childless.wake()
         if runtime.dispatcher.trace is not None:

@@ -12,7 +12,6 @@ from .._core.errors import AclError
 from .._core.lifetime import Lifetime, ScopeState
 from .._engine.loop import CancelScope
 from .._memory.requests import lives_below
-from .._memory.spill import Why
 from .._memory.storage import Storage
 from .._resources.resource import Resource, life_of
 from .._runtime.runtime import Runtime
@@ -93,10 +92,10 @@ class ScopedStream(Stream[R]):
             items._consumer_is_busy = lambda: bool(self._window)
 
     def _note_open(self) -> None:
-        self._runtime.allocator.streams[self] = self._items_apart_from
+        self._runtime.allocator.room.streams[self] = self._items_apart_from
 
     async def _see_items_out(self, outcome: BaseException | None) -> BaseException | None:
-        self._runtime.allocator.streams.pop(self, None)
+        self._runtime.allocator.room.streams.pop(self, None)
         return outcome
 
     def _items_apart_from(self, account: Account) -> list[ScopedItem[R]]:
@@ -119,9 +118,7 @@ class ScopedStream(Stream[R]):
             return []
         absences = self._runtime.allocator.spiller.absences
         lives = cast("list[Storage]", first.books.adopted)
-        return [
-            s for s in lives if s in absences and absences[s].why is Why.SET_ASIDE and not s.state
-        ]
+        return [s for s in lives if s in absences and not absences[s].counts and not s.state]
 
     async def _fetch_result(self, storages: list[Storage]) -> None:
         first = self._window[0]
@@ -138,13 +135,13 @@ class ScopedStream(Stream[R]):
     def _cancel_items(self) -> None:
         for item in self._running:
             item.cancel_scope.cancel()
-        self._runtime.allocator.look_again()
+        self._runtime.allocator.line.look_again()
 
     async def _wait_for_news(self) -> None:
         """The consumer's own maps and borrows cannot end before the next item has."""
         if self._is_short:
             self._room.wake()  # The consumer may have closed an earlier result.
-        self._runtime.allocator.look_again()
+        self._runtime.allocator.line.look_again()
         if self._runtime.context.away and (storages := self._set_aside()):
             await self._fetch_result(storages)
             return
@@ -214,7 +211,7 @@ class ScopedStream(Stream[R]):
             item.discard_result()
         item.ready = True
         self._largest = max(self._largest or 0, item.books.account.peak)
-        self._runtime.allocator.look_again()
+        self._runtime.allocator.line.look_again()
         if self._is_short:
             self._room.wake()
         if self._window and self._window[0] is item:

@@ -1,6 +1,5 @@
 """Accounts and reservations, against a model that adds everything up afresh."""
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,7 +43,8 @@ def test_accounts_never_pass_the_limit_and_waste_none_of_it(parents, steps):
             account.charge(-(freed := min(nbytes, own[account])))
             own[account] -= freed
         elif verb == "reserve" and account.parent and nbytes <= account.parent.room():
-            account.reserve(nbytes)
+            account.end()
+            account.borrow(account.parent.lender(), nbytes)
         elif verb == "hand up":
             lineage = list(account.lineage())
             heir, moved = lineage[nbytes % len(lineage)], min(nbytes, own[account])
@@ -53,18 +53,3 @@ def test_accounts_never_pass_the_limit_and_waste_none_of_it(parents, steps):
             own[heir] += moved
         assert [account.used for account in accounts] == list(map(used, accounts))
         assert accounts[0].used <= 100
-
-
-@seeded
-@given(st.lists(st.integers(1, 100), max_size=8))
-def test_reservations_are_granted_in_order_as_far_as_they_fit(wishes):
-    root, woken = Account(None, 100), []
-    for index, nbytes in enumerate(wishes):
-        root.line[Account(root)] = (nbytes, lambda index=index: woken.append(index))
-    root.admit()
-    while root.admitted:  # each task wakes the next as it goes on
-        assert len(woken) == len(wishes) - len(root.line) - len(root.admitted) + 1
-        del root.admitted[next(iter(root.admitted))]
-        root.admit()
-    assert woken == [index for index, total in enumerate(np.cumsum(wishes)) if total <= 100]
-    assert root.used == sum(wishes[: len(woken)])

@@ -344,8 +344,9 @@ class Budget(Resources):
         """
         await self.world.settle()
         scope = pick(self.scopes(), scope)
-        if scope.room() < 3 * ROW_BYTES * (depth + 1 if adopts else 1):
+        if scope.room() < 3 * ROW_BYTES * (depth + 1 if adopts else 1) + ROW_BYTES:
             return
+        shared = await scope.real.empty(WIDTH, "u4") if taken % 2 else None  # All items write it.
 
         def items():
             ring = [np.empty((3, WIDTH), np.uint32) for _ in range(buffers or len(sizes))]
@@ -358,6 +359,8 @@ class Budget(Resources):
             await anyio.lowlevel.checkpoint()
             tensor = await child.upload(item[1])
             child.fill(tensor[0, :3], 7)
+            if shared is not None:
+                child.copyto(shared, tensor[0])
             if item[0] is None:
                 raise Boom
             return scope.real.adopt(tensor) if adopts else await tensor.read()
@@ -373,3 +376,5 @@ class Budget(Resources):
                     )
                     if adopts:
                         await result.aclose()
+        if shared is not None:
+            await shared.aclose()

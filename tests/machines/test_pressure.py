@@ -16,8 +16,11 @@ from aclasync import Context, OutOfMemoryError
 from aclasync._memory import transfer as _transfer
 
 from ..fake import SOURCE, fake_driver
+from ..helpers import knobs
 from ..helpers.device import DEVICE_FLAVOURS
 from ..helpers.patches import force_staging
+from ..helpers.waiting import until
+from .streams import run_streams
 from .world import PATIENCE
 
 STEPS = 120
@@ -210,6 +213,25 @@ class Program:
         assert scratch.closed
 
     @rule(1)
+    async def end_a_scope_with_work_pending(self):
+        """Its launches write a tensor that outlives it, and may be behind a host task."""
+        self.make_room(max(SIZES))
+        total, values = (
+            await self.scope.zeros(max(SIZES), np.uint32),
+            np.zeros(max(SIZES), np.uint32),
+        )
+        count = self.random.randint(1, self.budget // LARGEST - 1)
+        self.make_room((count + 1) * max(SIZES))
+        async with self.scope.open_scope() as child:
+            parts = [await child.upload(np.full_like(values, n)) for n in range(count)]
+            if self.number() % 2:
+                child.run_host(lambda _: None, writes=[total])
+            for n, part in enumerate(parts):
+                child.launch(self.kernels.mix, part, total, total, global_size=total.size)
+                values += 5 * n
+        self.pairs.append((total, values))
+
+    @rule(1)
     async def cancel_a_read(self):
         [(x, values)] = self.views(1)
 
@@ -268,26 +290,40 @@ async def run_programs(seed, regime):
     return most_spilled
 
 
-@pytest.mark.parametrize("loop", ["trio", "asyncio"])
-@pytest.mark.parametrize("regime", REGIMES)
-@pytest.mark.parametrize("flavour", ["fake", *DEVICE_FLAVOURS])
-def test_crowded_tensors_keep_their_contents(flavour, regime, loop, monkeypatch, request):
+@pytest.fixture
+def run_seeds(flavour, loop, monkeypatch, request):
+    """Return a function that runs ``main(seed, *args)`` for each seed, and lists the results."""
     if flavour == "staged":
         force_staging(monkeypatch)
     for name in ("INLINE", "INLINE_ALONE", "PIECE"):  # Larger tensors move as large ones do.
         monkeypatch.setattr(_transfer, name, LARGEST // 2)
-    first, most_spilled = 1000 * (loop == "asyncio"), 0
-    for seed in range(
-        first, first + (SOAK if request.config.getoption("--soak") else QUICK[flavour])
-    ):
+    first = 100_000 * (loop == "asyncio")
+    count = SOAK if request.config.getoption("--soak") else QUICK[flavour]
+
+    def run_one(main, seed, *args):
+        knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
         fake = fake_driver(seed=seed, sluggish=seed % 4 > 1)
         try:
             with fake if flavour == "fake" else contextlib.nullcontext():
-                most_spilled += anyio.run(run_programs, seed, regime, backend=loop)
+                return anyio.run(main, seed, *args, backend=loop)
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
-    assert bool(most_spilled) == (regime == "spilling")
+
+    return lambda main, *args: [run_one(main, seed, *args) for seed in range(first, first + count)]
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("flavour", ["fake", *DEVICE_FLAVOURS])
+def test_crowded_tensors_keep_their_contents(run_seeds, regime):
+    assert any(run_seeds(run_programs, regime)) == (regime == "spilling")
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("flavour", ["fake", *DEVICE_FLAVOURS])
+def test_crowded_streams_and_reservations_finish(run_seeds):
+    run_seeds(run_streams)
 
 
 async def test_tensors_that_fill_both_areas_leave_no_room_and_lose_nothing():
@@ -316,13 +352,14 @@ async def test_others_spill_where_the_slack_is_that_of_a_mapped_tensor():
             assert (await idle.read() == 7).all()
 
 
-async def test_no_statistic_is_negative_while_a_tensor_is_away_to_shed_its_slack():
+async def test_a_tensor_that_cannot_come_back_from_shedding_its_slack_loses_nothing():
     with fake_driver() as fake:
         async with Context(memory_limit=8000) as ctx:
             await (await ctx.empty(2000, np.uint8)).aclose()
             roomy = await ctx.upload(np.full(1000, 7, np.uint8))
-            fake.inject("resources", call="create_buffer")  # So it cannot come back yet.
+            refusal = fake.inject("resources", call="create_buffer", skip=1)
             await ctx.empty(7000, np.uint8)
+            await until(lambda: refusal.hit)
             now = ctx.statistics()
             assert (await roomy.read() == 7).all()
     assert now.bytes_set_aside == roomy.nbytes

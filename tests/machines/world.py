@@ -195,7 +195,11 @@ class World:
         """Bring the forecast up to date with what depends on timing."""
         self._observe_withdrawals()
         for op in self.history.pending:
-            is_short = op.event and op.scratch > min(self._tightest, op.owner.room())
+            # A scope in line may have its reservation already, though its task has yet to run.
+            taken = sum(scope.reserved for scope in self.line)
+            is_short = op.event and op.scratch > max(
+                min(self._tightest, op.owner.room()) - taken, 0
+            )
             may_stop = op.may_stop and op.queue.scope.early
             if (is_short or may_stop) and not op.fails and state_of(op.event) == "failed":
                 op.broken = True  # there was no room for its temporary copy

@@ -75,7 +75,7 @@ def test_imports_make_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
 
 
-@pytest.mark.parametrize("package", ["_core", "_backend", "_engine"])
+@pytest.mark.parametrize("package", ["_core", "_backend", "_engine", "_memory"])
 def test_the_lower_packages_have_no_cycle_even_for_types(package):
     graph = {
         module: found

@@ -184,7 +184,7 @@ class Playback(Preamble):
                 self._loan = loan
             else:
                 what = f"the temporaries of {self._state.label}"
-                lend = self.runtime.allocator.lend
+                lend = self.runtime.allocator.loans.lend
                 self._loan = Loan(
                     lend(command, sizes, what, workspace.blocks, refuses=self._is_awaited)
                 )
@@ -230,7 +230,7 @@ class Playback(Preamble):
             if not loan.users:
                 if self._workspace is not None and self._workspace.loan is loan:
                     self._workspace.loan = None
-                self.runtime.allocator.cancel(loan.request)
+                self.runtime.allocator.loans.cancel(loan.request)
         if self._host is None or not self._host.helpers:
             self._end()
 

@@ -108,6 +108,25 @@ async def test_with_both_areas_full_calls_are_refused_and_nothing_is_lost(gpu):
     assert await equals(tensors[0], 3 * START + 1)
 
 
+async def test_a_scope_may_end_with_launches_pending_on_more_than_fits(fake):
+    async with open_gpu(fake, memory_limit=4 * START.nbytes, spill_limit=1 << 20) as gpu:
+        async with gpu.ctx.open_scope() as scope:
+            for part in [await scope.upload(START) for _ in range(8)]:
+                scope.launch(gpu.kernels.mix, part, gpu.x, gpu.x, global_size=part.size)
+        assert await equals(gpu.x, 41 * START)
+
+
+async def test_what_was_made_after_a_call_leaves_it_room_for_its_copy(fake):
+    async with open_gpu(fake, memory_limit=4 * START.nbytes) as gpu:
+        with held(gpu.ctx, gpu.x):
+            event = gpu.bump(gpu.x[1:], 0)
+            later = [await gpu.ctx.upload(START + n) for n in range(3)]
+        await event
+        await until(lambda: not gpu.ctx.statistics().bytes_set_aside)
+        for n, tensor in enumerate(later):
+            assert await equals(tensor, START + n)
+
+
 async def test_a_command_whose_tensors_cannot_fit_together_is_refused(gpu):
     tensors = await several(gpu, 5)
     with pytest.raises(OutOfMemoryError, match=r"needs 5120 bytes .* memory_limit is 4096"):

@@ -1,0 +1,206 @@
+"""Finds the memory for a request, or the way in which that will come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, cast
+
+from .._core.budget import Account
+from .._core.command import Command
+from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
+from .._core.graph import behind_obstacles
+from .._core.lifetime import Lifetime, ScopeState
+from .._core.types import format_bytes
+from .._engine.dispatch import Dispatcher
+from .eviction import Evictor
+from .line import Line
+from .pool import Pool
+from .reclaim import Reclaimer
+from .requests import Request, largest_holders, lives_below
+from .spill import Spiller
+from .storage import Storage
+
+
+class Ahead(Protocol):
+    """An item of a stream."""
+
+    @property
+    def account(self) -> Account: ...
+
+    def lives(self) -> Iterable[Lifetime]:
+        """Yield its resources, its input's and its result's."""
+
+
+class Room:
+    """The memory policy of one context."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        root: ScopeState,
+        pool: Pool,
+        reclaimer: Reclaimer,
+        spiller: Spiller,
+        line: Line,
+    ) -> None:
+        self.pool = pool
+        self.reclaimer = reclaimer
+        self.spiller = spiller
+        self.evictor = Evictor(spiller, line)
+        # Each open stream lists its items, the latest first, but for those of a given account.
+        self.streams: dict[object, Callable[[Account], Iterable[Ahead]]] = {}
+        self.lent: dict[Request, None] = {}  # Commands have these temporary buffers.
+        self.waking: set[Request] = set()  # These have their blocks, but their task has not run.
+        self._dispatcher = dispatcher
+        self._root = root
+        self._context = root.context
+        self._line = line
+
+    def take(self, request: Request) -> bool:
+        """Give a request its blocks if they can be had now, or an error that no room would mend."""
+        pool, sizes = self.pool, request.sizes
+        if request.was_refused and pool.is_releasing:
+            return False
+        if request.key is None:
+            self.reclaimer.close_unreachable(sizes[0])
+        if self.spiller.absences and self._must_let_closings_end(request, sum(sizes)):
+            return False
+        try:
+            is_taken = self._take_from_pool(request)
+            if (
+                not is_taken
+                and self._lacks_room(request)
+                and self.reclaimer.close_all_unreachable()
+            ):
+                is_taken = self._take_from_pool(request)
+        except OutOfMemoryError as error:
+            self.reclaimer.close_all_unreachable()
+            request.was_refused = True
+            request.refusal = None if pool.give_way() else error.with_traceback(None)
+            return False
+        except AclError as error:
+            if isinstance(error, DeviceLostError):
+                self._dispatcher.lose(error)
+            request.error = error.with_traceback(None)
+            return True
+        request.refusal = None
+        return is_taken
+
+    def _take_from_pool(self, request: Request) -> bool:
+        wishes = (request.key, request.favourites, request.lane, request.is_exact)
+        request.blocks = self.pool.take(request.sizes, request.account, *wishes)
+        return bool(request.blocks)
+
+    def _lacks_room(self, request: Request) -> bool:
+        nbytes = sum(request.sizes)
+        return nbytes > request.account.room() or self.pool.shortfall(nbytes) > 0
+
+    def find(self, request: Request) -> bool:
+        """Give a request its blocks or its error, unless it should wait."""
+        if self._dispatcher.order.loss is not None or request.is_void() or self.take(request):
+            return True
+        nbytes = sum(request.sizes)
+        if request.refusal is not None:
+            will_come = self.displace(request, nbytes)
+        elif (missing := nbytes - request.account.room()) > 0:
+            will_come = self.will_come(request, missing)
+        elif (missing := self.pool.shortfall(nbytes)) > 0:
+            will_come = self._slack_will_go(request, missing)
+        else:  # The pool is making room.
+            will_come = request.has_claim = True
+        if not will_come:
+            request.error = request.error or request.refusal or self.no_room(request)
+        return not will_come
+
+    def no_room(self, request: Request) -> OutOfMemoryError:
+        pool, spiller = self.pool, self.spiller
+        text = (
+            f"no room for {request.what} of {format_bytes(sum(request.sizes))}: of the memory "
+            f"limit of {format_bytes(pool.root.reserved)}, {format_bytes(pool.in_use)} are in use "
+            f"and {format_bytes(request.account.room())} are free for this scope. "
+        )
+        if sum(request.sizes) <= request.account.room() and pool.slack > 0:
+            text += f"Mapped or exported tensors keep {format_bytes(pool.slack)} of slack. "
+        if spiller.limit:
+            text += (
+                f"Of the spill_limit of {format_bytes(spiller.limit)}, "
+                f"{format_bytes(spiller.spilled)} are in use. "
+            )
+        advice = "a larger spill_limit" if spiller.limit else "a spill_limit"
+        return OutOfMemoryError(
+            f"{text}Close tensors, give the context {advice}, or queue for memory with the "
+            f"reserve= of open_scope() or stream().{largest_holders(self._root)}"
+        )
+
+    # The ways in which memory comes
+
+    def will_come(self, request: Request, missing: int) -> bool:
+        return self.comes_by_itself(request, missing) or self.displace(request, missing)
+
+    def comes_by_itself(self, request: Request, missing: int) -> bool:
+        """Whether temporary buffers will come back, or enough resources will close."""
+        if any(loan.command not in self.evictor.waiting for loan in self.lent):
+            return True
+        for lives, ending in self._context.closing.values():
+            if self._will_close(request, lives):
+                missing -= sum(life.charged for life in lives if life.will_close)
+                missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
+                if missing <= 0:
+                    return True
+        return False
+
+    def _will_close(self, request: Request, lives: Iterable[Lifetime]) -> bool:
+        """Whether closing resources need no help from any user's task, nor from the request."""
+        commands, maps = (c for life in lives for c in life.commands), self._context.maps
+        if request.check is None:  # Held commands may be waiting for the one that asks.
+            return next(commands, None) is None
+        return not (maps and behind_obstacles(commands, maps.__contains__))
+
+    def displace(self, request: Request, missing: int) -> bool:
+        """Whether the request can wait for its turn in a stream, or others leave the device."""
+        if request.check is not None and request.account.is_early:
+            return True  # Earlier items will end, and their results will be taken.
+        if self.waking and (self.spiller.limit or self.streams or request.command):
+            return True  # Blocks that are about to become tensors cannot be moved yet, but soon.
+        ways = (self._must_let_closings_end, self.evictor.spill, self._set_aside)
+        return any(way(request, missing) for way in ways if request.error is None)
+
+    def _slack_will_go(self, request: Request, missing: int) -> bool:
+        if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
+            return True
+        # If the tensors with slack cannot move, others must go in their place.
+        return self.evictor.shed_slack(request, missing) or self.displace(request, missing)
+
+    def _must_let_closings_end(self, request: Request, missing: int) -> bool:
+        """Whether a task that has run ahead might take the room that pending commands swap in.
+
+        It then waits for the spilled tensors that are closing, as it does for those on the device.
+        """
+        spiller = self.spiller
+        is_tight = spiller.limit - spiller.spilled - missing < self.pool.root.reserved
+        return (request.check is not None and is_tight) and any(
+            any(life in spiller.absences and life.will_close for life in lives)
+            and self._will_close(request, lives)
+            for lives, _ in self._context.closing.values()
+        )
+
+    def _set_aside(self, request: Request, missing: int) -> bool:
+        """What is only there because the program has run ahead must not fail a request."""
+        items = [item for others in self.streams.values() for item in others(request.asker)]
+        lives = (life for life in self._ahead(items, request.command) if life.charged)
+        if self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives)):
+            return True
+        # The items can do without their reservations, since they get room in their turn.
+        reserved = next((item.account for item in items if item.account.reserved), None)
+        if reserved is None or request.is_reservation or request.error is not None:
+            return False
+        reserved.end()
+        self._line.look_again()
+        return True
+
+    def _ahead(self, items: Iterable[Ahead], command: Command | None) -> Iterator[Lifetime]:
+        """Yield what other items of streams have, and what was made after a command's call."""
+        for item in items:
+            yield from item.lives()
+        if command is not None:
+            yield from [life for life in lives_below(self._root) if life.born >= command.serial]

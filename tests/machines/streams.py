@@ -1,0 +1,108 @@
+"""Random streams and reserving jobs on a small device. All add into one total.
+
+Each item fits alone beside the long-lived tensors, so nothing may hang or run out of memory.
+"""
+
+import random
+
+import anyio
+import numpy as np
+
+from aclasync import Context
+
+from ..fake import SOURCE
+from .world import PATIENCE
+
+WIDTH = 128
+UNIT = 4 * WIDTH
+MOST = 6  # An item has at most this many units, and one more for a temporary copy.
+KEPT = 3  # These are the total, a table, and a result that the consumer has.
+
+
+class Work:
+    """What the items of one context share."""
+
+    def __init__(self, ctx, kernels, total, table, seed):
+        self.ctx, self.kernels, self.total, self.table = ctx, kernels, total, table
+        self.random = random.Random(seed)
+        self.added = np.zeros(WIDTH, np.uint32)
+
+    async def dawdle(self):
+        for _ in range(self.random.choice([0, 0, 1, 3])):
+            await anyio.lowlevel.checkpoint()
+
+    async def item(self, scope, number, adopts=False):
+        """Add some tensors to the total, and return one that is full of ``number``."""
+        choose, parts, left = self.random.choice, [], self.random.randint(1, MOST)
+        while left:
+            left -= (rows := min(choose([1, 1, 2]), left))
+            parts.append(await scope.upload(np.full((rows, WIDTH), number, np.uint32)))
+            await self.dawdle()
+        for part in parts:
+            start = choose([0, 0, 0, 3])
+            if start:  # The view is off the alignment, and needs a copy.
+                x, y = part[0, start:], self.total[: WIDTH - start]
+                scope.launch(self.kernels.mix, x, y, y, global_size=x.size)
+                self.added[: WIDTH - start] += 5 * number
+            elif choose([True, False, False]):
+                scope.run_host(np.add, reads=[part[0], self.total], writes=[self.total])
+                self.added += number
+            else:
+                scope.launch(self.kernels.mix, part[0], self.total, self.total, global_size=WIDTH)
+                self.added += 5 * number
+            await self.dawdle()
+        if choose([True, False, False]):
+            async with self.table.map("r") as array:
+                assert (array == 7).all()
+        if choose([True, False]):
+            assert (await parts[-1].read() == number).all()
+        return self.ctx.adopt(parts[-1]) if adopts and len(parts[-1]) == 1 else number
+
+    async def stream(self):
+        choose, first = self.random.choice, self.random.randrange(1000)
+        numbers, adopts = range(first, first + self.random.randint(1, 7)), choose([True, False])
+        options = {"depth": choose([2, 4, 8]), "reserve": choose([0, 0, 2, MOST + 1]) * UNIT}
+
+        async def work(scope, number):
+            return await self.item(scope, number, adopts)
+
+        async with self.ctx.stream(work, numbers, **options) as results:
+            for number in numbers[: choose([None, None, 2])]:  # It may be left early.
+                if not isinstance(result := await anext(results), int):
+                    assert (await result.read() == number).all()
+                    await result.aclose()
+                else:
+                    assert result == number
+                await self.dawdle()
+
+    async def jobs(self):
+        """Scopes that reserve all that they need. Some are cancelled, in line or later."""
+
+        async def job(number, cancel_scope):
+            with cancel_scope:
+                async with self.ctx.open_scope(reserve=(MOST + 1) * UNIT) as scope:
+                    await self.item(scope, number)
+
+        async with anyio.create_task_group() as tasks:
+            for number in range(self.random.randint(1, 5)):
+                tasks.start_soon(job, number, cancel_scope := anyio.CancelScope())
+                await self.dawdle()
+                if self.random.random() < 0.3:
+                    cancel_scope.cancel()
+
+
+async def run_streams(seed):
+    limit = (MOST + 1 + KEPT + seed % 5) * UNIT
+    options = {"memory_limit": limit, "spill_limit": 4 * UNIT * (seed % 7 > 4)}
+    async with Context(**options, close_timeout=PATIENCE, mode="fast_start") as ctx:
+        total, table = await ctx.zeros(WIDTH, np.uint32), await ctx.empty(WIDTH, np.uint32)
+        ctx.fill(table, 7)
+        work = Work(ctx, await ctx.build(SOURCE), total, table, seed)
+        with anyio.fail_after(PATIENCE):
+            for _ in range(4):
+                await work.random.choice([work.stream, work.stream, work.jobs])()
+            np.testing.assert_array_equal(await total.read(), work.added)
+        assert ctx.statistics().peak_bytes <= limit
+        for tensor in (total, table):
+            await tensor.aclose()
+        await ctx.empty(limit, np.uint8)
