@@ -101,23 +101,16 @@ class Pool:
     def has(self, nbytes: int) -> bool:
         return self._buffers.smallest(nbytes, self.roomiest(nbytes)) is not None
 
-    def reuse(
-        self, nbytes: int, account: Account, lane: Place | None, *, spare: int = 1
-    ) -> Block | None:
+    def reuse(self, nbytes: int, account: Account, lane: Place | None) -> Block | None:
         """Return a buffer that the pool has, if there is room for it. This calls nothing outside.
 
-        It may be busy on ``lane``, if ``spare`` others are too. Those let the filling of one tensor
-        overlap the kernel on the last.
+        It may be busy on ``lane``, which is for a user whose first call will be there too.
         """
         if account.room() < nbytes:
             return None
         alike = self._buffers.alike.get(nbytes)
         busy = None if alike or lane is None else self._busy.get((lane, nbytes))
-        if (
-            busy
-            and (len(busy) > spare or busy[0].points[0].state >= DONE)
-            and (busy[0].capacity == nbytes or busy[0].capacity <= self.roomiest(nbytes))
-        ):
+        if busy and (busy[0].capacity == nbytes or busy[0].capacity <= self.roomiest(nbytes)):
             block = busy.popleft()
             self.busy -= block.capacity
         elif alike or (alike := self._buffers.smallest(nbytes, self.roomiest(nbytes))):
@@ -149,10 +142,8 @@ class Pool:
         if account.room() < nbytes:
             return []
         self._sweep()
-        if lane is not None and len(sizes) == 1 and not self.has(nbytes):
-            spare = int(self.total + nbytes <= self.root.reserved)
-            if block := self.reuse(nbytes, account, lane, spare=spare):
-                return [block]
+        if lane is not None and len(sizes) == 1 and (block := self.reuse(nbytes, account, lane)):
+            return [block]
         blocks, new = [], 0
         for index, size in enumerate(sizes):
             most = size if is_exact or len(sizes) > 1 else self.roomiest(size)

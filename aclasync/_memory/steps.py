@@ -84,7 +84,7 @@ class CallsWithScratch(Calls):
             return 0
         try:
             for nbytes in self.sizes:
-                if (block := pool.reuse(nbytes, self._account, own_lane, spare=0)) is None:
+                if (block := pool.reuse(nbytes, self._account, own_lane)) is None:
                     return 0
                 blocks.append(block)
             count = Calls.enqueue(self, lane, events)

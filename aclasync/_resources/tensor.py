@@ -21,6 +21,7 @@ from .._core.values import as_dtype
 from .._engine.lanes import LaneUser
 from .._engine.loop import atomic
 from .._memory.pool import NO_MEMORY
+from .._memory.staging import INLINE
 from .._memory.storage import Storage
 from .._runtime.runtime import Runtime
 from .array import Array, view_behind
@@ -225,9 +226,17 @@ def check_doubles(runtime: Runtime, layout: Layout) -> None:
 
 
 async def make_tensor(
-    runtime: Runtime, owner: ScopeState, layout: Layout, name: object, *, allocate: bool = True
+    runtime: Runtime,
+    owner: ScopeState,
+    layout: Layout,
+    name: object,
+    allocate: bool = True,
+    is_upload: bool = False,
 ) -> Tensor:
-    """Make a tensor whose contents are unspecified. Yields only to wait for memory."""
+    """Make a tensor whose contents are unspecified. Yields only to wait for memory.
+
+    A large upload takes no memory that kernels are still using, so that it can overlap those.
+    """
     if runtime.thread != get_ident() or owner.closing:
         runtime.check()
         owner.check()
@@ -239,7 +248,7 @@ async def make_tensor(
     if runtime.recorders and (recorder := interceptor_of(runtime)):
         return Tensor(recorder.new_tensor(owner, layout, name, allocate))
     if allocate and nbytes:
-        lane = cast("LaneUser", owner.queue).lane
+        lane = None if is_upload and nbytes > INLINE else cast("LaneUser", owner.queue).lane
         block = allocator.allocate_now(owner.account, nbytes, lane) or await runtime.allocate(
             owner, nbytes, _describe(name), lane=lane
         )

@@ -107,7 +107,7 @@ class Scope(ScopeBase):
         layout, runtime = make_layout(shape, dtype), self._runtime
         runtime.check()
         await runtime.loop.pause_here()
-        return await make_tensor(runtime, self._state, layout, name, allocate=allocate)
+        return await make_tensor(runtime, self._state, layout, name, allocate)
 
     @atomic
     async def zeros(self, shape: ShapeLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
@@ -147,7 +147,8 @@ class Scope(ScopeBase):
         runtime.check()
         # A pause after the call has begun would let the caller's array change under it.
         await (runtime.loop.pause_here() if source is None else runtime.loop.check_here())
-        view = view_behind(tensor := await make_tensor(runtime, owner, layout, name))
+        tensor = await make_tensor(runtime, owner, layout, name, True, source is not None)
+        view = view_behind(tensor)
         try:
             if source is None:
                 await zero(view)

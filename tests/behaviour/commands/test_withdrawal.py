@@ -12,7 +12,6 @@ from aclasync import Context, InvalidObjectStateError, Target
 
 from ...helpers import knobs
 from ...helpers.data import ints, values
-from ...helpers.device import IS_RUSTICL
 from ...helpers.errors import Boom
 from ...helpers.host_tasks import Gate, affine, explode, held, nothing
 from ...helpers.patches import DriverStatus
@@ -368,7 +367,6 @@ async def test_what_a_survivor_needs_outlasts_a_scope_inside_the_map_that_holds_
 @pytest.mark.parametrize("owner", ["the scope", "its parent"])
 async def test_a_full_queues_backlog_runs_only_if_its_result_lasts(monkeypatch, owner):
     status, share = DriverStatus(monkeypatch), knobs.lane_share()
-    taken = share // 2 if IS_RUSTICL else share  # There, each of these fills brings a marker.
     async with Context() as ctx, other_tasks() as tasks:
         async with failing_scope(ctx) as scope:
             counter = await ints(scope if owner == "the scope" else ctx, 0)
@@ -376,7 +374,10 @@ async def test_a_full_queues_backlog_runs_only_if_its_result_lasts(monkeypatch, 
             zeros = ctx.adopt(await scope.zeros(2, "i4"))
             status.stalled = True
             fills = [scope.fill(counter, number) for number in range(share + 5)]
-            await until(lambda: fills[taken - 1].cl_event is not None)
+            await until(lambda: fills[share // 3].cl_event is not None)
+            await settled()
+            taken = sum(fill.cl_event is not None for fill in fills)  # Markers take room too.
+            assert taken <= share
             resume = partial(setattr, status, "stalled", False)
             tasks.start_soon(once, lambda: is_closing(scope), resume)
         assert await values(zeros) == [0, 0]

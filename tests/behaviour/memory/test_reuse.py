@@ -85,7 +85,7 @@ async def test_a_short_chain_of_operators_never_waits_and_needs_the_memory_of_a_
     with gpu.fake.hold("add"):
         x = await chain(gpu, 30)
     assert await equals(x, START + 90)
-    assert gpu.ctx.statistics().peak_bytes <= 6 * START.nbytes
+    assert gpu.ctx.statistics().peak_bytes <= 5 * START.nbytes
 
 
 async def test_a_chain_of_operators_that_outruns_the_device_needs_the_memory_of_a_few(gpu):
@@ -96,7 +96,7 @@ async def test_a_chain_of_operators_that_outruns_the_device_needs_the_memory_of_
         with gpu.fake.hold("add"):
             tasks.start_soon(check)
             await anyio.wait_all_tasks_blocked()
-    assert gpu.ctx.statistics().peak_bytes <= 6 * START.nbytes
+    assert gpu.ctx.statistics().peak_bytes <= 5 * START.nbytes
 
 
 async def test_a_chain_of_operators_never_waits_for_a_host_task(gpu):
