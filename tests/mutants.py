@@ -312,6 +312,8 @@ def run_machines(root):
         return "a hang"
     if run.returncode < 0:
         return f"a crash, with signal {-run.returncode}"
+    if "+ Timeout +" in run.stdout:  # pytest-timeout has ended the process.
+        return "a hang"
     failures = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
     if run.returncode and not failures:
         raise RuntimeError(f"the machines did not run:\n{run.stdout}{run.stderr}")
