@@ -22,14 +22,21 @@ from .._memory.moves import Move
 from .._memory.staging import INLINE
 from .._memory.transfer import Transfer
 from .access import HostMap
-from .host_arrays import as_array, is_lazy, with_upload_hint, writable_memory
+from .host_arrays import (
+    as_array,
+    is_lazy,
+    is_store,
+    with_upload_hint,
+    writable_form,
+    writable_memory,
+)
 from .interception import interceptor_of
-from .public import HostArray, HostDType, Mode
+from .public import HostArray, HostDType, Mode, Store
 from .resource import Resource
 from .transferring import see_through
 from .view import View
 
-OutT = TypeVar("OutT", bound=ArrayLike)
+OutT = TypeVar("OutT", bound=ArrayLike | Store)
 
 
 class Array(Resource):
@@ -80,11 +87,13 @@ class Array(Resource):
     async def read(self, out: OutT) -> OutT: ...
 
     @atomic
-    async def read(self, out: ArrayLike | None = None) -> ArrayLike:
+    async def read(self, out: ArrayLike | Store | None = None) -> ArrayLike | Store:
         """Return the contents as a new array, which is yours to keep, or put them in ``out``.
 
-        ``out`` is a writable array that shows its memory, such as NumPy's or torch's. It may have
-        any layout or byte order, and any dtype that the values fit.
+        ``out`` is a writable array that shows its memory, such as NumPy's or torch's, or else a
+        whole h5py or zarr array, which is written on a thread. It may have any layout or byte
+        order, and any dtype that the values fit. A slice of an h5py or zarr array is a new NumPy
+        array, so reading into that does not change the file.
 
         Cancellation: ``out`` is not touched after the call has raised. A read that is writing it
         is finished first.
@@ -101,8 +110,13 @@ class Array(Resource):
             transfer.is_ours = True
         elif _is_just_right(out, layout) and out.flags.writeable:
             transfer = Transfer(runtime.transfers, "read", view, (use,), out, False)
+        elif is_store(out):
+            await runtime.loop.check_cancelled()
+            await runtime.waiter.wait_or_withdraw(place_on(view, _StoreRead(view, use, out)))
+            return out
         else:
-            transfer = view.transfer("read", (use,), array := writable_memory(out), False)
+            array = writable_memory(out, "out", "an h5py or zarr array, or ")
+            transfer = view.transfer("read", (use,), array, False)
             transfer.checked = check_out(view, array)
         await runtime.loop.check_cancelled()
         await see_through(runtime, transfer, view.life.owner)
@@ -253,10 +267,14 @@ def _is_just_right(value: object, layout: Layout) -> TypeGuard[NDArray]:
 def _same_shape(view: View, value: object, what: str) -> NDArray:
     array = as_array(value)
     if array.shape != view.layout.shape:
-        raise InvalidArgumentError(
-            f"{what} has shape {array.shape}, but {view.life.label} has shape {view.layout.shape}"
-        )
+        raise _other_shape(view, array.shape, what)
     return array
+
+
+def _other_shape(view: View, shape: Shape, what: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{what} has shape {shape}, but {view.life.label} has shape {view.layout.shape}"
+    )
 
 
 def check_out(view: View, out: NDArray) -> bool:
@@ -298,3 +316,35 @@ class _LazyWrite(Action):
         except Exception as error:
             raise Refusal(error) from None
         self._view.runtime.transfers.moves.run(move)
+
+
+class _StoreRead(Action):
+    """Reads the elements on a thread, in the read's turn, and assigns them to a store.
+
+    A fault of the store is the caller's alone. It is a `Refusal`, so it fails no other call.
+    """
+
+    def __init__(self, view: View, use: Use, out: Store) -> None:
+        super().__init__(f"read of {view.life.label}", (use,), view.lives)
+        self._view = view
+        self._out = out
+
+    def begin(self) -> Step:
+        return Job(self._view.runtime.host_tasks, self._read)
+
+    def _read(self) -> None:
+        view = self._view
+        try:
+            shape, dtype = writable_form(self._out)
+            if shape != view.layout.shape:
+                raise _other_shape(view, shape, "out")
+            # The array has the store's dtype, since h5py's own casts clip values in silence.
+            move = view.move(np.empty(shape, dtype), up=False)
+            move.checked = check_out(view, move.array)
+        except Exception as error:
+            raise Refusal(error) from None
+        view.runtime.transfers.moves.run(move)
+        try:
+            self._out[...] = move.array
+        except Exception as error:
+            raise Refusal(error) from None

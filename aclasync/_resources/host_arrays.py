@@ -2,22 +2,24 @@
 
 A host array is whatever ``np.asarray`` takes, and ``bytes``, as long as no part of it has a mask.
 It *shows its memory* if it is a NumPy array, or has the buffer protocol, or DLPack for the CPU.
-Only then can a call write to it or go on using it. Any other, apart from numbers and sequences, is
-*lazy*: converting it may wait, so a thread does that.
+Only then can a call use it in place. Any other, apart from numbers and sequences, is *lazy*:
+converting it may wait, so a thread does that. A *store* is a lazy array that a read can fill, by
+assigning to it on a thread.
 """
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from .. import _backend
 from .._core.errors import AclError, InvalidArgumentError
-from .._core.types import NDArray
+from .._core.types import DType, NDArray, Shape
 from .._core.values import as_dtype, refuse_masked
+from .public import Store
 from .resource import Resource
 
 MAX_NDIM = 32
@@ -81,8 +83,13 @@ def _is_sequence(value: object) -> bool:
 
 
 def _converts_itself(value: object) -> bool:
-    # The class is asked first, since Pillow copies an image to give its interface.
-    return any(hasattr(owner, name) for owner in (type(value), value) for name in _PROTOCOLS)
+    return _has_any(value, *_PROTOCOLS)
+
+
+def _has_any(value: object, *names: str) -> bool:
+    # The class is asked first, since a property may be slow: Pillow copies an image to give its
+    # interface, and h5py takes a lock to give a shape.
+    return any(hasattr(owner, name) for owner in (type(value), value) for name in names)
 
 
 def _has_buffer(value: Any) -> bool:
@@ -143,6 +150,35 @@ def is_lazy_array(value: object) -> bool:
     return has_protocol and is_host_array(value) and is_lazy(value)
 
 
+def is_store(value: object) -> TypeGuard[Store]:
+    """Whether it is a lazy array with a shape, a dtype and item assignment, but no arithmetic.
+
+    Arrays that have arithmetic, such as those of Dask, xarray and pandas, stand for values rather
+    than for a place. Assigning to one may change only a copy of the data that it was made from.
+    """
+    kind = type(value)
+    if hasattr(kind, "__add__") or not hasattr(kind, "__setitem__"):
+        return False
+    return _has_any(value, "shape") and _has_any(value, "dtype") and is_lazy(value)
+
+
+def writable_form(out: Store) -> tuple[Shape, DType]:
+    """On a worker, return the shape and dtype of a store that a read is to fill."""
+    try:
+        shape, dtype = tuple(out.shape), np.dtype(out.dtype)
+        # These are how zarr and h5py say so. Any other store raises when it is assigned to.
+        file_mode = getattr(getattr(out, "file", None), "mode", None)
+        is_read_only = getattr(out, "read_only", False) or file_mode == "r"
+    except Exception as error:  # For a closed file, h5py raises several kinds of error.
+        raise InvalidArgumentError(
+            f"out must be an array in an open file, but this {type_name(out)} is closed, or has "
+            f"no shape or dtype: {error}"
+        ) from error
+    if is_read_only:
+        raise _not_writable(out, "out")
+    return shape, dtype
+
+
 def own_memory(value: object, what: str, alternative: str = "") -> NDArray:
     """Return a view of a host array's own memory, for the call or the argument ``what``."""
     if type(value) is np.ndarray:
@@ -159,14 +195,16 @@ def own_memory(value: object, what: str, alternative: str = "") -> NDArray:
     )
 
 
-def writable_memory(out: object, what: str = "out") -> NDArray:
+def writable_memory(out: object, what: str = "out", alternative: str = "") -> NDArray:
     """Return a view of the memory that a read is to fill."""
-    array = own_memory(out, what)
+    array = own_memory(out, what, alternative)
     if not array.flags.writeable:
-        raise InvalidArgumentError(
-            f"{what} must be writable, but this {type_name(out)} is read-only"
-        )
+        raise _not_writable(out, what)
     return array
+
+
+def _not_writable(out: object, what: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{what} must be writable, but this {type_name(out)} is read-only")
 
 
 def type_name(value: object) -> str:
