@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 Grey: TypeAlias = NDArray[np.float32]
 
@@ -14,6 +14,9 @@ LUMA = np.array([0.299, 0.587, 0.114])
 
 def from_pillow(picture: Image.Image) -> Grey:
     """Decode a picture, the right way up. Pillow keeps 8 bits of each colour, and all of a grey."""
+    # A camera's JPEG may hold previews too, and Pillow then calls it MPO.
+    if getattr(picture, "is_animated", False) and picture.format != "MPO":
+        raise ValueError(f"this {picture.format} holds several pictures, and only one can be used")
     picture = ImageOps.exif_transpose(picture)
     if not picture.mode.startswith(("I", "F")):
         plain = "L" if picture.mode in ("1", "L") else "RGB"
@@ -45,6 +48,13 @@ def from_array(samples: NDArray[Any]) -> Grey:
     low, high = grey.min(where=finite, initial=np.inf), grey.max(where=finite, initial=-np.inf)
     grey[~finite] = low
     return np.asarray((grey - low) / (high - low or 1), np.float32)
+
+
+def upright(grey: Grey, orientation: int) -> Grey:
+    """Turn or mirror a picture as the value of its Orientation tag says."""
+    picture = Image.fromarray(grey)
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return np.array(ImageOps.exif_transpose(picture))
 
 
 def to_png(grey: Grey) -> bytes:

@@ -1,15 +1,15 @@
 """Where the examples' frames come from: a folder of yours, or the pictures inside scikit-image."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
 from PIL import Image
 from pixels import Grey, from_pillow
-from tiff_layout import Plane, find_pages
-from tiff_pixels import load_plane
+from tiffs import find_pictures
 
 TIFF = (".tif", ".tiff", ".btf", ".tf8")
 SUFFIXES = (".png", *TIFF, ".jpg", ".jpeg")
@@ -40,8 +40,8 @@ class Frame:
     """A file, or one page or band of a TIFF that has several."""
 
     path: Path
+    decode: Callable[[], Grey]
     part: str = ""  # such as ".page2.band5"
-    plane: Plane | None = None
     credit: str = ""
 
     @property
@@ -61,31 +61,42 @@ class Frame:
     def load(self) -> Grey:
         """Decode it. This blocks, so call it on a thread."""
         try:
-            if self.plane is not None:
-                return load_plane(self.path, self.plane)
-            with Image.open(self.path) as picture:
-                return from_pillow(picture)
+            return self.decode()
         except Exception as error:  # decoders raise all kinds of errors for a damaged file
             raise UnreadableError(f"cannot read {self.name}: {error}") from error
 
 
+def _picture(path: Path, credit: str = "") -> Frame:
+    def decode() -> Grey:
+        with Image.open(path) as picture:
+            return from_pillow(picture)
+
+    return Frame(path, decode, credit=credit)
+
+
+def _refuse(reason: str) -> Grey:
+    raise ValueError(reason)
+
+
 def _frames_of(path: Path) -> Iterator[Frame]:
     if path.suffix.lower() not in TIFF:
-        yield Frame(path)
+        yield _picture(path)
         return
-    pages = find_pages(path)
-    for number, planes in enumerate(pages, 1):
-        page = f".page{number}" if len(pages) > 1 else ""
-        for plane in planes:
-            band = "" if plane.band is None else f".band{plane.band + 1}"
-            yield Frame(path, page + band, plane)
+    try:
+        pictures = find_pictures(path)
+    except Exception as error:  # The file is reported in its turn, as any unreadable frame is.
+        yield Frame(path, partial(_refuse, f"it is cut short, damaged or no usual TIFF: {error}"))
+        return
+    for number, picture in enumerate(pictures, 1):
+        page = f".page{number}" if len(pictures) > 1 else ""
+        yield from (Frame(path, decode, page + band) for band, decode in picture.items())
 
 
 def find_frames(folder: Path | None) -> list[Frame]:
     """List the frames of ``folder``, or the samples. Ends the program if there are none."""
     if folder is None:
         data = Path(str(files("skimage") / "data"))
-        return [Frame(data / name, credit=credit) for name, credit in SAMPLES.items()]
+        return [_picture(data / name, credit) for name, credit in SAMPLES.items()]
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:

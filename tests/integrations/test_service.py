@@ -234,13 +234,15 @@ async def chunked(body):
 
 
 async def test_bad_bodies_are_refused_and_harm_nothing():
-    png = encode(noise(0))
+    png, two_pages, page = encode(noise(0)), io.BytesIO(), Image.new("L", (4, 4))
+    page.save(two_pages, "TIFF", save_all=True, append_images=[page])
     cases = [
         (b"", 400, "must be a picture"),
         (b"<html></html>", 400, "must be a picture"),
         (encode(noise(0), "BMP"), 400, "PNG, JPEG, TIFF"),
         (png[:-80], 400, "truncated"),
         (encode(np.full(SHAPE, np.nan, np.float32), "TIFF"), 400, "no finite pixel"),
+        (two_pages.getvalue(), 400, "several pictures"),
         (bytes(4097), 413, "4096 bytes"),
         (chunked(bytes(4097)), 413, "4096 bytes"),
         (encode(np.zeros((1000, 1000), np.uint8)), 413, "1000 x 1000"),

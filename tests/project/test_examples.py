@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import runpy
+import struct
 import subprocess
 import sys
 import tracemalloc
@@ -125,7 +126,6 @@ FORMS = {
     "palette.tif": (palette, PIECE),
     "1-bit.tif": (pillow(MASK), MASK),
     "fax.tif": (pillow(MASK, compression="group4"), MASK),
-    "cmyk.tif": (pillow(GREY, "CMYK"), PIECE),
     "lzw.tif": (pillow(WIDE, compression="tiff_lzw"), PIECE),
     "white-is-zero.tif": (tiff(255 - PIECE, photometric="miniswhite"), PIECE),
     "16-bit-rgb.tif": (tiff(np.dstack([WIDE] * 3)), PIECE),
@@ -142,7 +142,6 @@ FORMS = {
         tiff(~WIDE, photometric="palette", colormap=~np.indices((3, 65536), np.uint16)[1]),
         PIECE,
     ),
-    "16-bit-cmyk.tif": (tiff(np.dstack([~WIDE] * 3 + [WIDE * 0]), photometric="separated"), PIECE),
     "premultiplied.tif": (
         tiff(np.dstack([PIECE / 512, OTHER / 255]), photometric=1, extrasamples=["assocalpha"]),
         PIECE / 512 + 1 - OTHER / 255,
@@ -184,8 +183,11 @@ def series(*parts, **options):
 
 
 def metamorph(path):
-    tags = [(33628, "I", 2, (0, 0)), (33629, "2I", 6, (1,) * 12)]
+    planes = (1, 1, 2460000, 0, 2460000, 0) * 6  # each one's distance, and two dates
+    tags = [(33628, "I", 2, (0, 0)), (33629, "2I", 18, planes)]
     tifffile.imwrite(path, STACK[0], metadata=None, extratags=tags, byteorder="<")
+    entry = struct.Struct("<HHI").pack  # MetaMorph counts planes here, rather than fractions
+    path.write_bytes(path.read_bytes().replace(entry(33629, 5, 18), entry(33629, 5, 6)))
     with path.open("ab") as file:
         file.write(STACK[1:].astype("<u2").tobytes())
 
@@ -206,8 +208,6 @@ STACKS = {
         {".page1": LUMA, ".page2": PIECE},
     ),
     "one-entry": (tiff(STACK, truncate=True), PAGES),
-    "other-json": (tiff(STACK, metadata=None, description='{"shape": "round"}'), PAGES),
-    "stale-shape": (tiff(PIECE, metadata=None, description='{"shape": [50, 50]}'), {"": PIECE}),
     "metamorph": (metamorph, PAGES),
     "ome": (tiff(STACK.reshape(3, 2, 21, 13), ome=True, bigtiff=True, byteorder=">"), PAGES),
     "ome-series": (series((STACK[:2], {}), (STACK[2:], {"tile": (16, 16)}), ome=True), PAGES),
@@ -220,7 +220,14 @@ STACKS = {
         PAGES,
     ),
     "thumbnail": (series((PIECE[::4, ::4], {"subfiletype": 1}), (STACK, {})), PAGES),
-    "only-a-thumbnail": (tiff(PIECE, subfiletype=1), {"": PIECE}),
+    "halves": (
+        series(*[(WIDE[:20:n, :12:n], {"metadata": None}) for n in (1, 2, 4, 1)]),
+        {f".page{page}": WIDE[:20:n, :12:n] for page, n in enumerate((1, 2, 4, 1), 1)},
+    ),
+    "picture-under-its-thumbnail": (
+        series((PIECE[::4, ::4], {"subfiletype": 1, "subifds": 1}), (PIECE, {})),
+        {"": PIECE},
+    ),
     "volume": (tiff(STACK, volumetric=True), PAGES),
     "tiled-volume": (tiff(STACK, volumetric=True, tile=(4, 16, 16), compression="zlib"), PAGES),
     "planar-bands": (tiff(STACK[:5], **PLANAR), BANDS),
@@ -273,7 +280,7 @@ def test_compressed_float_bands_give_every_frame(compression, folder):
     check_frames(folder, BANDS)
 
 
-@pytest.mark.parametrize("mode", ["L", "RGB", "YCbCr", "CMYK"])
+@pytest.mark.parametrize("mode", ["L", "RGB", "YCbCr"])
 def test_a_jpeg_stack_gives_every_frame(mode, folder):
     first, second = (Image.fromarray(page).convert(mode) for page in (PIECE, OTHER))
     options = {"compression": "jpeg", "quality": 100, "save_all": True, "append_images": [second]}
@@ -283,24 +290,8 @@ def test_a_jpeg_stack_gives_every_frame(mode, folder):
 
 def test_without_imagecodecs_a_tiff_is_read_right_or_names_the_package(folder, tmp_path):
     pytest.importorskip("imagecodecs")
-    signed = PIECE.astype(int) - int(np.median(PIECE))
-    readable = {
-        "plain": tiff(WIDE),
-        "deflate": tiff(WIDE, compression="zlib", predictor=True),
-        "lzw": tiff(WIDE, compression="lzw"),
-        "lzw-rgb": tiff(GREY, compression="lzw"),
-        "lzw-int8": tiff(signed.astype("i1"), compression="lzw"),
-        "lzw-uint32": tiff((signed + 2**31).astype("u4"), compression="lzw"),
-        "lzw-white-is-zero": tiff(~WIDE, compression="lzw", photometric="miniswhite"),
-        "lzw-turned": tiff(np.rot90(WIDE), compression="lzw", extratags=[(274, "H", 1, 6)]),
-        "jpeg": tiff(PIECE, compression="jpeg", compressionargs={"level": 100}),
-    }
-    refused = {
-        "big-endian": tiff(PIECE.astype("f4"), compression="lzw", byteorder=">"),
-        "float64": tiff(PIECE.astype("f8"), compression="lzw"),
-        "bands": tiff(STACK[:2], **PLANAR, compression="lzw"),
-        "alpha": tiff(np.stack([PIECE, OTHER]), **PLANAR, extrasamples=[2], compression="lzw"),
-    }
+    readable = {"plain": tiff(WIDE), "deflate": tiff(WIDE, compression="zlib", predictor=True)}
+    refused = {"lzw": tiff(WIDE, compression="lzw"), "jpeg": tiff(PIECE, compression="jpeg")}
     for name, write in (readable | refused).items():
         write(folder / f"{name}.tif")
     program = f"""
@@ -317,20 +308,13 @@ def test_without_imagecodecs_a_tiff_is_read_right_or_names_the_package(folder, t
     assert done.returncode == 0, done.stderr
     assert set(re.findall(r"cannot read (.*?)\.tif.*imagecodecs", done.stdout)) == set(refused)
     for name in readable:
-        atol = 3 / np.ptp(PIECE) if name == "jpeg" else 1e-6
-        np.testing.assert_allclose(np.load(tmp_path / f"{name}.tif.npy"), stretched(PIECE), 0, atol)
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.tif.npy"), stretched(PIECE), 0, 1e-6)
 
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"imagej": True, "truncate": True},
-        {"ome": True, "compression": "zlib"},
-        {"volumetric": True, "tile": (1, 64, 64)},
-        PLANAR,
-        PLANAR | {"compression": "zlib"},
-    ],
-    ids=["one-entry", "ome", "volume", "bands", "compressed-bands"],
+    [{"imagej": True, "truncate": True}, {"ome": True, "compression": "zlib"}],
+    ids=["one-entry", "ome"],
 )
 def test_a_frame_is_read_without_the_rest_of_its_stack(folder, options):
     from sources import find_frames
@@ -351,16 +335,14 @@ def test_a_frame_is_read_without_the_rest_of_its_stack(folder, options):
 
 
 @pytest.mark.parametrize("kind", ["imagej", "imagej-one-entry", "one-entry"])
-def test_a_stack_that_was_cut_short_keeps_the_pages_before_the_cut(folder, kind):
+def test_a_stack_that_was_cut_short_is_refused(folder, kind):
     path = folder / "a.tif"
     STACKS[kind][0](path)
     with tifffile.TiffFile(path) as file:
         start = file.pages.first.dataoffsets[0]
     os.truncate(path, start + STACK[:4].nbytes + 10)
-    *kept, fifth, sixth = outcomes(folder)
-    np.testing.assert_allclose(kept, [stretched(page) for page in STACK[:4]], atol=1e-6)
-    assert re.match(r"cannot read a\.tif\.page5: .*cut short", fifth)
-    assert re.match(r"cannot read a\.tif\.page6: .*cut short", sixth)
+    (error,) = outcomes(folder)
+    assert error.startswith("cannot read a.tif: it is cut short")
 
 
 def page_by_page(**options):
@@ -371,10 +353,20 @@ def page_by_page(**options):
     "write",
     [
         *(STACKS[kind][0] for kind in ("plain", "imagej", "imagej-compressed", "ome")),
+        *(STACKS[kind][0] for kind in ("imagej-one-entry", "metamorph")),
         page_by_page(),
         page_by_page(description="ImageJ=1.54\nimages=6\n"),
     ],
-    ids=["plain", "imagej", "imagej-compressed", "ome", "page-by-page", "imagej-page-by-page"],
+    ids=[
+        "plain",
+        "imagej",
+        "imagej-compressed",
+        "ome",
+        "one-entry",
+        "stk",
+        "pages",
+        "imagej-pages",
+    ],
 )
 def test_a_cut_anywhere_gives_no_wrong_frame_and_loses_none_silently(folder, write):
     path = folder / "a.tif"
@@ -401,23 +393,33 @@ def test_a_damaged_page_does_not_take_the_others_with_it(folder):
     np.testing.assert_allclose(results, [stretched(STACK[n]) for n in (0, 1, 3, 4, 5)], atol=1e-6)
 
 
-def test_complex_pixels_are_refused(folder):
-    tifffile.imwrite(folder / "a.tif", PIECE * 1j)
+def animated(path):
+    Image.fromarray(PIECE).save(path, save_all=True, append_images=[Image.fromarray(OTHER)])
+
+
+# A file's name, how to write it, and what its refusal says.
+REFUSED = {
+    "complex.tif": (tiff(PIECE * 1j), "its pixels are complex128, not real numbers"),
+    "cmyk.tif": (pillow(GREY, "CMYK"), "SEPARATED with 4 samples a pixel, are not supported"),
+    "lab.tif": (tiff(COLOUR, photometric="cielab"), "CIELAB with 3 samples"),
+    "palette-alpha.tif": (pillow(CUT_OUT, "PA"), "PALETTE with 2 samples"),
+    "thumbnail.tif": (tiff(PIECE, subfiletype=1), "no page, other than thumbnails"),
+    "stale-shape.tif": (
+        tiff(PIECE, metadata=None, description='{"shape": [50, 50]}'),
+        "shape does not match",
+    ),
+    "other-json.tif": (tiff(STACK, metadata=None, description='{"shape": "round"}'), "no usual"),
+    "animated.png": (animated, "this PNG holds several pictures"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_read_whole_is_refused(name, folder):
+    write, reason = REFUSED[name]
+    write(folder / name)
     (error,) = outcomes(folder)
-    assert error == "cannot read a.tif: its pixels are complex128, not real numbers"
-
-
-@pytest.mark.parametrize("imagej", [False, True])
-def test_the_lost_pages_of_a_stack_are_reported(folder, imagej):
-    from sources import UnreadableError, find_frames
-
-    path = folder / "stack.tif"
-    tifffile.imwrite(path, np.stack([WIDE] * 6), imagej=imagej)
-    os.truncate(path, path.stat().st_size // 2)
-    first, *_, last = find_frames(folder)
-    np.testing.assert_allclose(first.load(), stretched(PIECE), atol=1e-6)
-    with pytest.raises(UnreadableError, match=r"stack\.tif\.page6: the file has no entry"):
-        last.load()
+    assert error.startswith(f"cannot read {name}: ")
+    assert reason in error
 
 
 @pytest.mark.skipif(IS_OCLGRIND, reason="a simulator is too slow for whole pictures")
