@@ -302,6 +302,8 @@ def checked_write(view: View, array: object) -> Move:
 class _LazyWrite(Action):
     """Reads a lazy array on a thread, in the write's turn, and writes it."""
 
+    works_on_host = True
+
     def __init__(self, view: View, use: Use, array: object) -> None:
         super().__init__(f"write of {view.life.label}", (use,), view.lives)
         self._view = view
@@ -323,6 +325,8 @@ class _StoreRead(Action):
 
     A fault of the store is the caller's alone. It is a `Refusal`, so it fails no other call.
     """
+
+    works_on_host = True
 
     def __init__(self, view: View, use: Use, out: Store) -> None:
         super().__init__(f"read of {view.life.label}", (use,), view.lives)

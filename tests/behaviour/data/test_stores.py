@@ -6,7 +6,7 @@ import anyio
 import numpy as np
 import pytest
 
-from aclasync import InvalidArgumentError, InvalidObjectStateError
+from aclasync import Context, InvalidArgumentError, InvalidObjectStateError
 
 from ...helpers.checks import assert_same, refused
 from ...helpers.data import LARGE, ints, values
@@ -183,3 +183,14 @@ async def test_a_recording_refuses_a_store_as_out(cpu_ctx, new_store):
         with pytest.raises(InvalidArgumentError, match=f"in place.*{type(store).__name__}"):
             await (await cpu_ctx.record(lambda scope, out: tensor.read(out), example))(store)
     assert not store[...].any()
+
+
+async def test_a_spilled_tensor_goes_to_and_from_a_store_with_no_room_on_the_device(new_store):
+    store, ramp = new_store((1000,), "u1"), np.arange(1000).astype("u1")
+    async with Context(memory_limit=1000, spill_limit=1000) as ctx:
+        spilled, other = await ctx.upload(ramp), await ctx.upload(ramp)
+        async with other.borrow("r"):  # This keeps the other tensor on the device.
+            assert_same((await spilled.read(store))[...], ramp)
+            store[...] = ramp[::-1]
+            await spilled.write(store)
+        assert_same(await spilled.read(), ramp[::-1])
