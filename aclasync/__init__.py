@@ -6,8 +6,6 @@ Everything public is here. Each private package imports only from those before i
 
 from ._backend import devices
 from ._commands.event import CallEvent, Event, wait
-from ._commands.queue import Queue
-from ._commands.recording.recording import Recording
 from ._core.errors import (
     AclError,
     BuildError,
@@ -23,6 +21,8 @@ from ._core.errors import (
     UnsupportedTargetError,
 )
 from ._core.types import ExecutionMode, Local, Statistics, Target
+from ._executor.executor import Executor
+from ._recordings.recording import Recording
 from ._resources.array import Array, Region
 from ._resources.image import Image, Sampler
 from ._resources.kernel import Kernel, KernelParameter
@@ -31,9 +31,9 @@ from ._resources.program import Program
 from ._resources.resource import Resource
 from ._resources.tensor import Tensor
 from ._scopes.context import Context
-from ._scopes.executor import Executor
+from ._scopes.queue import Queue
 from ._scopes.scope import Scope
-from ._scopes.stream import Stream
+from ._streams.stream import Stream
 
 __version__ = "0.1.0"
 

@@ -16,6 +16,7 @@ import trio
 
 from . import (
     calls,
+    frames,
     growth,
     interfaces,
     launches,
@@ -40,6 +41,7 @@ GROUPS = {
         launches.tiny,
         launches.waits,
         transfers.large,
+        frames.frames,
         pipelines.streams,
         recordings.recordings,
         reuse.reuse,

@@ -6,6 +6,7 @@ The exit status is 1 if they pass with any bug in place, or fail with none.
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -226,10 +227,10 @@ _BUGS = {
     "_resources/arguments.py": [
         ("a launch does not hold its sampler", "keeps.append(life_of(arg))", "pass"),
     ],
-    "_commands/recording/recorder.py": [
+    "_recordings/recorder.py": [
         ("a recording lets its program go", "self._keep(kernel.life)", "pass"),
     ],
-    "_commands/recording/state.py": [
+    "_recordings/state.py": [
         ("a recording closes under its calls", "[self, *roots]", "[*roots]"),
         (
             "a recording mixes up views of one tensor",
@@ -237,25 +238,25 @@ _BUGS = {
             "(view.storage, view.readonly)",
         ),
     ],
-    "_commands/recording/plan.py": [
+    "_recordings/plan.py": [
         (
             "a recording keeps its old numbers",
-            "elif numbers != self._numbers and (self._holes or self._fills):",
-            "elif False:",
+            "if numbers != self._numbers:",
+            "if not self._numbers:",
         ),
     ],
-    "_commands/recording/portions.py": [
+    "_recordings/portions.py": [
         (
             "a recording's long replay drops calls",
             "self._left -= weight",
             "self._left = max(self._left - PORTION - 4, 0)",
         ),
     ],
-    "_commands/recording/playback.py": [
+    "_recordings/playback.py": [
         (
             "a recording keeps its temporaries",
-            "self.runtime.allocator.loans.cancel(loan.request)",
-            "pass",
+            "        super().release()\n",
+            "",
         ),
     ],
     "_scopes/teardown.py": [
@@ -286,14 +287,16 @@ _BUGS = {
     ],
     "_scopes/scope_base.py": [
         ("a reservation outlives its scope", "owner.account.end()", "pass"),
-        ("children outlast a failed parent", "child._cancel_scope.cancel()", "pass"),
+        ("children outlast a failed parent", "child._nest.cancel_scope.cancel()", "pass"),
     ],
-    "_scopes/stream.py": [
-        ("a buffer is refilled under an item", " and not self._refills.blocker()", ""),
+    "_streams/feeder.py": [
+        ("a buffer is refilled under an item", "if snapshot is not None:", "if False:"),
+    ],
+    "_streams/pipeline.py": [
         (
             "undelivered results stay open",
-            "self._window.pop().discard_result()",
-            "self._window.pop()",
+            "self.items.pop().discard_result()",
+            "self.items.pop()",
         ),
     ],
 }
@@ -302,7 +305,7 @@ MUTANTS = [Mutant(name, module, *edit) for module, bugs in _BUGS.items() for nam
 
 def run_machines(root):
     """Return why the machines fail in the tree at ``root``, or ``None`` if they pass."""
-    command = [sys.executable, "-B", "-m", "pytest", *CATCHERS, "-xq", "--tb=no", "-rf"]
+    command = [sys.executable, "-B", "-m", "pytest", *CATCHERS, "-xq", "--tb=no", "-rfE"]
     env = os.environ | {"MACHINE_PATIENCE": str(PATIENCE), "COLUMNS": "200"}
     try:
         run = subprocess.run(
@@ -314,10 +317,11 @@ def run_machines(root):
         return f"a crash, with signal {-run.returncode}"
     if "+ Timeout +" in run.stdout:  # pytest-timeout has ended the process.
         return "a hang"
-    failures = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    # An audit fails a test in its teardown, which pytest calls an error.
+    failures = re.findall(r"^(?:FAILED|ERROR) \S+::(.*)", run.stdout, re.MULTILINE)
     if run.returncode and not failures:
         raise RuntimeError(f"the machines did not run:\n{run.stdout}{run.stderr}")
-    return failures[0][failures[0].index("[") :] if failures else None
+    return failures[0] if failures else None
 
 
 def main():

@@ -17,7 +17,7 @@ Methods raise `AclError`. Handles are opaque to the runtime, and each is release
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
@@ -124,8 +124,6 @@ Events: TypeAlias = Sequence[Completion]
 # An enqueue appends its event to such a list. With None it asks the driver for none, which is
 # faster.
 NewEvents: TypeAlias = list[Completion] | None
-# This is an enqueue with all its arguments but the list for its event.
-Enqueue: TypeAlias = Callable[[NewEvents], None]
 
 
 class HostBytes:

@@ -124,9 +124,9 @@ def hold(queue: QueueState, action: Action, wait_for: object, lane: Lane | None)
     return event_of(queue.dispatcher.hold(command), queue)
 
 
-def event_of(command: Command, queue: QueueState) -> Event:
+def event_of(point: Point, queue: QueueState) -> Event:
     event = Event()
-    event._point, event._queue = command, queue
+    event._point, event._queue = point, queue
     return event
 
 

@@ -41,6 +41,7 @@ class ContextState:
         self.latest = 0  # and this the last that was given to a call.
         self.live = 0  # Users have made this many of the resources.
         self.scopes = 0  # This many are open below the context.
+        self.streams = 0  # This many are open.
         self.active: dict[Timeline, None] = {}  # The driver has calls on these.
         self.maps: dict[Command, OpenAccess] = {}  # Users have these maps and borrows.
         self.spoiled: set[Kept] = set()  # These have invalid bytes.
@@ -48,6 +49,11 @@ class ContextState:
         self.dropped: deque[Watch] = deque()  # Users cannot reach these. Any thread may add one.
         # Lifetimes that are closing together, with the account whose reservation ends with them.
         self.closing: dict[object, tuple[Collection[Lifetime], Account | None]] = {}
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether other work may go on beside any one call."""
+        return self.scopes > 1 or self.streams > 0
 
 
 class ScopeState(Ledger):

@@ -84,6 +84,7 @@ class Watcher:
     def __init__(self, look: Callable[[], bool]) -> None:
         self.alert = False  # whether it will look again within its longest sleep
         self.is_relieved = False  # whether the loop has polled since, with no task asleep
+        self._looks_soon = False  # Its current sleep is short, and it will look again after that.
         self._look = look
         self._since = 0.0
         self._timers: dict[Callable[[], None], float] = {}
@@ -108,7 +109,8 @@ class Watcher:
         """Poll as often as suits a task that has waited from ``since``."""
         self._since = since
         self.is_relieved = False
-        self.rouse()
+        if not self._looks_soon:  # Waking a thread takes tens of microseconds.
+            self.rouse()
 
     def call_later(self, delay: float, timer: Callable[[], None]) -> None:
         self._timers[timer] = perf_counter() + delay
@@ -125,7 +127,7 @@ class Watcher:
     def _run(self) -> None:
         last_busy = perf_counter()
         while not self._stopped:
-            now = perf_counter()
+            now, self._looks_soon = perf_counter(), False
             timers = self._timers.copy()
             for timer, due in timers.items():
                 if due <= now and self._timers.pop(timer, None) is not None:
@@ -139,6 +141,7 @@ class Watcher:
             elif now - last_busy < _LINGER:
                 pause = (now - self._since) * _SLEEP_SHARE
                 pause = max(min(pause, _LONGEST_SLEEP), _SHORTEST_SLEEP, min(4 * cost, _LINGER / 2))
+                self._looks_soon = pause <= 2 * _SHORTEST_SLEEP
             else:
                 with self._lock:
                     self.alert = False  # from here on, new work rouses it

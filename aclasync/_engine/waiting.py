@@ -287,6 +287,14 @@ class Waiter:
             job.release()
             job.results.clear()
 
+    async def offload_in_spite_of_all(
+        self, limit: ThreadLimit, label: str, fn: Callable[[], object]
+    ) -> None:
+        """The same for a call that must be made. A cancellation is left to the next call."""
+        command = self.dispatcher.run_on_thread(label, Job(limit, fn))
+        command.must_run = True
+        await self.wait_or_withdraw(command, must_report=True)
+
 
 def raise_outcome(command: Point) -> None:
     """Raise the error of a call that failed or was withdrawn."""

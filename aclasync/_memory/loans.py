@@ -95,34 +95,25 @@ class Loans:
         if not is_coming and command not in self._waiting:
             account = self._pool.root if command.owner is None else command.owner.account
             request = Request(account, (), command.label, command=command)
-            # One that a task awaits has changed nothing if its tensors cannot come.
-            request.answer = partial(self._answer, request, command, command.queue is None)
+            request.answer = partial(self._answer, request, command)
             self._join(request, command)
         return True
 
     def lend(
-        self,
-        command: Command,
-        sizes: Sequence[int],
-        what: str,
-        favourites: Sequence[Block] = (),
-        *,
-        lane: Place | None = None,
-        refuses: bool = False,
+        self, command: Command, sizes: Sequence[int], what: str, lane: Place | None = None
     ) -> Request:
         """Ask for temporary buffers. If they do not come at once, the command is retried later.
 
-        If they cannot come, it fails; or, with ``refuses``, ends as if it had not been called.
+        If they cannot come, it fails. One that a task awaits ends as if it had not been called.
         """
         assert command.owner is not None
-        request = Request(command.owner.account, sizes, what, command=command)
-        request.favourites, request.lane = favourites, lane
+        request = Request(command.owner.account, sizes, what, command=command, lane=lane)
         request.answer = partial(self._admit, request, command)
         if self._line.is_claimed or not self._room.take(request):
             self._join(request, command)
         elif request.blocks:
             self._room.lent[request] = None
-        request.answer = partial(self._answer, request, command, refuses)
+        request.answer = partial(self._answer, request, command)
         if request.error is not None:
             request.answer()
         return request
@@ -155,12 +146,13 @@ class Loans:
         if request.blocks:
             self._room.lent[request] = None
 
-    def _answer(self, request: Request, command: Command, refuses: bool) -> None:
+    def _answer(self, request: Request, command: Command) -> None:
         self._admit(request, command)
         if request.error is None:
             self._start_if_here(command)
         elif command.state == HELD:
-            command.error = Refusal(request.error) if refuses else request.error
+            # One that a task awaits has changed nothing if its memory cannot come.
+            command.error = Refusal(request.error) if command.queue is None else request.error
             self._dispatcher.retry(command)
 
     def _start_if_here(self, command: Command) -> None:

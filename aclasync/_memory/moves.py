@@ -78,18 +78,39 @@ class ThreadedMoves:
         if memory.host is None:
             self.staging.prepare()
             if move.is_plain:
-                if not move.is_pinned and self._host.is_reused(array):
-                    with contextlib.suppress(OutOfMemoryError):  # Staging serves as well.
-                        self._host.pin(array)
+                if not move.is_pinned:
+                    self.pin_if_reused(array)
                 direct = move.is_pinned or self._host.is_pinned(array)
         if layout.dense and array.flags.c_contiguous and memory.row is None:
             layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
-        # Each piece costs turns at the GIL, so transfers that overlap each other stay whole.
-        parts = max(_PARTS // max(self._limit.running, 1), 1)
-        size = min(max(-(-layout.nbytes // parts), _SMALLEST_PIECE), PIECE)
-        pieces = layout.pieces(array, layout.nbytes if direct else size)
+        pieces = layout.pieces(array, layout.nbytes if direct else self._piece_size(layout.nbytes))
         move_piece = partial(self._move_piece, memory, storage.device, up, direct)
         ParallelCopy(self.staging, self._dispatcher, pieces, move_piece).run()
+
+    def copy(self, target: NDArray, source: NDArray) -> None:
+        """On a worker, copy between two host arrays of one shape, in pieces, side by side."""
+        if (size := self._piece_size(target.nbytes)) >= target.nbytes:
+            np.copyto(target, source, "unsafe")
+            return
+        layout = Layout(target.shape, target.dtype)
+        sources = dict(layout.pieces(source, size))
+        targets = {part.offset: piece for part, piece in layout.pieces(target, size)}
+
+        def copy_piece(slot: Slot, part: Layout, piece: NDArray) -> None:
+            np.copyto(targets[part.offset], piece, "unsafe")
+
+        ParallelCopy(self.staging, self._dispatcher, iter(sources.items()), copy_piece).run()
+
+    def pin_if_reused(self, array: NDArray) -> None:
+        """On a worker, pin an array of the pool's whose memory has served before."""
+        if self._host.is_reused(array):
+            with contextlib.suppress(OutOfMemoryError):  # Staging serves as well.
+                self._host.pin(array)
+
+    def _piece_size(self, nbytes: int) -> int:
+        """Each piece costs turns at the GIL, so transfers that overlap each other stay whole."""
+        parts = max(_PARTS // max(self._limit.running, 1), 1)
+        return min(max(-(-nbytes // parts), _SMALLEST_PIECE), PIECE)
 
     def _move_piece(
         self,

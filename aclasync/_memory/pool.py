@@ -130,7 +130,6 @@ class Pool:
         sizes: Sequence[int],
         account: Account,
         key: Hashable,
-        favourites: Sequence[Block],
         lane: Place | None,
         is_exact: bool,
     ) -> list[Block]:
@@ -145,10 +144,9 @@ class Pool:
         if lane is not None and len(sizes) == 1 and (block := self.reuse(nbytes, account, lane)):
             return [block]
         blocks, new = [], 0
-        for index, size in enumerate(sizes):
+        for size in sizes:
             most = size if is_exact or len(sizes) > 1 else self.roomiest(size)
-            favourite = favourites[index] if index < len(favourites) else None
-            if (block := self._free_block(size, most, key, favourite)) is None:
+            if (block := self._free_block(size, most, key)) is None:
                 block = Block(key, self._capacity_for(size, most if key is None else size), account)
                 new += block.capacity
             block.account, block.nbytes = account, size
@@ -184,15 +182,8 @@ class Pool:
             if not blocks:
                 del self._busy[key]
 
-    def _free_block(
-        self, nbytes: int, most: int, key: Hashable, favourite: Block | None
-    ) -> Block | None:
-        if key is not None:
-            alike = self._images.get(key)
-        elif favourite and favourite in self._by_age and nbytes <= favourite.capacity <= most:
-            alike = {favourite: None}
-        else:
-            alike = self._buffers.smallest(nbytes, most)
+    def _free_block(self, nbytes: int, most: int, key: Hashable) -> Block | None:
+        alike = self._buffers.smallest(nbytes, most) if key is None else self._images.get(key)
         if not alike:
             return None
         self._unpool(block := next(reversed(alike)))

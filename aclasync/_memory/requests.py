@@ -28,7 +28,6 @@ class Request:
     command: Command | None = None  # A command's has this, whose tensors must stay where they are.
     key: Hashable = None  # An image has one, and its block may come without memory.
     lane: Place | None = None  # It can use a block that is still busy on this lane.
-    favourites: Sequence[Block] = ()  # For each size, it takes this block if that is free.
     is_exact: bool = False  # It takes no block with slack.
     is_reservation: bool = False
 

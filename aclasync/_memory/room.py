@@ -25,7 +25,7 @@ class Ahead(Protocol):
     """An item of a stream."""
 
     @property
-    def account(self) -> Account: ...
+    def account(self) -> Account | None: ...
 
     def lives(self) -> Iterable[Lifetime]:
         """Yield its resources, its input's and its result's."""
@@ -87,7 +87,7 @@ class Room:
         return is_taken
 
     def _take_from_pool(self, request: Request) -> bool:
-        wishes = (request.key, request.favourites, request.lane, request.is_exact)
+        wishes = (request.key, request.lane, request.is_exact)
         request.blocks = self.pool.take(request.sizes, request.account, *wishes)
         return bool(request.blocks)
 
@@ -191,7 +191,8 @@ class Room:
         if self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives)):
             return True
         # The items can do without their reservations, since they get room in their turn.
-        reserved = next((item.account for item in items if item.account.reserved), None)
+        accounts = [item.account for item in items]
+        reserved = next((account for account in accounts if account and account.reserved), None)
         if reserved is None or request.is_reservation or request.error is not None:
             return False
         reserved.end()

@@ -101,6 +101,13 @@ class Spiller:
         else:
             self._start_move("spill", storage, absence, absence.array)
 
+    def add_absent(self, storage: Storage) -> None:
+        """Have a new tensor start away, with no contents. It gets memory at its first use."""
+        self.absences[storage] = absence = Absence(None, counts=False)
+        absence.is_leaving, storage.is_tracked, storage.memory = False, True, Memory()
+        self._count(absence, storage.nbytes)
+        self._away.add(storage)
+
     def bring_back(self, storage: Storage, block: Block) -> None:
         absence = self.absences[storage]
         absence.request = None

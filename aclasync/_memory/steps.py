@@ -29,28 +29,36 @@ class Calls(DeviceAction):
     """Makes several driver calls, one behind the other. If they are many, a thread makes them."""
 
     sizes: Sequence[int] = ()  # They need temporary buffers of these sizes.
+    blocks: Sequence[Block] = ()  # These are the buffers, while it has them.
     _is_on_thread = False
 
     def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
         """Look up the memory, and return the calls, given the temporary buffers."""
         raise NotImplementedError
 
-    def _buffers(self) -> Sequence[Memory]:
-        return ()
-
     def _few_calls(self) -> list[Call] | None:
-        calls = self.calls_through(self._buffers())
+        calls = self.calls_through([block.memory for block in self.blocks])
         if type(calls) is not list:
             calls = list(itertools.islice(calls, _MAX_CALLS_ON_LOOP + 1))
         return calls if len(calls) <= _MAX_CALLS_ON_LOOP else None
 
-    def prepare(self, command: Command, lane: Lane) -> int:
+    def way(self, lane: Lane) -> int:
+        """Say whether the loop or a thread makes the calls, now that it has its buffers."""
         self._is_on_thread = self._few_calls() is None
         return SLOW if self._is_on_thread else QUICK
 
+    def send(self, lane: Lane, events: NewEvents) -> int:
+        """Do what `enqueue` does, now that it has its buffers."""
+        if self._is_on_thread:
+            buffers = [block.memory for block in self.blocks]
+            return enqueue_all(self.calls_through(buffers), lane, events)
+        return 0 if (calls := self._few_calls()) is None else enqueue_all(calls, lane, events)
+
+    def prepare(self, command: Command, lane: Lane) -> int:
+        return self.way(lane)
+
     def enqueue(self, lane: Lane, events: NewEvents) -> int:
-        calls = self.calls_through(self._buffers()) if self._is_on_thread else self._few_calls()
-        return 0 if calls is None else enqueue_all(calls, lane, events)
+        return self.send(lane, events)
 
 
 class CallsWithScratch(Calls):
@@ -61,25 +69,31 @@ class CallsWithScratch(Calls):
 
     borrows = True
     _request: Request | None = None  # A held command asks for its buffers by this.
-    _blocks: Sequence[Block] = ()
     _allocator: Allocator
     _account: Account
 
-    def _buffers(self) -> Sequence[Memory]:
-        return [block.memory for block in self._blocks]
+    @property
+    def scratch_name(self) -> str:
+        return "a temporary copy"
+
+    def borrow(self, command: Command, lane: Lane | None) -> bool:
+        """Ask for a held command's buffers, and say whether they are there."""
+        if self.sizes:
+            self._request = self._request or self._allocator.loans.lend(
+                command, self.sizes, self.scratch_name, lane
+            )
+            self.blocks = self._request.blocks
+        return len(self.blocks) == len(self.sizes)
 
     def prepare(self, command: Command, lane: Lane) -> int:
-        self._request = self._request or self._allocator.loans.lend(
-            command, self.sizes, "a temporary copy", lane=None if lane.out_of_order else lane
-        )
-        self._blocks = self._request.blocks
-        return super().prepare(command, lane) if self._blocks else PUT_OFF
+        has_buffers = self.borrow(command, None if lane.out_of_order else lane)
+        return self.way(lane) if has_buffers else PUT_OFF
 
     def enqueue(self, lane: Lane, events: NewEvents) -> int:
-        if self._request is not None:
-            return Calls.enqueue(self, lane, events)
+        if self._request is not None or not self.sizes:
+            return self.send(lane, events)
         pool, own_lane, count = self._allocator.pool, None if lane.out_of_order else lane, 0
-        self._blocks = blocks = []
+        self.blocks = blocks = []
         if self._allocator.line.is_claimed:
             return 0
         try:
@@ -87,7 +101,7 @@ class CallsWithScratch(Calls):
                 if (block := pool.reuse(nbytes, self._account, own_lane)) is None:
                     return 0
                 blocks.append(block)
-            count = Calls.enqueue(self, lane, events)
+            count = self.send(lane, events)
         except CutShort as cut:
             count = cut.count
             raise
@@ -99,7 +113,7 @@ class CallsWithScratch(Calls):
     def sent(self, point: Point) -> None:
         if self._request is not None:
             self._allocator.loans.cancel(self._request, [point])
-        for block in self._blocks:
+        for block in self.blocks:
             self._allocator.give(block, [point])
 
     def release(self) -> None:

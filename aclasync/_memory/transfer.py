@@ -24,7 +24,7 @@ from .._core.states import DONE
 from .._core.timelines import points_ahead
 from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
-from .._engine.lanes import LIGHT, MARKED, Kind, Lane, LanePool, LaneUser
+from .._engine.lanes import LIGHT, MARKED, PLAIN, Kind, Lane, LanePool, LaneUser
 from .._engine.steps import DeviceAction, ThreadLimit, ThreadStep
 from .moves import Move, ThreadedMoves, bytes_of, copy_shared
 from .pinned import HostPool
@@ -150,10 +150,11 @@ class Transfers:
     ) -> None:
         self.moves = ThreadedMoves(dispatcher, backend, host, limit)
         self.staging = self.moves.staging
+        self.is_shared = backend.shared
         self._dispatcher = dispatcher
         self._context = dispatcher.order.context
-        self._host = host
-        self._ranges = ranges
+        self.host = host
+        self.ranges = ranges
         self._limit = limit
         self._lanes: dict[tuple[int, bool], Lane] = {}
         if lanes is not None:
@@ -171,8 +172,8 @@ class Transfers:
         storage = part.storage
         if storage.memory.host is not None:
             return self._copy_or_hold(transfer, storage.memory.host, owner)
-        if self._ranges.all and transfer.uses:
-            transfer.pinning = self._ranges.under(transfer.array)
+        if self.ranges.all and transfer.uses:
+            transfer.pinning = self.ranges.under(transfer.array)
         lane: Lane | None = storage.lane  # type: ignore[assignment]
         is_behind_work = False
         if lane is None or not lane.is_quiet or part.layout.nbytes > INLINE:
@@ -184,7 +185,21 @@ class Transfers:
         except BaseException:
             transfer.release()
             raise
-        return None if transfer.pace == LIGHT and type(point) is Point else point
+        return None if transfer.pace != MARKED and type(point) is Point else point
+
+    def should_stage_first(self, array: NDArray) -> bool:
+        """Whether an upload is best copied whole to pinned memory, and then left to the driver.
+
+        Its thread then makes no driver call, each of which costs other tasks a turn at the GIL.
+        """
+        if not INLINE < array.nbytes <= PIECE or self.is_shared or not self._context.is_crowded:
+            return False
+        return not (self.host.is_reused(array) or self.host.is_pinned(array) or self.ranges.all)
+
+    def stage(self, target: NDArray, source: NDArray) -> None:
+        """On a worker, fill an array of the pool's."""
+        self.moves.pin_if_reused(target)
+        self.moves.copy(target, source)
 
     def _copy_or_hold(
         self, transfer: Transfer, host: NDArray, owner: Ledger | None
@@ -219,7 +234,8 @@ class Transfers:
             lane and lane.calls and lane.calls[-1].number == newest and nbytes == storage.nbytes
         ):
             if not (ahead := uses and points_ahead(uses[0])):
-                return self.free_lane(storage, nbytes, transfer.up), False
+                is_brief = transfer.up and transfer.is_ours
+                return self.free_lane(storage, 0 if is_brief else nbytes, transfer.up), False
             lane = cast("Lane", ahead[0].place)
             if len(ahead) > 1 or not (ahead[0].number > lane.marked or ahead[0] is lane.calls[-1]):
                 return None, False
@@ -240,7 +256,7 @@ class Transfers:
         """Whether the loop can make the copy itself. A mapped file may have to be read."""
         nbytes = transfer.part.layout.nbytes
         if nbytes > INLINE:
-            is_alone = self._context.scopes <= 1 and not self._limit.running
+            is_alone = not (self._context.is_crowded or self._limit.running)
             if not (is_alone and nbytes <= INLINE_ALONE and transfer.is_plain):
                 return False
         return not (transfer.checked or isinstance(transfer.array.base, np.memmap))
@@ -256,12 +272,13 @@ class Transfers:
             return False
         transfer.box = box
         if array.base is not None or transfer.pinning or transfer.checked or layout.nbytes > INLINE:
-            is_pinned = transfer.is_plain and (transfer.pinning or self._host.is_pinned(array))
+            is_pinned = transfer.is_plain and (transfer.pinning or self.host.is_pinned(array))
             if is_pinned and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
-                transfer.host, transfer.pace = HostBytes(bytes_of(array)), MARKED
+                transfer.host = HostBytes(bytes_of(array))
+                transfer.pace = PLAIN if transfer.is_ours and transfer.up else MARKED
                 return layout.nbytes > 0
             # Memory that is being reused goes to a thread, which pins it.
-            is_reused = is_pinned or (transfer.is_plain and self._host.is_reused(array))
+            is_reused = is_pinned or (transfer.is_plain and self.host.is_reused(array))
             if is_reused or not self._is_small(transfer):
                 return False
         is_awaited = not transfer.up or storage.is_shown

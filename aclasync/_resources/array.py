@@ -109,18 +109,23 @@ class Array(Resource):
             transfer = Transfer(runtime.transfers, "read", view, (use,), array, False)
             transfer.is_ours = True
         elif _is_just_right(out, layout) and out.flags.writeable:
-            transfer = Transfer(runtime.transfers, "read", view, (use,), out, False)
+            transfer = Transfer(runtime.transfers, "read", view, (use,), array := out, False)
         elif is_store(out):
             await runtime.loop.check_cancelled()
             await runtime.waiter.wait_or_withdraw(place_on(view, _StoreRead(view, use, out)))
             return out
         else:
-            array = writable_memory(out, "out", "an h5py or zarr array, or ")
+            unlocked = runtime.input_copies.unlocked(out) if isinstance(out, np.ndarray) else out
+            array = writable_memory(unlocked, "out", "an h5py or zarr array, or ")
             transfer = view.transfer("read", (use,), array, False)
             transfer.checked = check_out(view, array)
         await runtime.loop.check_cancelled()
         await see_through(runtime, transfer, view.life.owner)
-        return array if out is None else out
+        if out is None:
+            return array
+        if runtime.input_copies:  # It may be a stream's copy of the caller's array.
+            await runtime.input_copies.pass_on(array)
+        return out
 
     @atomic
     async def write(self, array: ArrayLike) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from time import perf_counter
 
 from .._core.ledger import Ledger
@@ -20,3 +21,14 @@ async def see_through(runtime: Runtime, transfer: Transfer, owner: Ledger | None
         transfer.complete()
     finally:
         transfer.release()
+
+
+async def stage_first(runtime: Runtime, transfer: Transfer) -> None:
+    """Have a thread copy an upload's array into memory that is the transfer's own."""
+    transfers = runtime.transfers
+    copy = partial(
+        transfers.stage, staged := runtime.host.empty(transfer.part.layout), transfer.array
+    )
+    await runtime.waiter.offload_to_the_end(runtime.transfer_threads, "stage an upload", copy)
+    transfers.staging.moved_on_loop += staged.nbytes
+    transfer.array, transfer.is_ours = staged, True

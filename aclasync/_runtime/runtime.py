@@ -35,6 +35,7 @@ from .._engine.supervisor import Supervisor
 from .._engine.trace import Trace
 from .._engine.waiting import CPU_SPIN, GPU_SPIN, Waiter
 from .._memory.allocator import Allocator
+from .._memory.input_copies import InputCopies
 from .._memory.pinned import HostPool
 from .._memory.pinned_ranges import PinnedRanges
 from .._memory.pool import Block
@@ -75,6 +76,7 @@ class Runtime(Supervisor):
         self.is_forked = False
         self.is_attached = False
         self.recorders = 0  # This many functions are being recorded.
+        self.input_copies = InputCopies()
         self.root = ScopeState("the context", None, Account(None), 0)
         self.context = self.root.context
         self.order = Order(self.context, self.root)

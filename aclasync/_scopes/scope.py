@@ -11,10 +11,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .._backend.opencl.public import ClContext, DeviceLike
 from .._commands.copy import zero
-from .._commands.queue import Queue, make_queue
-from .._commands.recording.arguments import Parameters
-from .._commands.recording.recorder import recorder_of
-from .._commands.recording.recording import Recording, call, state_of
 from .._core.command import REPLACE
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
@@ -23,6 +19,10 @@ from .._core.types import NDArray, as_int
 from .._core.values import check_castable
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
+from .._recordings.arguments import Parameters
+from .._recordings.recorder import recorder_of
+from .._recordings.recording import Recording, call
+from .._recordings.rehearsal import Rehearsal
 from .._resources.array import view_behind, view_of
 from .._resources.caller import caller
 from .._resources.host_arrays import as_array, is_lazy
@@ -40,13 +40,11 @@ from .._resources.program import Program, SourcePiece, build
 from .._resources.public import HostArray, ShapeLike
 from .._resources.resource import Resource, life_of
 from .._resources.tensor import Tensor, make_layout, make_tensor
-from .._resources.transferring import see_through
-from .blocking_input import read_in_thread
-from .record import Rehearsal
-from .recorded_stream import RecordedStream
+from .._resources.transferring import see_through, stage_first
+from .._streams.stream import Host, Stream
+from .._streams.window import Item
+from .queue import Queue, make_queue
 from .scope_base import ScopeBase, state_behind
-from .scoped_stream import ScopedItem, ScopedStream
-from .stream import DEPTH, Stream
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -154,7 +152,10 @@ class Scope(ScopeBase):
                 await zero(view)
             else:
                 uses = ((view.storage, 0, layout.nbytes, REPLACE),)
-                await see_through(runtime, view.transfer("upload", uses, source, True), owner)
+                transfer = view.transfer("upload", uses, source, True)
+                if runtime.transfers.should_stage_first(source):
+                    await stage_first(runtime, transfer)
+                await see_through(runtime, transfer, owner)
             runtime.check_open(view.life)
         except BaseException:
             view.life.doom()
@@ -317,7 +318,9 @@ class Scope(ScopeBase):
         for example in examples:
             await parameters.add(example, self._load)
         open_child = partial(self.open_scope, name=f"recording {getattr(fn, '__name__', 'it')}")
-        rehearsal = Rehearsal(runtime, self._state, open_child, fn, parameters, examples)
+        rehearsal = Rehearsal(
+            runtime, self._state, open_child, state_behind, fn, parameters, examples
+        )
         return await rehearsal.record(name, origin)
 
     def stream(
@@ -328,6 +331,7 @@ class Scope(ScopeBase):
         depth: int | None = None,
         reserve: int = 0,
         in_thread: bool = False,
+        copy: bool = True,
     ) -> Stream[R]:
         """Run ``await fn(child_scope, item)`` for each item, ``depth`` at a time.
 
@@ -336,11 +340,14 @@ class Scope(ScopeBase):
         iteration may go on after it. Items are taken only as results are consumed. Each child
         scope has ``reserve``; where memory is short the depth narrows to what fits.
 
-        ``fn`` may be a `Recording` that takes one argument. The depth is 8 by default, and more
-        for a recording that only reads a list of small items.
+        ``fn`` may be a `Recording` that takes one argument. An item that does not fit it runs the
+        plain function. The depth is 8 by default, and up to 48 for a recording on a list.
 
         With ``in_thread``, an iterable that blocks is read on a thread of its own.
-        An input that refills its buffers is not advanced over an item that is still under way.
+
+        Each item has the data that it had when it was yielded: what the input can still reach is
+        copied, and only ``read(out=)`` may write to such a copy. With ``copy=False`` you promise
+        that the input leaves alone what it has yielded.
 
         Cancellation, or leaving the block early, cancels the running items and waits for them.
         It closes an input that is a generator, and what undelivered items adopted and returned.
@@ -350,24 +357,15 @@ class Scope(ScopeBase):
         reserve = as_int(reserve, "reserve")
         depth = None if depth is None else as_int(depth, "depth", minimum=1)
         refuse_if_recorded(self._runtime, "starts a stream, which has tasks")
-        if not callable(fn):
-            raise InvalidArgumentError(f"stream takes an async function, not {fn!r}")
-        if in_thread:
-            items = read_in_thread(self._runtime.loop, items)
-        if isinstance(fn, Recording):
-            self._runtime.check_open(state_of(fn))
-            if not reserve:
-                return RecordedStream(self._runtime, self._state, items, depth, devices, fn)
 
-        async def run(item: ScopedItem[R], value: T) -> None:
-            scope = Scope(self, reserve, item.device, f"item {item.index}", item.books)
+        def open_scope(item: Item) -> Scope:
+            scope = Scope(self, reserve, item.device, f"item {item.index}", item)
             scope._spreads = False
-            async with scope:
-                item.result = await call_in(scope, fn, value)
-                item.has_returned = True
+            return scope
 
-        return ScopedStream(
-            self._runtime, self._state, items, depth or DEPTH, devices, run, reserve
+        host = Host(self._runtime, self._state, devices, open_scope, state_behind)
+        return Stream(
+            host, fn, items, depth, reserves=reserve > 0, in_thread=in_thread, copy=bool(copy)
         )
 
     def __repr__(self) -> str:

@@ -6,28 +6,29 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable
 from time import perf_counter
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, Self, TypeVarTuple, cast
+from typing import Any, NoReturn, Self, TypeVarTuple, cast
 
-from .._commands.queue import Commands
 from .._core.budget import Account
 from .._core.command import Allocation
 from .._core.errors import ClosedError, DeviceError, InvalidObjectStateError
-from .._core.lifetime import Lifetime, ScopeState
+from .._core.lifetime import ScopeState
 from .._engine.deadline import CloseDeadline, CtrlCLoss
 from .._engine.loop import (
     CancelScope,
     Nursery,
     Signal,
     atomic,
-    gravest,
     is_cancellation,
     will_repeat,
 )
+from .._engine.nest import Nest
 from .._engine.reporting import combine
 from .._resources.interception import refuse_if_recorded
 from .._resources.queue_state import QueueState
 from .._resources.resource import check_callback
 from .._runtime.runtime import Runtime
+from .._streams.window import Item
+from .queue import Commands
 from .teardown import tear_down
 
 Arguments = TypeVarTuple("Arguments")
@@ -49,14 +50,6 @@ _CHILD: Any = _NotOpen("open_scope()")
 _CONTEXT: Any = _NotOpen("Context()")
 
 
-class ItemBooks(NamedTuple):
-    """What a stream keeps of the scope of one item."""
-
-    account: Account  # It measures the item's memory.
-    adopted: list[Lifetime]  # It gets what the item hands up.
-    scopes: list[ScopeState]  # It gets the item's own.
-
-
 class ScopeBase(Commands):
     """The part of `Scope` that is entered and left."""
 
@@ -69,7 +62,7 @@ class ScopeBase(Commands):
         reserve: int = 0,
         device: int = 0,
         name: str | None = None,
-        item: ItemBooks | None = None,
+        item: Item | None = None,
     ) -> None:
         self._runtime = self._state = self._queue = _CHILD if parent else _CONTEXT
         self._parent = parent
@@ -80,7 +73,7 @@ class ScopeBase(Commands):
         self._children: dict[ScopeBase, None] = {}
         self._entered = False
         self._takes_tasks = False
-        self._has_tasks = False
+        self._has_nest = True
         self._evicted = False  # Its parent ended early, while it was open in another task.
         self._childless: Signal | None = None
         self._callbacks: list[Callable[[], object]] = []
@@ -89,7 +82,10 @@ class ScopeBase(Commands):
     def cancel_scope(self) -> CancelScope:
         """The cancel scope around the block, its tasks and its teardown's wait."""
         self._state.label  # noqa: B018  (This raises if it is not open.)
-        return self._cancel_scope
+        if not self._has_nest:
+            return self._runtime.loop.cancel_scope()
+        self._nest.is_lent = False  # Its holder may cancel it at any time, so it serves no other.
+        return self._nest.cancel_scope
 
     @property
     def closed(self) -> bool:
@@ -126,8 +122,8 @@ class ScopeBase(Commands):
         refuse_if_recorded(self._runtime, "starts a task")
         if not self._takes_tasks:
             raise ClosedError(f"{self._state.label} has ended")
-        self._has_tasks = True
-        return self._nursery
+        self._nest.has_tasks, self._nest.is_lent = True, False
+        return self._nest.nursery
 
     def __enter__(self) -> None:
         raise InvalidObjectStateError("write `async with`, not `with`")
@@ -147,10 +143,11 @@ class ScopeBase(Commands):
         self._state = owner
         self._opened = perf_counter()
         self._queue = owner.queue = QueueState(runtime, owner, runtime.kinds[owner.device], None)
-        self._cancel_scope: CancelScope = runtime.loop.cancel_scope()
-        self._cancel_scope.__enter__()
-        self._manager = runtime.loop.nursery()
-        self._nursery = await self._manager.__aenter__()  # This does not yield.
+        if self._item is None or self._item.worker is None:
+            self._nest = Nest(runtime.loop)
+            await self._nest.open()
+        else:
+            self._nest = self._item.worker.nest
         self._takes_tasks = True
         return self
 
@@ -158,8 +155,9 @@ class ScopeBase(Commands):
         assert self._parent is not None
         runtime, above = self._parent._runtime, self._parent._state
         runtime.check()
-        if self._item is not None:
-            account = self._item.account
+        item = self._item
+        if item is not None and item.account is not None:
+            account = item.account
         else:
             account = Account(above.account) if self._reserve else above.account
         above.check_admits()
@@ -170,9 +168,8 @@ class ScopeBase(Commands):
             f"scope #{runtime.context.serial}" if self._name is None else f"scope {self._name!r}"
         )
         owner = ScopeState(label, above, account, self._device)
-        if self._item is not None:
-            owner.adopted = self._item.adopted
-            self._item.scopes.append(owner)
+        if item is not None:
+            owner.adopted, item.scope = item.adopted, owner
         above.children[owner] = self._parent._children[self] = None
         runtime.context.scopes += 1
         return runtime, owner
@@ -185,9 +182,12 @@ class ScopeBase(Commands):
         traceback: TracebackType | None,
     ) -> bool:
         __tracebackhide__ = True
-        runtime, owner = self._runtime, self._state
-        outcome = await self._join_tasks(kind, error, traceback)
-        runtime.loop.begin_turn()
+        runtime, owner, nest, outcome = self._runtime, self._state, self._nest, error
+        if not nest.is_lent:
+            self._takes_tasks = nest.has_tasks  # Those may start others until the last has ended.
+            outcome = await nest.join(error, traceback)
+            runtime.loop.begin_turn()
+        self._takes_tasks = False
         was_sound = not runtime.dispatcher.abandoned
         with CloseDeadline(runtime.dispatcher, runtime.waiter.close_timeout) as deadline:
             try:
@@ -214,11 +214,14 @@ class ScopeBase(Commands):
                 self._callbacks.pop()()
             except BaseException as raised:
                 errors.append(raised)
-        outcome = self._leave_cancel_scope(outcome)
+        if not nest.is_lent or nest.cancel_scope.cancel_called:
+            outcome = nest.leave(outcome if nest.is_joined else await nest.join(outcome))
+        else:  # Whoever has kept this scope must not reach the next one's.
+            self._has_nest = False
         if timed_out and outcome is not None and will_repeat(outcome):
             outcome = None  # close_timeout raises, and the next checkpoint cancels again.
         if errors:
-            outcome = combine(outcome, errors, group=self._has_tasks)
+            outcome = combine(outcome, errors, group=nest.has_tasks)
         if outcome is None and self._evicted:
             outcome = ClosedError(f"{owner.label} was cancelled, because its parent ended early")
         try:
@@ -244,36 +247,15 @@ class ScopeBase(Commands):
             outcome = await self._join_children(outcome, deadline)
         owner.closing = True
         runtime.allocator.line.look_again()
-        early = outcome is not None or self._cancel_scope.cancel_called
+        early = outcome is not None or self._nest.cancel_scope.cancel_called
         from_outside = (
             outcome is not None
             and is_cancellation(outcome)
-            and (self._evicted or not self._cancel_scope.cancel_called)
+            and (self._evicted or not self._nest.cancel_scope.cancel_called)
         )
         return await tear_down(
             runtime, owner, deadline, outcome, early=early, cancelled_from_outside=from_outside
         )
-
-    async def _join_tasks(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> BaseException | None:
-        """Wait for the tasks, and return the exception that is in flight then."""
-        if self._has_tasks:
-            try:
-                return None if await self._manager.__aexit__(kind, error, traceback) else error
-            except BaseException as raised:
-                return raised
-            finally:
-                self._takes_tasks = False
-        self._takes_tasks = False
-        try:
-            await self._manager.__aexit__(None, None, None)  # This way `error` stays bare.
-        except BaseException as raised:
-            return gravest(error, _only_member(raised))
-        return error
 
     async def _join_children(
         self, outcome: BaseException | None, deadline: CloseDeadline
@@ -294,7 +276,7 @@ class ScopeBase(Commands):
                 outcome = interruption
         for child in children:
             child._evicted = True
-            child._cancel_scope.cancel()
+            child._nest.cancel_scope.cancel()
         return await deadline.wait_shielded(wait, outcome)
 
     async def _finish(
@@ -317,19 +299,13 @@ class ScopeBase(Commands):
             runtime.dispatcher.trace.scope(owner.label, self._opened)
         return outcome
 
-    def _leave_cancel_scope(self, outcome: BaseException | None) -> BaseException | None:
-        try:
-            if outcome is None:
-                self._cancel_scope.__exit__(None, None, None)
-            elif self._cancel_scope.__exit__(type(outcome), outcome, outcome.__traceback__):
-                return None
-        except BaseException as rest:
-            return rest
-        return outcome
-
 
 def has_had_tasks(block: ScopeBase) -> bool:
-    return block._has_tasks
+    return block._nest.has_tasks
+
+
+def runtime_behind(scope: ScopeBase) -> Runtime:
+    return scope._runtime
 
 
 def state_behind(scope: ScopeBase) -> ScopeState:
@@ -349,8 +325,3 @@ def _check_stack() -> None:
 def _descend(frames: int) -> None:
     if frames:
         _descend(frames - 1)
-
-
-def _only_member(error: BaseException) -> BaseException:
-    """Unwrap the interruption of a nursery that had no tasks."""
-    return error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error

@@ -121,16 +121,6 @@ def set_ops_device(monkeypatch, **facts):
 # Streams
 
 
-def set_idle_item_patience(monkeypatch, seconds):
-    """Set how soon an item with no command is taken to be waiting for a later item."""
-    monkeypatch.setattr("aclasync._scopes.stream._IDLE_ITEM", seconds)
-
-
 def set_blocking_input_patience(monkeypatch, seconds):
     """Set how long a stream that has ended waits for a read of its input."""
-    monkeypatch.setattr("aclasync._scopes.blocking_input._PATIENCE", seconds)
-
-
-def set_grouping_patience(monkeypatch, seconds):
-    """Set how slowly a recorded stream's items may come, and still share their transfers."""
-    monkeypatch.setattr("aclasync._scopes.recorded_stream._QUICK_INPUT", seconds)
+    monkeypatch.setattr("aclasync._streams.blocking_input._PATIENCE", seconds)

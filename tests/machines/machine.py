@@ -15,13 +15,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from aclasync import Context, Target
 from aclasync._backend import protocol as _backend
 from aclasync._commands import event
-from aclasync._commands.recording import host_side, portions, script
 from aclasync._core import hazards as _hazards
 from aclasync._engine import lanes as _lanes
 from aclasync._engine import loop
-from aclasync._memory import moves
+from aclasync._memory import bounce, moves
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
+from aclasync._recordings import portions, running, script
 from aclasync._runtime import runtime
 
 from ..fake import SOURCE, fake_driver
@@ -139,8 +139,9 @@ class Machine(RuleBasedStateMachine):
         patch.setattr(moves, "PIECE", ROW_BYTES // 2)
         patch.setattr(_pinned, "RECYCLED_FROM", ROW_BYTES)
         patch.setattr(script, "RECYCLED_FROM", ROW_BYTES)
-        patch.setattr(host_side, "RECYCLED_FROM", ROW_BYTES)
-        patch.setattr(host_side, "INLINE", ROW_BYTES)
+        patch.setattr(bounce, "RECYCLED_FROM", ROW_BYTES)
+        patch.setattr(bounce, "INLINE", ROW_BYTES)
+        patch.setattr(running, "INLINE", ROW_BYTES)
         patch.setattr(portions, "_AHEAD", 1)
         patch.setattr(runtime, "SHARE", 2)
         patch.setattr(_lanes, "MAX_LANES", 2)

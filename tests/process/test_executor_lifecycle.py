@@ -16,7 +16,7 @@ PRELUDE = """
 import concurrent.futures, os, signal, sys, threading, warnings
 import anyio, trio
 from aclasync import Context, Executor, InvalidObjectStateError
-from aclasync._scopes import blocking_input
+from aclasync._streams import blocking_input
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 blocking_input._PATIENCE = 0.01

@@ -19,7 +19,10 @@ PACKAGES = [
     "_runtime",
     "_resources",
     "_commands",
+    "_recordings",
+    "_streams",
     "_scopes",
+    "_executor",
 ]
 
 

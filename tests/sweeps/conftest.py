@@ -1,16 +1,15 @@
-import math
 import signal
 
 import pytest
 
 from aclasync._commands import copy as _copy
-from aclasync._commands.recording import host_side, playback, portions, script
 from aclasync._engine import deadline, loop
-from aclasync._memory import moves, staging
+from aclasync._memory import bounce, moves, staging
 from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
+from aclasync._recordings import playback, portions, running, script
 from aclasync._resources import array as _array
-from aclasync._scopes import recorded_stream
+from aclasync._streams import copying
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +25,10 @@ def _small_scale(monkeypatch):
         (staging, "PIECE"),
         (_pinned, "RECYCLED_FROM"),
         (script, "RECYCLED_FROM"),
-        (host_side, "RECYCLED_FROM"),
-        (host_side, "INLINE"),
-        (host_side, "ON_LOOP"),
-        (recorded_stream, "ON_LOOP"),
+        (bounce, "RECYCLED_FROM"),
+        (bounce, "INLINE"),
+        (running, "INLINE"),
+        (copying, "INLINE"),
     ):
         monkeypatch.setattr(module, name, 1024)
     monkeypatch.setattr(loop, "TURN", 0)  # Every async call yields, and can be interrupted there.
@@ -37,7 +36,6 @@ def _small_scale(monkeypatch):
     for module in (portions, playback):
         monkeypatch.setattr(module, "PORTION", 10)
     monkeypatch.setattr(portions, "_AHEAD", 1)  # So a replay of two portions can stop halfway.
-    monkeypatch.setattr(recorded_stream, "_QUICK_INPUT", math.inf)  # Groups ignore the clock.
     monkeypatch.setattr(deadline, "_GRACE", 600)  # a busy machine is not an endless kernel
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield

@@ -6,7 +6,7 @@ import sys
 import anyio
 
 import aclasync
-from aclasync._commands.recording import portions
+from aclasync._recordings import portions
 
 from .calls import Calls, on_cpu_devices
 from .lab import Failing, Lab

@@ -1,6 +1,7 @@
 """Commands that share one event, and reads that go behind their kernel, on the fake driver."""
 
 import anyio
+import anyio.lowlevel
 import numpy as np
 import pytest
 
@@ -8,7 +9,7 @@ from aclasync import BuildError, DeviceError, InvalidObjectStateError
 
 from ...helpers import gpu as helpers
 from ...helpers.gpu import START, equals, open_gpu
-from ...helpers.waiting import settled, until
+from ...helpers.waiting import until
 
 fake, gpu = helpers.fake, helpers.gpu
 
@@ -54,7 +55,8 @@ async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu):
     await gpu.bump(gpu.x)
     before = len(gpu.fake.ran)
     burst(gpu, gpu.x, 5)
-    await settled()
+    for _ in range(3):  # A few turns of the loop are enough, with no help from another thread.
+        await anyio.lowlevel.checkpoint()
     assert all(op.flushed for op in gpu.driver.device.pending)
     await until(lambda: [name for name, _ in gpu.fake.ran[before:]].count("bump") == 5)
 

@@ -186,7 +186,7 @@ async def test_each_item_of_a_refilled_buffer_has_its_own_data(any_ctx, size, wr
 
     async with any_ctx.stream(await any_ctx.record(round_trip, buffer), wrap(refill())) as results:
         got = [r if isinstance(r, type) else (r[0], r[-1]) for r in await collect(results)]
-    assert got == [(n, n) if n != 5 else InvalidArgumentError for n in range(12)]
+    assert got == [(n, n) for n in range(12)]
 
 
 async def test_a_stream_reads_no_further_ahead_than_its_depth(any_ctx):

@@ -12,7 +12,7 @@ from ...helpers.checks import assert_same
 from ...helpers.errors import Boom
 from ...helpers.gpu import START, equals
 from ...helpers.streams import collect
-from ...helpers.waiting import settled, until
+from ...helpers.waiting import other_tasks, settled, until
 
 fake, gpu = helpers.fake, helpers.gpu
 
@@ -43,10 +43,12 @@ def bumped(k, times):
 
 async def test_a_short_replay_has_one_event_and_one_flush(gpu):
     recording = await record_bumps(gpu)
+    before = set(gpu.driver.events)
     gpu.fake.calls.clear()
     await gpu.ctx.replay(recording, gpu.x, 2, times=10)
     calls = [call for call in gpu.fake.calls if call not in ("copy_kernel", "create_queue")]
-    assert calls == ["launch"] * 20 + ["mark", "flush"]
+    assert calls == ["launch"] * 20 + ["flush"]
+    assert len(gpu.driver.events - before) == 1
     assert await equals(gpu.x, bumped(2, 10))
 
 
@@ -102,7 +104,7 @@ async def test_no_call_follows_one_that_the_driver_has_refused(gpu, times):
 
 
 async def test_small_frames_share_their_transfers(gpu, monkeypatch):
-    knobs.set_grouping_patience(monkeypatch, float("inf"))
+    knobs.set_turn(monkeypatch, float("inf"))
     frames = [START[:100] + n for n in range(64)]
     recording = await record_frames(gpu, frames[0])
     gpu.fake.calls.clear()
@@ -121,14 +123,17 @@ async def test_a_large_items_failure_stays_in_its_place(gpu):
     assert all(r is DeviceError or (r == n + 1).all() for n, r in enumerate(outcomes))
 
 
-async def test_idle_workspaces_give_their_memory_back(gpu, monkeypatch):
+async def test_the_pinned_memory_of_an_idle_recording_goes_back(gpu, monkeypatch):
     knobs.set_idle_pool_age(monkeypatch, 0.001)
-    before = gpu.ctx.statistics().bytes_pinned
-    recording = await record_frames(gpu, START)
-    assert_same(await recording(START), START + 1)
-    assert gpu.ctx.statistics().bytes_pinned > before
+    before, frame = gpu.ctx.statistics().bytes_pinned, np.arange(1 << 20, dtype=np.uint32)
+    recording = await record_frames(gpu, frame)
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("add") as hold:
+            tasks.start_soon(recording, frame)
+            await until(hold.entered.is_set)
+            assert gpu.ctx.statistics().bytes_pinned > before
     await until(lambda: gpu.ctx.statistics().bytes_pinned == before)
-    assert_same(await recording(START), START + 1)
+    assert_same(await recording(frame), frame + 1)
 
 
 @pytest.mark.parametrize("fake", [{"devices": 2}], indirect=True)

@@ -10,9 +10,6 @@ import anyio.lowlevel
 import numpy as np
 import pytest
 
-from aclasync import InvalidObjectStateError
-
-from ...helpers import knobs
 from ...helpers.data import ints, values
 from ...helpers.errors import Boom, notes
 from ...helpers.streams import collect, echo, slowly
@@ -118,36 +115,23 @@ async def test_what_an_item_writes_reaches_the_callers_array(any_ctx):
     assert stack.ravel().tolist() == list(range(0, 2 * COUNT, 2))
 
 
-@pytest.mark.parametrize(
-    ("kind", "depth"), [("new", 8), ("list", 8), ("rows", 8), ("ring", 3), ("constant", 8)]
-)
-async def test_items_still_run_side_by_side(cpu_ctx, kind, depth):
-    stack, constant = np.zeros((COUNT, 4)), np.zeros(4)
-    constant.flags.writeable = False
+@pytest.mark.parametrize("kind", ["new", "list", "rows", "ring", "table"])
+async def test_items_run_at_the_full_depth(cpu_ctx, kind):
+    stack, table = np.zeros((COUNT, 4)), np.zeros(4)
     items = {
         "new": (np.zeros(4) for _ in range(COUNT)),
         "list": [stack] * COUNT,
         "rows": (row for row in stack),
         "ring": camera(ring(3)),
-        "constant": ((np.zeros(4), constant) for _ in range(COUNT)),
+        "table": ((np.zeros(4), table) for _ in range(COUNT)),
     }[kind]
-    calls, go = itertools.count(), anyio.Event()
-
-    async def work(scope, item):
-        if next(calls) > 1 or kind not in ("rows", "ring"):  # Of those, two run alone.
-            await go.wait()
-
-    async with cpu_ctx.stream(work, items) as results:
-        if kind in ("rows", "ring"):
-            await anext(results)
-            await anext(results)
+    async with cpu_ctx.stream(lambda scope, item: anyio.sleep_forever(), items):
         await settled()
-        assert cpu_ctx.statistics().open_scopes == depth
-        go.set()
+        assert cpu_ctx.statistics().open_scopes == 8
 
 
 @pytest.mark.parametrize("changes", [True, False])
-async def test_a_buffer_that_comes_again_out_of_turn_is_an_error_if_it_changed(cpu_ctx, changes):
+async def test_a_buffer_may_come_again_out_of_turn(cpu_ctx, changes):
     buffers = [
         np.zeros(4, np.int32),
         np.ones(4, np.int32),
@@ -155,11 +139,7 @@ async def test_a_buffer_that_comes_again_out_of_turn_is_an_error_if_it_changed(c
     ]
     items = camera(buffers) if changes else (buffer for buffer in buffers)
     async with cpu_ctx.stream(first_number, items) as results:
-        assert [await anext(results), await anext(results)] == [0, 1]
-        if changes:
-            with pytest.raises(InvalidObjectStateError, match="refilled the buffer of item 2"):
-                await anext(results)
-        assert await collect(results) == (list(range(3, COUNT)) if changes else [2] * (COUNT - 2))
+        assert await collect(results) == [n if changes else min(n, 2) for n in range(COUNT)]
 
 
 @pytest.mark.parametrize("ending", ["break", "error", "cancel"])
@@ -275,8 +255,7 @@ async def test_a_moving_crop_of_one_buffer_and_a_separate_first_frame_are_safe(c
 
 
 @pytest.mark.parametrize("refills", [False, True])
-async def test_items_that_wait_for_each_other_do_not_hang(cpu_ctx, monkeypatch, refills):
-    knobs.set_idle_item_patience(monkeypatch, 0.001)
+async def test_items_that_wait_for_each_other_do_not_hang(cpu_ctx, refills):
     begun, numbers = [anyio.Event(), anyio.Event()], itertools.count()
 
     async def work(scope, frame):
@@ -286,7 +265,7 @@ async def test_items_that_wait_for_each_other_do_not_hang(cpu_ctx, monkeypatch, 
 
     buffers = [np.empty(4)] * 2 if refills else [np.empty(4), np.empty(4)]
     async with cpu_ctx.stream(work, camera(buffers)) as results:
-        assert await collect(results) == [InvalidObjectStateError if refills else 0, 1]
+        assert await collect(results) == [0, 1]
 
 
 async def test_a_generators_own_tensors_stay_open_for_their_items(any_ctx):

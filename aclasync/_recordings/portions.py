@@ -1,0 +1,151 @@
+"""How a playback's driver calls are made: at once if they are few, and else portion by portion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from time import perf_counter
+from typing import Self
+
+from .._backend.protocol import NewEvents
+from .._core.command import Command
+from .._core.errors import AclError, InvalidObjectStateError
+from .._core.states import DONE
+from .._engine.lanes import LIGHT, Kind, Lane
+from .._engine.steps import (
+    QUICK,
+    SLOW,
+    CutShort,
+    DeviceStep,
+    Grant,
+    Once,
+    ThreadStep,
+    without_frames,
+)
+from .._runtime.runtime import Runtime
+from .plan import Enqueue
+from .script import Script
+
+PORTION = 96  # This many calls take the loop about half a millisecond.
+_AHEAD = 3  # With this many portions placed, one is usually waiting for room in the lane.
+
+
+def make_calls(calls: Iterable[Enqueue], most: int, lane: Lane, events: NewEvents) -> int:
+    """Gated. Make up to ``most`` calls. The last has an event, and each has if the lane wants."""
+    each, queue, count = events if lane.tracks_from == LIGHT else None, lane.queue, 0
+    try:
+        for call in islice(calls, most):
+            if count and lane.out_of_order:
+                lane.driver.follow(queue, ())
+            call(queue, events if count + 1 == most else each)
+            count += 1
+    except AclError as error:
+        if count:
+            raise CutShort(count, without_frames(error)) from None
+        raise
+    return count
+
+
+class Portions(Grant):
+    """Keeps a command running while commands of aclasync's own make its ``weight`` calls.
+
+    Those take their turn in a lane like any others, so the loop and the driver keep up.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        command: Command,
+        script: Script,
+        calls: Iterator[Enqueue],
+        weight: int,
+        kind: Kind,
+        should_stop: Callable[[], bool],
+        on_release: Callable[[], None],
+    ) -> None:
+        self.script = script
+        self.calls = calls
+        self._runtime = runtime
+        self._command = command
+        self._lanes = runtime.lanes
+        self._lane = None if runtime.lanes is None else runtime.lanes.take(kind)
+        self._left = weight
+        self._should_stop = should_stop
+        self._on_release = on_release
+        self._placed: list[Command] = []
+        self._error: BaseException | None = None
+        self._began = perf_counter()
+
+    def start(self) -> Self:
+        self.go_on()
+        return self
+
+    def go_on(self) -> None:
+        command, dispatcher = self._command, self._runtime.dispatcher
+        for portion in [portion for portion in self._placed if portion.state >= DONE]:
+            self._placed.remove(portion)
+            self._error = self._error or portion.error
+        if self._left and self._error is None and self._should_stop():
+            self._error = InvalidObjectStateError(
+                "it was stopped between rounds, because its scope or its caller ended early"
+            )
+            command.owner = None  # That is no failure to report.
+        if command.state >= DONE or self._error is not None:
+            self._left, self.calls = 0, iter(())
+        while self._left and len(self._placed) < (1 if self._lane is None else _AHEAD):
+            self._place(min(self._left, PORTION))
+        if self._placed:
+            dispatcher.watcher.hurry(perf_counter())
+        else:
+            command.duration = perf_counter() - self._began
+            dispatcher.finish(command, self._error)
+
+    def _place(self, weight: int) -> None:
+        runtime, lane = self._runtime, self._lane
+        step = _HostPortion(self, weight, runtime) if lane is None else _Portion(self, weight)
+        self._left -= weight
+        self._placed.append(Command(Once(f"part of {self._command.label}", step), lane=lane))
+        runtime.dispatcher.place(self._placed[-1])
+
+    def release(self) -> None:
+        if self._lanes is not None and self._lane is not None:
+            self._lanes.give(self._lane)
+        self._on_release()
+
+
+class _Portion(DeviceStep):
+    def __init__(self, whole: Portions, weight: int) -> None:
+        self._whole = whole
+        self._weight = weight
+
+    def prepare(self, command: Command, lane: Lane) -> int:
+        return SLOW if self._whole.script.is_cold(lane.kind.device) else QUICK
+
+    def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        try:
+            return make_calls(self._whole.calls, self._weight, lane, events) or 1
+        except AclError as error:
+            self._whole.calls = iter(())  # The later calls would work on garbage.
+            raise CutShort(1, without_frames(error)) from None
+        except CutShort:
+            self._whole.calls = iter(())
+            raise
+
+    def release(self) -> None:
+        self._whole.go_on()
+
+
+class _HostPortion(ThreadStep):
+    """The same on `Target.CPU`."""
+
+    def __init__(self, whole: Portions, weight: int, runtime: Runtime) -> None:
+        super().__init__(runtime.transfer_threads)
+        self._whole = whole
+        self._weight = weight
+
+    def run(self) -> None:
+        for call in islice(self._whole.calls, self._weight):
+            call(None, None)
+
+    def release(self) -> None:
+        self._whole.go_on()

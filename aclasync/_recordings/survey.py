@@ -1,0 +1,387 @@
+"""Finds the values from outside that a recorded function reads, by following the names in its code.
+
+A name is followed through attributes and constant keys, as far as the code spells it out. Where the
+code then passes the value on, or loops over it, all that is in it counts as read. For an object
+that means those of its attributes that the code takes from anything whose name is not known.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import pickle
+import random
+import sys
+from collections import ChainMap, UserDict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from operator import getitem
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._resources.array import Array
+from .._resources.host_arrays import is_lazy, is_lazy_array, shows_memory, type_name
+from .._resources.interception import cannot_record
+from .fingerprints import fingerprint, is_constant
+from .operations import Upload
+from .outside import MISSING, Computed, Get, Members, Name, Outside, is_ours
+from .outside_arrays import OutsideArrays
+from .reads import Read, Step, reads_of
+from .stand_ins import StandIn
+
+# These packages have none of a program's own code or settings.
+_FOUNDATIONS = frozenset([*sys.stdlib_module_names, "aclasync", "anyio", "numpy", "trio"])
+_FORM = frozenset(["dtype", "itemsize", "nbytes", "ndim", "shape", "size"])
+_ADDING = frozenset(["add", "append", "appendleft", "extend"])  # These only write to a container.
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset, ChainMap, MappingProxyType, UserDict)
+_UNKNOWN = object()  # The survey cannot tell what this is, or need not look into it.
+
+
+class _Argument(NamedTuple):
+    """What the recorder gives the function. The contract checks it, so the survey does not."""
+
+    value: object
+
+
+class Survey:
+    """Fills ``outside`` for a function that has been called with ``args``, and made ``uploads``."""
+
+    def __init__(self, fn: object, args: Sequence[object], uploads: Sequence[Upload]) -> None:
+        self.outside = Outside()
+        self._arrays = OutsideArrays(self.outside, uploads)
+        self._todo: deque[tuple[Name, object]] = deque()
+        # These two keep each object alive, so that no other gets its id.
+        self._seen: dict[object, object] = {}
+        self._watched: dict[object, tuple[object, object]] = {}  # Each has a holder and a value.
+        self._made_by: dict[int, Get] = {}  # for each value that is a new object every time
+        self._packages: set[str] = set()  # Their code is followed, though they are installed.
+        # These are read from objects whose names are not known. Python itself reads the first few.
+        self._attributes = {"__array__", "__call__", "__getitem__", "__iter__"}
+        self._objects: list[tuple[Name, object, set[str]]] = []  # with the attributes not yet read
+        self._containers: list[tuple[Name, Collection[object]]] = []
+        self._caches: set[int] = set()  # The function assigns to items of these.
+        self._generators: list[tuple[Name, object, bytes]] = []
+        self._follow(fn, [_Argument(arg) for arg in args], {}, is_recorded=True)
+        self._finish()
+
+    def own_change(self) -> str | None:
+        """Say what the function has changed in a further call, of all that it reads."""
+        for name, generator, state in self._generators:
+            if pickle.dumps(generator) != state:
+                return f"{name} has given random numbers"
+        return self.outside.change(is_own=True)
+
+    def watch_upload(self, first: Upload, second: Upload) -> None:
+        """Take the same upload in two calls. An object that both have given is from outside."""
+        given = second.given
+        if given is not first.given or shows_memory(given):
+            self._arrays.watch_uploaded(first, second)
+        elif is_lazy(given):
+            raise _cannot_see(given, "uploads", second.line)
+        elif self._seen.get(id(given)) is not given:
+            self._todo.append((Name(f"the {type_name(given)}", second.line), given))
+            self._finish()
+
+    def _finish(self) -> None:
+        """Look into each value that is passed on. Further code may read further attributes."""
+        while True:
+            for name, value, unread in self._objects:
+                for attribute in sorted(unread & self._attributes):
+                    unread.remove(attribute)
+                    self._todo.append(self._attribute(name, value, attribute))
+            if not self._todo and not any(left & self._attributes for *_, left in self._objects):
+                break
+            while self._todo:
+                self._look_into(*self._todo.popleft())
+        for name, container in self._containers:
+            may_grow = isinstance(container, Mapping) and id(container) in self._caches
+            self.outside.add(Members(name, container, may_grow=may_grow))
+        self._containers.clear()
+
+    def _is_new(self, key: object, kept: object) -> bool:
+        is_new = key not in self._seen
+        self._seen.setdefault(key, kept)
+        return is_new
+
+    # Code
+
+    def _follow(
+        self,
+        fn: Any,
+        args: Sequence[object] = (),
+        keywords: Mapping[str, object] = {},
+        *,
+        is_recorded: bool = False,
+    ) -> bool:
+        """Note what a call with these first arguments reads. Say whether its code was followed."""
+        while not isinstance(fn, FunctionType):
+            if isinstance(fn, partial):
+                fn, args, keywords = fn.func, [*fn.args, *args], {**fn.keywords, **keywords}
+            elif isinstance(fn, MethodType):
+                fn, args = fn.__func__, [fn.__self__, *args]
+            elif callable(fn) and isinstance(type(fn).__call__, FunctionType):
+                fn, args = type(fn).__call__, [fn, *args]
+            else:
+                return False
+        module = fn.__globals__.get("__name__", "__main__")
+        if is_recorded or inspect.iscoroutinefunction(fn):  # It may make commands, wherever it is.
+            self._packages.add(_package_of(fn.__module__ or module))
+        if not self._is_users(module):
+            wrapped = getattr(fn, "__wrapped__", None)
+            return wrapped is not None and self._follow(wrapped, args, keywords)
+        if self._is_new((id(fn), *map(id, [*args, *keywords.values()])), (fn, args, keywords)):
+            self._read_function(fn, args, keywords)
+        return True
+
+    def _is_users(self, module: str) -> bool:
+        """Whether a module is the program's own, rather than an installed library's."""
+        package = _package_of(module)
+        if package in _FOUNDATIONS:
+            return False
+        path = getattr(sys.modules.get(module), "__file__", None) or ""
+        return package in self._packages or not ("site-packages" in path or "dist-packages" in path)
+
+    def _read_function(
+        self, fn: FunctionType, args: Sequence[object], keywords: Mapping[str, object]
+    ) -> None:
+        code = fn.__code__
+        positional = code.co_varnames[: code.co_argcount]
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        known = dict(zip(reversed(positional), reversed(fn.__defaults__ or ()), strict=False))
+        known |= fn.__kwdefaults__ or {}
+        known |= zip(positional, args, strict=False)
+        known |= keywords
+        place = f"{code.co_filename}:{code.co_firstlineno}"
+        extra = [(Name("*args", place), arg) for arg in args[len(positional) :]]
+        extra += [(Name(key, place), known.pop(key)) for key in keywords if key not in parameters]
+        self._todo += [(name, value) for name, value in extra if type(value) is not _Argument]
+        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        self._read_code(code, fn.__globals__, cells, known)
+        if "super" in code.co_names and args:
+            for base in type(args[0]).__mro__:
+                for method in filter(None, map(vars(base).get, code.co_names)):
+                    if isinstance(method, FunctionType):
+                        self._follow(method, args[:1])
+
+    def _read_code(
+        self,
+        code: CodeType,
+        module: dict[str, object],
+        cells: Mapping[str, CellType],
+        known: Mapping[str, object],
+    ) -> None:
+        reads = reads_of(code)
+        self._attributes |= reads.attributes
+        self.outside.compares_identity |= reads.compares_identity
+        self.outside.comparable |= {id(value): (value, repr(value)) for value in reads.compared}
+        for read in reads.all:
+            if read.name == "__class__":  # From Python 3.12 on, super() loads this.
+                continue
+            name = Name(read.name, f"{code.co_filename}:{read.line}")
+            get = _variable(read, module, cells)
+            if get is not None and read.steps == [(Step.ASSIGNED, None)]:
+                self._caches.add(id(get()))
+            elif get is not None:
+                holder = module if read.is_global else cells[read.name]
+                self._take_steps(name, self._watch(name, holder, read.name, get), read.steps)
+            elif not read.is_global:
+                # A parameter may get another value later, so its attributes count for any object.
+                self._take_steps(name, _UNKNOWN, read.steps)
+                self._take_steps(name, known.get(read.name, _UNKNOWN), read.steps)
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                free = inner.co_freevars
+                inner_cells = {name: cells[name] for name in free if name in cells}
+                inner_known = {name: known[name] for name in free if name in known}
+                self._read_code(inner, module, inner_cells, inner_known)
+
+    # Names
+
+    def _take_steps(self, name: Name, value: Any, steps: Sequence[tuple[Step, Any]]) -> None:
+        if type(value) is _Argument:
+            if steps[:1] == [(Step.TYPE, None)] and isinstance(value.value, StandIn):
+                raise cannot_record(
+                    f"at {name.place} it takes type({name.text}), which would be a stand-in's: "
+                    "use isinstance()"
+                )
+            return
+        for step, key in steps:
+            if value is _UNKNOWN or is_ours(value):
+                value = _UNKNOWN
+                self._attributes |= {key} if step is Step.ATTRIBUTE else set()
+            elif step is Step.ATTRIBUTE:
+                name, value = self._attribute(name, value, key)
+            elif step is Step.ITEM:
+                name, value = self._item(name, value, key)
+            elif step is Step.ANY_ATTRIBUTE:
+                self._read_all_attributes(name, value)
+            elif step is Step.LENGTH:
+                length = Name(f"len({name.text})", name.place)
+                value = self._watch(length, value, len, partial(len, value))
+            else:
+                self._caches |= {id(value)} if step is Step.ASSIGNED else set()
+                value = _UNKNOWN
+        self._todo.append((name, value))
+
+    def _watch(self, name: Name, holder: object, key: object, get: Get) -> Any:
+        """Have each call check what ``get`` takes from ``holder``, and return that."""
+        if (place := (id(holder), key)) not in self._watched:
+            self._watched[place] = (holder, self._start_watching(name, get))
+        return self._watched[place][1]
+
+    def _start_watching(self, name: Name, get: Get) -> object:
+        try:
+            value, again = get(), get()
+        except Exception:  # The function has not come this way, or it would have failed too.
+            return _UNKNOWN
+        if value is again:
+            self.outside.watch(name, get, value)
+        elif issubclass(type(value), np.ndarray):
+            self._made_by[id(value)] = get
+        elif fingerprint(value) == fingerprint(again):
+            self.outside.add(Computed(name, get, value))
+        return value
+
+    def _attribute(self, name: Name, holder: Any, attribute: str) -> tuple[Name, object]:
+        if isinstance(holder, np.ndarray):
+            return self._passed_on(name, _UNKNOWN if attribute in _FORM else holder)
+        stored = inspect.getattr_static(holder, attribute, None)
+        if isinstance(stored, cached_property):
+            return name, _UNKNOWN  # It has no value yet, so the function has not read it.
+        if isinstance(stored, property) and self._follow(stored.fget, [holder]):
+            return name, _UNKNOWN
+        if attribute == "model_dump":  # This is pydantic's asdict().
+            self._read_all_attributes(name, holder)
+        elif attribute == "setdefault":
+            self._caches.add(id(holder))
+        get = partial(getattr, holder, attribute, MISSING)
+        if isinstance(holder, ModuleType) and _package_of(holder.__name__) in _FOUNDATIONS:
+            return name.plus(f".{attribute}"), get()
+        value = self._watch(name.plus(f".{attribute}"), holder, attribute, get)
+        is_plain = is_constant(value) or issubclass(type(value), (Mapping, np.ndarray))
+        if not is_plain and self._hides_contents(holder):
+            return self._passed_on(name, holder)  # It may lead to the contents, as `loc` does.
+        is_method = _is_method(value) and value.__self__ is holder
+        return name if is_method else name.plus(f".{attribute}"), value
+
+    def _item(self, name: Name, holder: Any, key: object) -> tuple[Name, object]:
+        if isinstance(holder, dict):
+            get = partial(holder.get, key, MISSING)  # This adds nothing to a defaultdict.
+        elif isinstance(holder, (Mapping, Sequence, np.ndarray)):
+            get = partial(getitem, holder, key)
+        else:
+            return self._passed_on(name, holder)
+        name = name.plus(f"[{key!r}]")
+        return name, self._watch(name, holder, (key,), get)
+
+    def _passed_on(self, name: Name, value: object) -> tuple[Name, object]:
+        """End a name at ``value``, all of which counts as read."""
+        self._todo.append((name, value))
+        return name, _UNKNOWN
+
+    def _read_all_attributes(self, name: Name, value: object) -> None:
+        slots = [
+            attribute
+            for base in type(value).__mro__
+            for attribute, stored in vars(base).items()
+            if isinstance(stored, MemberDescriptorType)
+        ]
+        for attribute in [*getattr(value, "__dict__", ()), *slots]:
+            self._todo.append(self._attribute(name, value, attribute))
+
+    # Values
+
+    def _look_into(self, name: Name, value: Any) -> None:
+        if value is _UNKNOWN or issubclass(type(value), StandIn):
+            return
+        if isinstance(value, (Array, np.ndarray, enum.Enum)):
+            self.outside.comparable.setdefault(id(value), (value, f"`{name.text}`"))
+        if is_ours(value) or is_constant(value) or not self._is_new(id(value), value):
+            return
+        if _is_method(value):
+            if not self._follow(value) and getattr(value, "__name__", "") not in _ADDING:
+                self._todo.append((name, value.__self__))
+        elif isinstance(value, (FunctionType, partial)):
+            if not self._follow(value) and isinstance(value, partial):
+                self._todo += [(name, part) for part in (value.func, value.args, value.keywords)]
+        elif _is_generator(value):
+            self._generators.append((name, value, pickle.dumps(value)))
+        elif shows_memory(value) or isinstance(value, np.void):
+            self._arrays.watch_named(name, value, self._made_by.get(id(value), lambda: value))
+        elif self._hides_contents(value):
+            raise _cannot_see(value, f"reads `{name.text}`,", name.place)
+        else:
+            if isinstance(value, _CONTAINERS):
+                self._look_into_container(name, value)
+            self._look_into_object(name, value)
+
+    def _hides_contents(self, value: object) -> bool:
+        """Whether it is a library's lazy array. The program's own is an object like any other."""
+        return is_lazy_array(value) and not self._is_users(type(value).__module__)
+
+    def _look_into_container(self, name: Name, container: Collection[object]) -> None:
+        if not isinstance(container, (tuple, frozenset)):
+            self._containers.append((name, container))
+        pairs: Iterable[tuple[object, object]]
+        pairs = list(container.items() if isinstance(container, Mapping) else enumerate(container))
+        for key, member in pairs:
+            if type(member) not in (int, float, str):
+                self._todo.append((name.plus(f"[{key!r}]"), member))
+
+    def _look_into_object(self, name: Name, value: Any) -> None:
+        if isinstance(value, ModuleType) and not self._is_users(value.__name__):
+            return
+        is_class = isinstance(value, type)
+        attributes = set() if is_class else set(getattr(value, "__dict__", ()))
+        for base in (value if is_class else type(value)).__mro__:
+            if self._is_users(base.__module__):
+                attributes |= vars(base).keys()
+            elif _package_of(base.__module__) not in _FOUNDATIONS:
+                attributes |= {k for k, v in vars(base).items() if inspect.iscoroutinefunction(v)}
+        if is_class:
+            for method in attributes & {"__init__", "__post_init__"}:
+                self._follow(getattr(value, method))
+        if attributes:
+            self._objects.append((name, value, attributes))
+
+
+def _cannot_see(lazy: object, does: str, line: str) -> Exception:
+    return cannot_record(
+        f"at {line} it {does} a {type_name(lazy)} from outside, whose changes no call could see: "
+        "take what it needs of that before, or make it an argument"
+    )
+
+
+def _variable(read: Read, module: dict[str, object], cells: Mapping[str, CellType]) -> Get | None:
+    """Return how to get a variable of the module or the closure, if it is one and has a value."""
+    if read.is_global:
+        return partial(module.get, read.name, MISSING) if read.name in module else None
+    if read.name in cells and cells[read.name] != CellType():
+        return partial(getattr, cells[read.name], "cell_contents")
+    return None
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_method(value: object) -> bool:
+    return type(value) in (MethodType, BuiltinMethodType)
+
+
+def _is_generator(value: object) -> bool:
+    """Whether it makes random numbers from a state of its own."""
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom)
+    return isinstance(value, (np.random.Generator, np.random.RandomState))

@@ -1,0 +1,217 @@
+"""What a worker does with an item: it calls a function in a scope, or else a recording."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Protocol, TypeAlias
+
+from .._core.budget import Account
+from .._core.lifetime import ScopeState
+from .._core.types import MIB
+from .._memory.staging import INLINE, THREADS
+from .._recordings import running
+from .._recordings.contract import Misfit
+from .._recordings.portions import PORTION
+from .._recordings.recording import Recording, call, function_of, state_of, take
+from .._recordings.stand_ins import Values
+from .._runtime.runtime import Runtime
+from .copying import Copier
+from .snapshot import Snapshot
+from .window import Item, Window, Worker
+
+# This returns the scope of an item that has its worker, its account and its device.
+OpenScope: TypeAlias = Callable[[Item], AbstractAsyncContextManager[Any]]
+
+DEPTH = 8
+_LARGEST_GROUP = 16
+_GROUP_BYTES = 32 * MIB  # Handing arrays to a thread costs as much as copying a few MiB.
+_DEEPEST = 48
+_AHEAD_BYTES = 256 * MIB
+# Where the device works on host memory, many large items at once only crowd the CPU's caches.
+_SHARED_DEPTH = min(max(THREADS, 4), DEPTH)
+
+
+class Client(Protocol):
+    """The stream or the executor whose items these are."""
+
+    window: Window
+
+    def begin(self, item: Item) -> None:
+        """It is about to run. Give it its device."""
+
+    def end(self, item: Item, error: BaseException | None) -> None:
+        """It has run. This may raise ``error``, to end the worker."""
+
+
+class FunctionRunner:
+    """Calls ``await fn(scope, value)`` for each item, in a child scope of ``parent``."""
+
+    capacity = 1
+    client: Client
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        parent: ScopeState,
+        open_scope: OpenScope,
+        fn: Callable[[Any, Any], Awaitable[object]],
+        copier: Copier | None,
+    ) -> None:
+        self._runtime = runtime
+        self._parent = parent
+        self._open_scope = open_scope
+        self._fn = fn
+        self._copier = copier
+
+    def run(self, worker: Worker, waiting: deque[Item]) -> Awaitable[None]:
+        return self._run_in_scope(worker, waiting.popleft())
+
+    async def _run_in_scope(self, worker: Worker, item: Item) -> None:
+        item.worker, item.account, item.adopted = worker, Account(self._parent.account), []
+        self.client.begin(item)
+        try:
+            async with self._open_scope(item) as scope:
+                if item.snapshot is None:
+                    item.result = await self._fn(scope, item.value)
+                else:
+                    assert self._copier is not None
+                    call = partial(self._fn, scope, item.value)
+                    item.result = await self._copier.guard(item.snapshot, call)
+                item.has_returned = True
+        except BaseException as error:
+            self.client.end(item, error)
+        else:
+            self.client.end(item, None)
+
+
+class RecordingRunner(FunctionRunner):
+    """Calls a recording for each item, with no scope. Small items that wait go as one group.
+
+    An item that does not fit the recording gets a scope, and the plain function.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        parent: ScopeState,
+        open_scope: OpenScope,
+        recording: Recording[object],
+        copier: Copier | None,
+    ) -> None:
+        super().__init__(runtime, parent, open_scope, function_of(recording), copier)
+        self._recording = recording
+        self._state = state = state_of(recording)
+        script = state.first_script
+        if script.takes_groups and not state.tensors and runtime.driver is not None:
+            stacked = [script.stride(s.layout.nbytes) for s in script.transfers if s.is_stacked]
+            moved = INLINE if runtime.backend.shared else _GROUP_BYTES
+            limits = (
+                _LARGEST_GROUP,
+                PORTION // max(script.weight, 1),
+                2 * INLINE // max(sum(stacked), 1),
+                INLINE // max(stacked, default=1),
+                moved // max(script.moved_bytes, 1),
+                2 * _GROUP_BYTES // max(sum(script.block_sizes), 1),
+            )
+            self.capacity = max(min(limits), 1)
+
+    def best_depth(self, *, is_inert: bool) -> int:
+        """Nothing but the speed shows how far ahead a list is read, unless the items write."""
+        script = self._state.first_script
+        if self._runtime.backend.shared and script.moved_bytes > MIB:
+            return _SHARED_DEPTH
+        if script.writes_outside or not is_inert:
+            return DEPTH
+        return max(DEPTH, min(_DEEPEST, _AHEAD_BYTES // max(script.moved_bytes, 1)))
+
+    def run(self, worker: Worker, waiting: deque[Item]) -> Awaitable[None]:
+        if (snapshot := waiting[0].snapshot) is None or not self._state.recorded.outs:
+            return self._run_group(worker, waiting)
+        return self._run_with_copies(worker, waiting, snapshot)
+
+    async def _run_with_copies(
+        self, worker: Worker, waiting: deque[Item], snapshot: Snapshot
+    ) -> None:
+        """It may read into its copies, which must pass that on."""
+        with self._runtime.input_copies.listing(snapshot.copies):
+            await self._run_group(worker, waiting)
+        snapshot.unlock()
+
+    async def _run_group(self, worker: Worker, waiting: deque[Item]) -> None:
+        state, client, first = self._state, self.client, waiting.popleft()
+        client.begin(first)
+        try:
+            values = take(self._recording, [first.value])
+            binding = state.bind(values, first.device)
+            numbers = [binding.script.pack(values)]
+        except Misfit:
+            return await self._run_plainly(worker, first)
+        except Exception as error:
+            return client.end(first, error)
+        items, all_values, room = [first], [values], self._room_for(values, waiting)
+        try:
+            while waiting and len(items) < room:
+                values = take(self._recording, [waiting[0].value])
+                if running.needs_a_thread(values, state.recorded.arrays):
+                    break
+                numbers.append(binding.script.pack(values))
+                all_values.append(values)
+                items.append(waiting.popleft())
+        except Exception:  # That item meets this again in its own turn.
+            pass
+        client.window.staff()
+        room = room if len(items) > 1 else 1
+        try:
+            await running.call(
+                state, binding, self._parent, first.device, all_values, numbers, room
+            )
+        except BaseException as error:
+            for item in items:
+                client.end(item, error)
+            return None
+        make_result = self._copy_out if len(items) > 1 else state.recorded.result
+        for item, values in zip(items, all_values):  # noqa: B905
+            item.make_result = partial(make_result, values)
+            client.end(item, None)
+        return None
+
+    def _room_for(self, values: Values, waiting: deque[Item]) -> int:
+        """Return how many items may go with the first, whose values these are."""
+        if self.capacity == 1 or not waiting:
+            return 1
+        if running.needs_a_thread(values, self._state.recorded.arrays):
+            return 1
+        needed = sum(self._state.first_script.sizes_for(self.capacity))
+        return self.capacity if 2 * needed <= self._parent.account.room() else 1
+
+    def _copy_out(self, values: Values) -> object:
+        """A result is copied only as it is taken, so each can have the memory of the last."""
+        for position in self._state.first_script.stacked_reads:
+            values[position] = values[position].copy()
+        return self._state.recorded.result(values)
+
+    async def _run_plainly(self, worker: Worker, item: Item) -> None:
+        """If items write to the same tensors, the later ones must not overtake this one."""
+        window = self.client.window
+        window.is_held = self._state.first_script.writes_outside
+        try:
+            await self._run_in_scope(worker, item)
+        finally:
+            window.is_held = False
+            window.staff()
+
+
+async def call_or_run_plainly(
+    recording: Recording[object], owner: ScopeState, scope: object, value: object
+) -> object:
+    """Serve an item that has a scope of its own, whose state is ``owner``."""
+    try:
+        state_of(recording).bind(take(recording, [value]), owner.device)
+    except Misfit:
+        pass
+    else:
+        return await call(recording, owner, [value])
+    return await function_of(recording)(scope, value)

@@ -1,0 +1,254 @@
+"""An item as it was when its input yielded it: copies of all that the input can still reach."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import dataclasses
+import itertools
+import mmap
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from operator import is_
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._core.errors import InvalidArgumentError
+from .._core.types import NDArray
+from .._memory.input_copies import InputCopy
+from .._memory.reach import has_shared_base, other_references, under
+from .._recordings.stand_ins import rebuilt, rebuilt_dict
+from .._resources.array import Array, view_of
+from .._resources.host_arrays import is_host_array, shows_memory
+from .._resources.view import View
+from .members import attributes, members
+
+# This returns what the item gets in the place of some member. With None, it gets that itself.
+_Builder: TypeAlias = Callable[[], object] | None
+
+_INERT = (list, tuple, range, np.ndarray, itertools.repeat)
+_ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
+_CONTAINERS = (tuple, list, dict, set, deque)
+_COPYING = ("clone", "copy", "__copy__")
+_NESTING = 3  # Arrays are looked for this deep in objects that are not plain data.
+ADVICE = (
+    "The item has a copy of what its input can still reach, so only read(out=) may write to it. "
+    "If the input leaves alone what it has yielded, pass copy=False"
+)
+
+
+def is_inert(items: object) -> bool:
+    """Whether iterating over it runs none of the user's code, so that nothing is refilled."""
+    return type(items) in _INERT
+
+
+def snapshot_of(box: list[Any], source: object) -> Snapshot | None:
+    """Look at what ``source`` has just given, which only ``box`` holds here. Safe in any thread."""
+    kind = type(box[0])
+    if kind in _ATOMS or (kind is np.ndarray and not _can_be_reached(box, False, 0)):
+        return None
+    snapshot = Snapshot()
+    # These two keep their last tuple, but only so that they can use it again.
+    snapshot.build = snapshot.look_at(box, False, int(type(source) in (zip, enumerate)), None)
+    return snapshot if snapshot.build or snapshot.tensors else None
+
+
+def _can_be_reached(box: list[object], is_shared: bool, holders: int) -> bool:
+    """Whether something but its ``holders`` may change the memory of the last in ``box``."""
+    if not (is_shared or other_references(box) > holders or has_shared_base(box[-1])):
+        return False
+    root = box[-1]
+    while under(root) is not None:
+        root = under(root)
+    if isinstance(root, mmap.mmap):
+        with memoryview(root) as view:
+            return not view.readonly
+    return not isinstance(root, bytes)
+
+
+class Snapshot:
+    """It is planned by `look_at`. Somebody then fills the `arrays` and calls `copy_others`."""
+
+    def __init__(self) -> None:
+        self.build: _Builder = None
+        self.arrays: list[NDArray] = []  # These are the originals, and their `copies` come first.
+        self.others: list[Any] = []  # These are arrays of other kinds, which copy themselves.
+        self.copies: list[InputCopy] = []
+        self.tensors: list[tuple[View, bool]] = []  # Each says whether the input can reach it.
+        self.is_shared = False  # Other items may have one of its copies too.
+        self._made: dict[int, object] = {}  # This has what the item gets, by the original's id.
+        self._builders: dict[int, _Builder] = {}
+        self._kept: list[object] = []  # These keep those ids from being used again.
+        self._containers: list[tuple[object, list[object]]] = []  # Each has its first members.
+
+    # Planning
+
+    def look_at(
+        self, box: list[object], is_shared: bool, holders: int, left: int | None
+    ) -> _Builder:
+        """Plan for the last member of ``box``.
+
+        ``left`` is None within plain data, where containers are copied too. Within any other object
+        only arrays count, and it says how much deeper to look for those.
+        """
+        if type(box[-1]) in _ATOMS:
+            return None
+        if (key := id(box[-1])) not in self._builders:
+            self._builders[key] = None  # This also ends a walk that goes in a circle.
+            self._builders[key] = self._plan(box, is_shared, holders, left)
+            self._kept.append(box[-1])
+        return self._builders[key]
+
+    def _plan(self, box: list[object], is_shared: bool, holders: int, left: int | None) -> _Builder:
+        is_shared = is_shared or other_references(box) > holders
+        if isinstance(box[-1], Array):
+            view = view_of(box[-1])
+            is_root = view.life.watch is not None and view.life.watch() is box[-1]
+            self.tensors.append((view, (is_shared or not is_root) and not view.readonly))
+            return None
+        if not isinstance(box[-1], _CONTAINERS) and _copies_itself(box[-1]):
+            return self._plan_array(box, is_shared, holders)
+        is_data = isinstance(box[-1], (*_CONTAINERS, SimpleNamespace))
+        if left is None and not (is_data or _is_record(box[-1])):
+            left = _NESTING
+        if left == 0:
+            return None
+        inner, builders = members(box[-1]), list[_Builder]()
+        if not _ATOMS.issuperset(map(type, inner)):
+            rest = inner[::-1]
+            del inner
+            while rest:
+                builders.append(self.look_at(rest, is_shared, 1, left and left - 1))
+                rest.pop()
+        is_changeable = left is None and is_shared and not isinstance(box[-1], tuple)
+        if not (is_changeable or any(builders)):
+            is_array = is_host_array(box[-1]) and shows_memory(box[-1])
+            return self._plan_array(box, is_shared, holders) if is_array else None
+        value = box[-1]
+        like = value if isinstance(value, tuple) else copy.copy(value)
+        return partial(self._build_container, id(value), like, builders, is_shared)
+
+    def _plan_array(self, box: list[object], is_shared: bool, holders: int) -> _Builder:
+        if shows_memory(box[-1]) or isinstance(box[-1], np.void):
+            if not _can_be_reached(box, is_shared, holders):
+                return None
+        elif getattr(box[-1], "tile", None) and not is_shared and hasattr(box[-1], "fp"):
+            return None  # It is a Pillow image that has yet to be decoded, and shares no memory.
+        value = box[-1]
+        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:  # type: ignore[attr-defined]
+            self.arrays.append(np.asarray(value))
+            self._kept.append(self.arrays[-1])
+            return partial(self._made.__getitem__, id(self.arrays[-1]))
+        self.others.append(value)
+        return partial(self._made.__getitem__, id(value))
+
+    # Copying
+
+    def add_copy(self, original: NDArray, writable: NDArray) -> None:
+        """Note the copy of one of the `arrays`."""
+        self._made[id(original)] = shown = writable.view()
+        shown.flags.writeable = False
+        if original.flags.writeable:
+            self.copies.append(InputCopy(original, shown, writable))
+
+    def copy_others(self) -> None:
+        for value in self.others:
+            self._made[id(value)] = made = _duplicate(value)
+            if shows_memory(value) and (seen := _plain_view(made)) is not None:
+                self.copies.append(each := InputCopy(np.asarray(value), seen, seen))
+                each.expected = seen.copy()
+
+    def finish(self) -> object:
+        """Return what the item gets."""
+        assert self.build is not None
+        value = self.build()
+        self.build, self._made, self._builders, self._kept, self.others = None, {}, {}, [], []
+        return value
+
+    def _build_container(
+        self, key: int, like: Any, builders: list[_Builder], is_shared: bool
+    ) -> object:
+        if key not in self._made:
+            pairs = itertools.zip_longest(members(like), builders)
+            new = [member if build is None else build() for member, build in pairs]
+            self._made[key] = made = _with_members(like, new) if any(builders) else like
+            if is_shared and not isinstance(made, tuple):
+                self._containers.append((made, members(made)))
+        return self._made[key]
+
+    # Afterwards
+
+    def check_unchanged(self) -> None:
+        """Refuse writes that could not be stopped, and that the caller would never see."""
+        changed = [
+            type(made).__name__
+            for made, before in self._containers
+            if len(now := members(made)) != len(before) or not all(map(is_, now, before))
+        ]
+        for each in self.copies:
+            if each.expected is not None and each.expected.tobytes() != each.shown.tobytes():
+                changed.append("array")
+        if changed:
+            raise InvalidArgumentError(
+                f"the function has changed its item's {changed[0]}. {ADVICE}"
+            )
+
+    def explain(self, error: ValueError) -> Exception | None:
+        """Return a clearer error, if this one is from a write to a copy."""
+        is_ours = self.arrays and "read-only" in str(error)
+        return InvalidArgumentError(f"{error}. {ADVICE}") if is_ours else None
+
+    def unlock(self) -> None:
+        """The item has ended, so a copy that is its result is the consumer's to change."""
+        for each in () if self.is_shared else self.copies:
+            if each.expected is None:
+                each.shown.flags.writeable = True
+
+
+def _copies_itself(value: object) -> bool:
+    """Whether it is a host array with a method for that. A handle of a file's dataset has none."""
+    if isinstance(value, (np.ndarray, np.void)):
+        return True
+    return any(hasattr(type(value), name) for name in _COPYING) and is_host_array(value)
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not is_host_array(value)
+
+
+def _duplicate(value: Any) -> object:
+    """Return a copy of an array with memory of its own, and of the same type if that can be."""
+    for name in _COPYING:
+        if hasattr(type(value), name):
+            return getattr(value, name)()
+    if isinstance(value, ctypes.Array):
+        return type(value).from_buffer_copy(value)
+    if isinstance(value, mmap.mmap):
+        (made := mmap.mmap(-1, len(value)))[:] = value
+        return made
+    (array := np.asarray(value).copy()).flags.writeable = False
+    return array.data if isinstance(value, memoryview) else array
+
+
+def _plain_view(made: object) -> NDArray | None:
+    """Return its memory, unless that cannot be written or is not NumPy's to see."""
+    try:
+        array = np.asarray(made)
+    except (TypeError, RuntimeError):
+        return None
+    return array if array.flags.writeable and not array.dtype.hasobject else None
+
+
+def _with_members(like: Any, new: list[object]) -> object:
+    if isinstance(like, dict):
+        return rebuilt_dict(like, new)
+    if isinstance(like, deque):
+        return deque(new, like.maxlen)
+    if isinstance(like, _CONTAINERS):
+        return rebuilt(like, new)  # type: ignore[arg-type]
+    for name, member in zip(attributes(like), new, strict=True):
+        object.__setattr__(like, name, member)
+    return like
