@@ -9,7 +9,7 @@ from aclasync import BuildError, DeviceError, InvalidObjectStateError
 
 from ...helpers import gpu as helpers
 from ...helpers.gpu import START, equals, open_gpu
-from ...helpers.waiting import until
+from ...helpers.waiting import other_tasks, settled, until
 
 fake, gpu = helpers.fake, helpers.gpu
 
@@ -59,6 +59,23 @@ async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu):
         await anyio.lowlevel.checkpoint()
     assert all(op.flushed for op in gpu.driver.device.pending)
     await until(lambda: [name for name, _ in gpu.fake.ran[before:]].count("bump") == 5)
+
+
+async def test_small_writes_behind_a_kernel_each_keep_their_own_data(gpu):
+    """They are more than there are staging blocks, and none can start before the kernel ends."""
+    tensors = [await gpu.ctx.upload(START) for _ in range(100)]
+    await gpu.bump(gpu.x)
+
+    async def write_all():
+        for number, tensor in enumerate(tensors):
+            gpu.bump(tensor)
+            await tensor.write(START + number)
+
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("bump"):
+            tasks.start_soon(write_all)
+            await settled()
+    assert all([await equals(tensor, START + n) for n, tensor in enumerate(tensors)])
 
 
 async def test_a_burst_waits_for_a_map_of_what_it_comes_to_use(gpu):
