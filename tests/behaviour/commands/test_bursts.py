@@ -63,19 +63,20 @@ async def test_a_burst_that_nobody_awaits_runs_once_its_task_yields(gpu):
 
 async def test_small_writes_behind_a_kernel_each_keep_their_own_data(gpu):
     """They are more than there are staging blocks, and none can start before the kernel ends."""
-    tensors = [await gpu.ctx.upload(START) for _ in range(100)]
+    data = np.arange(20_000, dtype=np.uint32)
+    tensors = [await gpu.ctx.upload(data) for _ in range(24)]
     await gpu.bump(gpu.x)
 
     async def write_all():
         for number, tensor in enumerate(tensors):
             gpu.bump(tensor)
-            await tensor.write(START + number)
+            await tensor.write(data + number)
 
     async with other_tasks() as tasks:
         with gpu.fake.hold("bump"):
             tasks.start_soon(write_all)
             await settled()
-    assert all([await equals(tensor, START + n) for n, tensor in enumerate(tensors)])
+    assert all([await equals(tensor, data + n) for n, tensor in enumerate(tensors)])
 
 
 async def test_a_burst_waits_for_a_map_of_what_it_comes_to_use(gpu):
