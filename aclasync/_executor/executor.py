@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
@@ -101,7 +102,7 @@ class Executor(concurrent.futures.Executor):
         fn: Callable[[Scope, T], Awaitable[R]] | Recording[R],
         items: Iterable[T],
         **options: Any,
-    ) -> Results[R]:
+    ) -> AbstractContextManager[Iterator[R]]:
         """`Scope.stream` for plain code: ``with gpu.stream(fn, items) as results``.
 
         ``results`` is a lazy iterator, and ``items`` is read on a thread of its own. The options

@@ -105,7 +105,7 @@ class JobQueue:
         # finalizer calls `close`, and may run in the middle of another call.
         self._lock = threading.RLock()
         self._is_closed = False
-        self._is_disowned = False
+        self.is_disowned = False
         self._starts_jobs = True
 
     def put(self, call: Callable[[Item], Awaitable[R]]) -> Job[R]:
@@ -125,8 +125,7 @@ class JobQueue:
         return job
 
     def _new_job(self, call: Callable[[Item], Awaitable[R]]) -> Job[R]:
-        if self._is_disowned:
-            raise InvalidObjectStateError(_NOT_AFTER_FORK)
+        self.refuse_after_fork()
         if self._is_closed:
             raise ClosedError("the executor has been shut down")
         self._unfinished[job := Job(self, call)] = None
@@ -160,12 +159,16 @@ class JobQueue:
 
     def disown(self) -> None:
         """Call this in a forked child, which lacks the loop's thread."""
-        self._is_disowned, self._lock = True, threading.RLock()
+        self.is_disowned, self._lock = True, threading.RLock()
         while self._unfinished:
             self._unfinished.popitem()[0].disown()
 
+    def refuse_after_fork(self) -> None:
+        if self.is_disowned:
+            raise InvalidObjectStateError(_NOT_AFTER_FORK)
+
     def refuse_on_loop(self, what: str) -> None:
-        if threading.current_thread() is self._home and not self._is_disowned:
+        if threading.current_thread() is self._home and not self.is_disowned:
             raise InvalidObjectStateError(
                 f"a job or a callback of an executor cannot {what}, which would block the loop "
                 "that runs it: await the function instead"

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, cast
 
 from .._core.errors import ClosedError, InvalidObjectStateError
 from .._engine.loop import CancelScope
+from .._engine.reporting import combine
 from .._streams.pipeline import Pipeline, report_unreached
 from .._streams.stream import Stream, pipeline_of
 from .jobs import Job, JobQueue
@@ -30,6 +32,7 @@ class Results(Generic[R]):
         self._opened_or_ended = threading.Event()
         self._is_closed = False
         self._is_reported = False  # The job's own error was raised in the place of a result.
+        self._is_complete = False  # Every result was passed on.
         self._delivered = 0
         self._taken: list[None] = []  # A list changes atomically, and a number does not.
         self._will_free = False
@@ -59,6 +62,8 @@ class Results(Generic[R]):
     ) -> None:
         assert self._job is not None
         self._is_closed = True
+        if self._jobs.is_disowned:
+            return  # The stream is the parent's to end.
         self._jobs.loop.call_soon(self._leave)
         failure = None if self._job.cancelled() else self._job.exception()
         rest = [self._outcomes.get() for _ in range(self._outcomes.qsize())]
@@ -68,8 +73,10 @@ class Results(Generic[R]):
             if outcome is not None and result is not _END
         ]
         report_unreached(unreached, error)
-        if failure is not None and not self._is_reported:
-            raise failure
+        if failure is None or self._is_reported or isinstance(failure, CancelledError):
+            return
+        if (outcome := combine(error, [failure])) is not error:
+            raise outcome or failure
 
     def __iter__(self) -> Self:
         return self
@@ -79,6 +86,7 @@ class Results(Generic[R]):
             raise InvalidObjectStateError("write `with executor.stream(...) as results:` first")
         if self._is_closed:
             raise ClosedError("the stream has ended: iterate inside its `with` block")
+        self._jobs.refuse_after_fork()
         self._jobs.refuse_on_loop("wait for a stream's result")
         result, error = self._outcomes.get()
         if result is _END:
@@ -112,12 +120,11 @@ class Results(Generic[R]):
                     try:
                         self._outcomes.put((await pipeline.next(), None))
                     except StopAsyncIteration:
+                        self._is_complete = True
                         return
                     except Exception as error:
                         self._outcomes.put((None, error))
                     pipeline.lent += 1
-            if not self._is_closed:
-                raise ClosedError("the executor was shut down before its stream had ended")
 
     def _free_places(self) -> None:
         assert self._pipeline is not None
@@ -132,6 +139,8 @@ class Results(Generic[R]):
             self._passing.cancel()
 
     def _note_end(self, job: Any) -> None:
-        cancelled = ClosedError("the executor was shut down before its stream had ended")
-        self._outcomes.put((_END, cancelled if job.cancelled() else job.exception()))
+        error = None if job.cancelled() else job.exception()
+        if not self._is_complete and (error is None or isinstance(error, CancelledError)):
+            error = ClosedError("the executor was shut down before its stream had ended")
+        self._outcomes.put((_END, error))
         self._opened_or_ended.set()

@@ -13,14 +13,19 @@ from .._core.types import NDArray
 class InputCopy:
     """An item sees ``shown`` in the place of ``original``. ``writable`` is the same memory."""
 
-    __slots__ = ("expected", "original", "pass_on", "shown", "writable")
+    __slots__ = ("_source", "expected", "pass_on", "shown", "writable")
     pass_on: Callable[[InputCopy, NDArray], Awaitable[None]]  # It calls `write_through`.
 
-    def __init__(self, original: NDArray, shown: NDArray, writable: NDArray) -> None:
-        self.original = original
+    def __init__(self, source: object, shown: NDArray, writable: NDArray) -> None:
+        self._source = source
         self.shown = shown
         self.writable = writable
         self.expected: NDArray | None = None  # If `shown` cannot be locked, it must stay like this.
+
+    @property
+    def original(self) -> NDArray:
+        """No view is kept, since that would stop a bytearray from growing, or an mmap closing."""
+        return np.asarray(self._source)
 
     def same_part(self, whole: NDArray, part: NDArray) -> NDArray:
         """Return the elements of ``whole`` that ``part`` has of `shown`. Those two lie alike."""
@@ -29,14 +34,17 @@ class InputCopy:
 
     def write_through(self, part: NDArray) -> None:
         """Give the original what was read into a part of the copy."""
-        where: NDArray | bool = True
-        if part.nbytes < self.shown.nbytes:
-            marks = np.zeros_like(self.shown, f"V{self.shown.itemsize}")
-            self.same_part(marks, part).view(f"V{part.itemsize}")[...] = b"\1" * part.itemsize
-            where = marks != np.zeros((), marks.dtype)
         for target in (self.original, self.expected):
-            if target is not None:
-                np.copyto(target, self.shown, where=where)
+            if target is None:
+                continue
+            if part.nbytes == self.shown.nbytes:
+                target[...] = self.shown
+            elif (target.shape, target.strides) == (self.shown.shape, self.shown.strides):
+                self.same_part(target, part)[...] = part
+            else:
+                marks = np.zeros_like(self.shown, f"V{self.shown.itemsize}")
+                self.same_part(marks, part).view(f"V{part.itemsize}")[...] = b"\1" * part.itemsize
+                np.copyto(target, self.shown, where=marks != np.zeros((), marks.dtype))
 
 
 class InputCopies(dict[InputCopy, None]):
@@ -52,16 +60,23 @@ class InputCopies(dict[InputCopy, None]):
                 self.pop(copy, None)
 
     def under(self, array: object) -> InputCopy | None:
+        """Return the copy of which ``array`` is a part. An empty part has only its address."""
         if not isinstance(array, np.ndarray):
             return None
+        if not array.size:
+            address = array.ctypes.data
+            return next(
+                (c for c in self if 0 <= address - c.shown.ctypes.data <= c.shown.nbytes), None
+            )
         return next((copy for copy in self if np.may_share_memory(array, copy.shown)), None)
 
     def unlocked(self, array: NDArray) -> NDArray:
         """Return a view that a read may fill, if ``array`` is of a copy, and else ``array``."""
-        copy = self.under(array)
-        return array if copy is None else copy.same_part(copy.writable, array)
+        if (copy := self.under(array)) is None:
+            return array
+        return copy.same_part(copy.writable, array) if array.size else np.empty_like(array)
 
     async def pass_on(self, array: NDArray) -> None:
         """A read has filled ``array``, which may be of a copy."""
-        if (copy := self.under(array)) is not None:
+        if array.size and (copy := self.under(array)) is not None:
             await copy.pass_on(copy, array)

@@ -95,19 +95,25 @@ class Run:
         lane: Lane | None,
         kind: Kind,
         wait_for: Sequence[AnyEvent],
+        first: Point | None = None,
     ) -> None:
-        """Give it to the driver now, or else hold it, like any call."""
+        """Give it to the driver now, or else hold it, like any call.
+
+        A later part of a call follows the ``first``, so that all can be withdrawn with that.
+        """
         playback = self.playback
         runtime, bounces = playback.state.runtime, playback.bounces
         dispatcher = runtime.dispatcher
         # Only a command is told of its end, and with no caller to do so it must free its bounces.
         must_be_held = wait_for or (bounces is not None and (bounces.chores or queue is not None))
-        if playback.is_short and lane is not None and not must_be_held:
+        if playback.is_short and lane is not None and first is None and not must_be_held:
             self.point = dispatcher.submit(playback, lane, queue, owner)
             return
         command = Command(playback, owner, queue, lane if playback.is_short else None)
         command.step = Turn(playback, kind)
         follow(runtime, command, wait_for)
+        if first is not None:
+            command.after = [*command.after, first]
         if bounces is not None and bounces.chores:
             limit = runtime.host_tasks if self.is_lazy else runtime.transfer_threads
             self.chores = dispatcher.run_on_thread("stage arrays", Job(limit, bounces.do_chores))
@@ -138,17 +144,18 @@ async def call(
     lanes, kind = runtime.lanes, runtime.kinds[device]
     lane, runs = None if lanes is None else lanes.take(kind), list[Run]()
     try:
-        if len(items) == 1 and runtime.settings.spill_limit and _is_too_large(binding, owner):
+        if len(items) == 1 and is_too_large(state, binding, owner):
             playbacks = _one_by_one("call", state, binding, owner, device, items[0], 1)
         else:
             playbacks = iter([Playback("call", state, binding, owner, numbers, 1, room)])
         for playback in playbacks:
             playback.pace = MARKED
             runs.append(run := Run(playback, items))
-            run.start(owner, None, lane, kind, state.recorded.events)
+            first = None if run is runs[0] else runs[0].point
+            run.start(owner, None, lane, kind, state.recorded.events, first)
         for run in runs:
-            is_lasting = binding.script.writes_outside
-            await runtime.waiter.wait_or_withdraw(run.point, is_lasting, run.stop)
+            stop = run.stop if len(runs) == 1 else partial(_withdraw_unless_begun, state, runs)
+            await runtime.waiter.wait_or_withdraw(run.point, binding.script.writes_outside, stop)
             for later in runs[1:] if run is runs[0] else ():
                 later.point.must_run = True  # It is all or nothing.
             if (bounces := run.playback.bounces) is not None and not bounces.is_much:
@@ -171,17 +178,25 @@ async def call(
             lanes.give(lane)
 
 
+def _points_of(runs: Sequence[Run]) -> list[Point]:
+    return [point for run in runs for point in (run.chores, getattr(run, "point", None)) if point]
+
+
+def _withdraw_unless_begun(state: RecordingState, runs: Sequence[Run]) -> None:
+    """The last goes first, since the end of one would let those behind it start."""
+    first: Point | None = getattr(runs[0], "point", None) if runs else None
+    if first is None or first.state == HELD or first.state > DONE:
+        with (dispatcher := state.runtime.dispatcher).paused():
+            for point in reversed(_points_of(runs)):
+                if isinstance(point, Command) and point.state == HELD and not point.must_run:
+                    dispatcher.withdraw(point)
+
+
 async def _see_out(state: RecordingState, runs: Sequence[Run], why: BaseException) -> None:
     """Wait for all that still uses the caller's arrays, or withdraw it if nothing has begun."""
-    runtime = state.runtime
-    points = [point for run in runs for point in (run.chores, getattr(run, "point", None)) if point]
-    if not runs or getattr(runs[0], "point", None) is None or runs[0].point.state != DONE:
-        with runtime.dispatcher.paused():
-            for point in reversed(points):
-                if isinstance(point, Command) and point.state == HELD and not point.must_run:
-                    runtime.dispatcher.withdraw(point)
-    if pending := [point for point in points if point.state < DONE]:
-        await runtime.waiter.wait_shielded(pending, why)
+    _withdraw_unless_begun(state, runs)
+    if pending := [point for point in _points_of(runs) if point.state < DONE]:
+        await state.runtime.waiter.wait_shielded(pending, why)
 
 
 def replay(
@@ -209,14 +224,16 @@ def replay(
             raise
         return event_of(run.point, queue)
 
-    if runtime.settings.spill_limit and _is_too_large(binding, owner):
+    if is_too_large(state, binding, owner):
         parts = [*map(start, _one_by_one("replay", state, binding, owner, device, values, times))]
         return hold(queue, Action(f"replay of {state.label}", (), [state]), parts, None)
     return start(Playback("replay", state, binding, owner, numbers, times))
 
 
-def _is_too_large(binding: Binding, owner: ScopeState) -> bool:
+def is_too_large(state: RecordingState, binding: Binding, owner: ScopeState) -> bool:
     """Whether others must spill for it, and it needs so much that they might not make the room."""
+    if not state.runtime.settings.spill_limit:
+        return False
     away, limit = owner.context.away, [*owner.account.lineage()][-1].reserved
     temporaries = sum(binding.script.block_sizes)
     missing = temporaries + sum([storage.nbytes for storage in binding.storages if storage in away])

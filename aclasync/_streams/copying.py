@@ -38,8 +38,9 @@ class Copier:
         self._large: list[tuple[NDArray, NDArray]] = []  # Each original has its latest copy.
 
     def begin_step(self) -> None:
-        """Safe in any thread."""
-        self._written = self.writing.copy()
+        """Safe in any thread: a write that begins between these two lines is noted either way."""
+        self._written = []
+        self._written.extend(self.writing)
 
     def end_step(self) -> None:
         self.keeps_writes_out = False
@@ -117,8 +118,8 @@ class Copier:
         loop, interruption = self._runtime.loop, None
         while self.keeps_writes_out:  # That lasts only as long as a copy takes.
             interruption = await loop.shielded(self._change.wait, interruption)
-        self.writing.append(copy.original)
-        self._written.append(copy.original)
+        self.writing.append(original := copy.original)
+        self._written.append(original)
         try:
             if copy.shown.nbytes <= INLINE:
                 copy.write_through(part)
@@ -129,22 +130,21 @@ class Copier:
                     partial(copy.write_through, part),
                 )
         finally:
-            del self.writing[[id(array) for array in self.writing].index(id(copy.original))]
+            del self.writing[[id(array) for array in self.writing].index(id(original))]
             self._change.wake()
         if interruption is not None:
             raise interruption
 
     async def guard(self, snapshot: Snapshot, call: Callable[[], Awaitable[T]]) -> T:
         """Run an item, and see that it loses no write to its copies."""
-        copies = snapshot.copies
         try:
-            with self._runtime.input_copies.listing(copies):
+            with self._runtime.input_copies.listing(snapshot.copies):
                 result = await call()
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             if (clearer := snapshot.explain(error)) is None:
                 raise
             raise clearer from error
-        if sum([each.shown.nbytes for each in copies if each.expected is not None]) > INLINE:
+        if snapshot.bytes_to_check > INLINE:
             await self._on_a_thread("check an item", snapshot.check_unchanged)
         else:
             snapshot.check_unchanged()

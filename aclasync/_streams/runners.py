@@ -17,6 +17,7 @@ from .._recordings.contract import Misfit
 from .._recordings.portions import PORTION
 from .._recordings.recording import Recording, call, function_of, state_of, take
 from .._recordings.stand_ins import Values
+from .._recordings.state import Binding
 from .._runtime.runtime import Runtime
 from .copying import Copier
 from .snapshot import Snapshot
@@ -73,18 +74,20 @@ class FunctionRunner:
         item.worker, item.account, item.adopted = worker, Account(self._parent.account), []
         self.client.begin(item)
         try:
-            async with self._open_scope(item) as scope:
-                if item.snapshot is None:
-                    item.result = await self._fn(scope, item.value)
-                else:
-                    assert self._copier is not None
-                    call = partial(self._fn, scope, item.value)
-                    item.result = await self._copier.guard(item.snapshot, call)
-                item.has_returned = True
+            if item.snapshot is None:
+                await self._call(item)
+            else:  # The scope's own tasks may use the copies after the function has returned.
+                assert self._copier is not None
+                await self._copier.guard(item.snapshot, partial(self._call, item))
         except BaseException as error:
             self.client.end(item, error)
         else:
             self.client.end(item, None)
+
+    async def _call(self, item: Item) -> None:
+        async with self._open_scope(item) as scope:
+            item.result = await self._fn(scope, item.value)
+            item.has_returned = True
 
 
 class RecordingRunner(FunctionRunner):
@@ -103,6 +106,7 @@ class RecordingRunner(FunctionRunner):
     ) -> None:
         super().__init__(runtime, parent, open_scope, function_of(recording), copier)
         self._recording = recording
+        self._holder: Item | None = None  # The window is held for this item.
         self._state = state = state_of(recording)
         script = state.first_script
         if script.takes_groups and not state.tensors and runtime.driver is not None:
@@ -151,7 +155,7 @@ class RecordingRunner(FunctionRunner):
             return await self._run_plainly(worker, first)
         except Exception as error:
             return client.end(first, error)
-        items, all_values, room = [first], [values], self._room_for(values, waiting)
+        items, all_values, room = [first], [values], self._room_for(binding, values, waiting)
         try:
             while waiting and len(items) < room:
                 values = take(self._recording, [waiting[0].value])
@@ -178,11 +182,13 @@ class RecordingRunner(FunctionRunner):
             client.end(item, None)
         return None
 
-    def _room_for(self, values: Values, waiting: deque[Item]) -> int:
+    def _room_for(self, binding: Binding, values: Values, waiting: deque[Item]) -> int:
         """Return how many items may go with the first, whose values these are."""
         if self.capacity == 1 or not waiting:
             return 1
         if running.needs_a_thread(values, self._state.recorded.arrays):
+            return 1
+        if running.is_too_large(self._state, binding, self._parent):
             return 1
         needed = sum(self._state.first_script.sizes_for(self.capacity))
         return self.capacity if 2 * needed <= self._parent.account.room() else 1
@@ -195,23 +201,46 @@ class RecordingRunner(FunctionRunner):
 
     async def _run_plainly(self, worker: Worker, item: Item) -> None:
         """If items write to the same tensors, the later ones must not overtake this one."""
-        window = self.client.window
-        window.is_held = self._state.first_script.writes_outside
+        if self._state.first_script.writes_outside:
+            self._holder, self.client.window.is_held = item, True
         try:
             await self._run_in_scope(worker, item)
         finally:
-            window.is_held = False
-            window.staff()
+            if self._holder is item:
+                self._let_others_start()
+
+    def _let_others_start(self) -> None:
+        self._holder, self.client.window.is_held = None, False
+        self.client.window.staff()
 
 
-async def call_or_run_plainly(
-    recording: Recording[object], owner: ScopeState, scope: object, value: object
-) -> object:
-    """Serve an item that has a scope of its own, whose state is ``owner``."""
-    try:
-        state_of(recording).bind(take(recording, [value]), owner.device)
-    except Misfit:
-        pass
-    else:
-        return await call(recording, owner, [value])
-    return await function_of(recording)(scope, value)
+class ReservingRunner(RecordingRunner):
+    """The same for ``reserve=``: each item has a scope, and so goes in no group."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        parent: ScopeState,
+        open_scope: OpenScope,
+        recording: Recording[object],
+        copier: Copier | None,
+        state_behind: Callable[[Any], ScopeState],
+    ) -> None:
+        super().__init__(runtime, parent, open_scope, recording, copier)
+        self.capacity = 1
+        self._state_behind = state_behind
+        self._fn = self._call_if_it_fits
+
+    def run(self, worker: Worker, waiting: deque[Item]) -> Awaitable[None]:
+        return self._run_plainly(worker, waiting.popleft())
+
+    async def _call_if_it_fits(self, scope: object, value: object) -> object:
+        recording, owner = self._recording, self._state_behind(scope)
+        try:
+            self._state.bind(take(recording, [value]), owner.device)
+        except Misfit:
+            pass
+        else:
+            self._let_others_start()  # The call has its place in the order before it yields.
+            return await call(recording, owner, [value])
+        return await function_of(recording)(scope, value)

@@ -79,6 +79,11 @@ class Snapshot:
         self.copies: list[InputCopy] = []
         self.tensors: list[tuple[View, bool]] = []  # Each says whether the input can reach it.
         self.is_shared = False  # Other items may have one of its copies too.
+        self.bytes_to_check = 0  # Its copies that cannot be locked have this many.
+        self._sealed: list[
+            tuple[Any, bytes]
+        ] = []  # These show no memory, but can give their bytes.
+        self._to_seal: set[int] = set()
         self._made: dict[int, object] = {}  # This has what the item gets, by the original's id.
         self._builders: dict[int, _Builder] = {}
         self._kept: list[object] = []  # These keep those ids from being used again.
@@ -128,8 +133,12 @@ class Snapshot:
             is_array = is_host_array(box[-1]) and shows_memory(box[-1])
             return self._plan_array(box, is_shared, holders) if is_array else None
         value = box[-1]
-        like = value if isinstance(value, tuple) else copy.copy(value)
-        return partial(self._build_container, id(value), like, builders, is_shared)
+        if isinstance(value, _CONTAINERS):
+            like = value if isinstance(value, tuple) else copy.copy(value)
+            return partial(self._build_container, id(value), like, builders, is_shared)
+        if (twin := copy.copy(value)) is value:
+            return None  # It says that it never changes, as a member of an enum does.
+        return partial(self._build_object, id(value), twin, attributes(value), builders, is_shared)
 
     def _plan_array(self, box: list[object], is_shared: bool, holders: int) -> _Builder:
         if shows_memory(box[-1]) or isinstance(box[-1], np.void):
@@ -138,6 +147,8 @@ class Snapshot:
         elif getattr(box[-1], "tile", None) and not is_shared and hasattr(box[-1], "fp"):
             return None  # It is a Pillow image that has yet to be decoded, and shares no memory.
         value = box[-1]
+        if (is_shared or isinstance(value, np.void)) and hasattr(type(value), "tobytes"):
+            self._to_seal.add(id(value))
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:  # type: ignore[attr-defined]
             self.arrays.append(np.asarray(value))
             self._kept.append(self.arrays[-1])
@@ -158,8 +169,12 @@ class Snapshot:
         for value in self.others:
             self._made[id(value)] = made = _duplicate(value)
             if shows_memory(value) and (seen := _plain_view(made)) is not None:
-                self.copies.append(each := InputCopy(np.asarray(value), seen, seen))
+                self.copies.append(each := InputCopy(value, seen, seen))
                 each.expected = seen.copy()
+                self.bytes_to_check += seen.nbytes
+            elif id(value) in self._to_seal and not shows_memory(value):
+                self._sealed.append((made, contents := made.tobytes()))
+                self.bytes_to_check += len(contents)
 
     def finish(self) -> object:
         """Return what the item gets."""
@@ -179,6 +194,23 @@ class Snapshot:
                 self._containers.append((made, members(made)))
         return self._made[key]
 
+    def _build_object(
+        self,
+        key: int,
+        like: object,
+        state: dict[str, object],
+        builders: list[_Builder],
+        is_shared: bool,
+    ) -> object:
+        """It gets all of ``state``, since ``copy.copy`` leaves out what a pickle would."""
+        if key not in self._made:
+            for (name, member), build in itertools.zip_longest(state.items(), builders):
+                object.__setattr__(like, name, member if build is None else build())
+            self._made[key] = like
+            if is_shared:
+                self._containers.append((like, members(like)))
+        return self._made[key]
+
     # Afterwards
 
     def check_unchanged(self) -> None:
@@ -191,12 +223,13 @@ class Snapshot:
         for each in self.copies:
             if each.expected is not None and each.expected.tobytes() != each.shown.tobytes():
                 changed.append("array")
+        changed += [type(made).__name__ for made, was in self._sealed if made.tobytes() != was]
         if changed:
             raise InvalidArgumentError(
                 f"the function has changed its item's {changed[0]}. {ADVICE}"
             )
 
-    def explain(self, error: ValueError) -> Exception | None:
+    def explain(self, error: Exception) -> Exception | None:
         """Return a clearer error, if this one is from a write to a copy."""
         is_ours = self.arrays and "read-only" in str(error)
         return InvalidArgumentError(f"{error}. {ADVICE}") if is_ours else None
@@ -219,7 +252,7 @@ def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(type(value)) and not is_host_array(value)
 
 
-def _duplicate(value: Any) -> object:
+def _duplicate(value: Any) -> Any:
     """Return a copy of an array with memory of its own, and of the same type if that can be."""
     for name in _COPYING:
         if hasattr(type(value), name):
@@ -229,7 +262,8 @@ def _duplicate(value: Any) -> object:
     if isinstance(value, mmap.mmap):
         (made := mmap.mmap(-1, len(value)))[:] = value
         return made
-    (array := np.asarray(value).copy()).flags.writeable = False
+    array = (original := np.asarray(value)).copy()
+    array.flags.writeable = original.flags.writeable
     return array.data if isinstance(value, memoryview) else array
 
 
@@ -247,8 +281,4 @@ def _with_members(like: Any, new: list[object]) -> object:
         return rebuilt_dict(like, new)
     if isinstance(like, deque):
         return deque(new, like.maxlen)
-    if isinstance(like, _CONTAINERS):
-        return rebuilt(like, new)  # type: ignore[arg-type]
-    for name, member in zip(attributes(like), new, strict=True):
-        object.__setattr__(like, name, member)
-    return like
+    return rebuilt(like, new)

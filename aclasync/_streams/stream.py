@@ -13,7 +13,7 @@ from .._recordings.recording import Recording, state_of
 from .._runtime.runtime import Runtime
 from .copying import Copier
 from .pipeline import Pipeline
-from .runners import DEPTH, FunctionRunner, OpenScope, RecordingRunner, call_or_run_plainly
+from .runners import DEPTH, FunctionRunner, OpenScope, RecordingRunner, ReservingRunner
 from .snapshot import is_inert
 
 R = TypeVar("R")
@@ -57,12 +57,8 @@ class Stream(Generic[R]):
         if not isinstance(fn, Recording):
             runner = FunctionRunner(runtime, scope, host.open_scope, fn, copier)
         elif reserves:
-            runtime.check_open(state_of(recording := fn))
-
-            def run(child: object, value: object) -> Awaitable[object]:
-                return call_or_run_plainly(recording, host.state_of(child), child, value)
-
-            runner = FunctionRunner(runtime, scope, host.open_scope, run, copier)
+            runtime.check_open(state_of(fn))
+            runner = ReservingRunner(runtime, scope, host.open_scope, fn, copier, host.state_of)
         else:
             runtime.check_open(state_of(fn))
             runner = RecordingRunner(runtime, scope, host.open_scope, fn, copier)

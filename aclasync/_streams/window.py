@@ -9,7 +9,7 @@ from typing import Protocol
 
 from .._core.budget import Account
 from .._core.lifetime import Lifetime, ScopeState
-from .._engine.loop import Nursery, Signal, atomic
+from .._engine.loop import Nursery, Signal, atomic, is_cancellation, will_repeat
 from .._engine.nest import Nest
 from .._memory.requests import lives_below
 from .._runtime.runtime import Runtime
@@ -152,6 +152,10 @@ class Window:
             with worker.cancel_scope:
                 while await self._serve_in_one_nest(worker):
                     pass
+        except BaseException as error:
+            # Somebody has cancelled this task alone. On asyncio that would cancel its whole group.
+            if not is_cancellation(error) or will_repeat(error):
+                raise
         finally:
             del self._workers[worker]
             self._called -= worker.is_called
