@@ -124,3 +124,8 @@ def set_ops_device(monkeypatch, **facts):
 def set_blocking_input_patience(monkeypatch, seconds):
     """Set how long a stream that has ended waits for a read of its input."""
     monkeypatch.setattr("aclasync._streams.blocking_input._PATIENCE", seconds)
+
+
+def set_shared_copy_size(monkeypatch, nbytes):
+    """Set how large an array must be for items to share its copy."""
+    monkeypatch.setattr("aclasync._streams.copying._SHARED_FROM", nbytes)

@@ -168,3 +168,41 @@ def test_one_ctrl_c_ends_a_program_whose_input_blocks_for_ever(runner, place):
     """)
     assert (done.returncode, done.stdout) == (0, "interrupted\n"), done.stderr
     assert "its input still blocks" in done.stderr
+
+
+@starts_threads_at_exit
+def test_an_open_stream_is_refused_to_a_forked_child_and_ends_at_ctrl_c():
+    done = run("""
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+
+        async def work(scope, n):
+            while n == 2:  # Python misses a signal that comes just before a thread blocks.
+                await trio.sleep(0.01)
+                if may_interrupt.is_set():
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return n
+
+        def once(*args):
+            signal.signal(signal.SIGINT, lambda *args: None)
+            raise KeyboardInterrupt
+
+        may_interrupt = threading.Event()
+        signal.signal(signal.SIGINT, once)
+        try:
+            with Executor("cpu") as gpu, gpu.stream(work, iter(range(99))) as results:
+                next(results)
+                if not (pid := os.fork()):
+                    signal.alarm(30)
+                    try:
+                        list(results)
+                    except InvalidObjectStateError as error:
+                        print("fork" in str(error))
+                    sys.exit()
+                assert os.waitpid(pid, 0)[1] == 0
+                print(next(results))
+                may_interrupt.set()
+                next(results)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n1\ninterrupted\n", "")

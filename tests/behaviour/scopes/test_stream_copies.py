@@ -1,0 +1,397 @@
+"""An item has the data that it had when it was yielded, and no write to it is lost in silence."""
+
+import array
+import collections
+import ctypes
+import dataclasses
+import enum
+import io
+import mmap
+import types
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+import pytest
+
+from aclasync import Executor, InvalidArgumentError, InvalidObjectStateError
+
+from ...helpers import knobs
+from ...helpers.contexts import one_context
+from ...helpers.data import MIB, ints, noise, values
+from ...helpers.streams import collect
+from ...helpers.waiting import settled
+
+_, root, scope = one_context("device", "staged")
+COUNT = 10
+Pair = collections.namedtuple("Pair", ["number", "data"])
+
+
+@pytest.fixture(scope="module", params=["trio", "asyncio"])
+def anyio_backend(request):
+    return request.param
+
+
+@dataclasses.dataclass
+class Record:
+    data: object
+
+
+class Reader:
+    """Like many an object with a file, it leaves that out of its pickles and copies."""
+
+    def __init__(self, data):
+        self.file, self.data = "open", data
+
+    def __getstate__(self):
+        return {"data": self.data}
+
+
+def filling(buffer, wrap=lambda buffer: buffer):
+    """Return a function that fills ``buffer`` with a number, and returns it as an item."""
+
+    def fill(number):
+        np.asarray(buffer)[...] = number
+        return wrap(buffer)
+
+    return fill
+
+
+def assigning(container, key):
+    def fill(number):
+        container[key] = number
+        return container
+
+    return fill
+
+
+def four():
+    return np.zeros(4, np.uint8)
+
+
+def locked_between_fills():
+    buffer = four()
+
+    def fill(number):
+        buffer.flags.writeable = True
+        buffer[:] = number
+        buffer.flags.writeable = False
+        return buffer
+
+    return fill
+
+
+def a_record():
+    record = Record(0)
+    return lambda number: setattr(record, "data", number) or record
+
+
+def an_image():
+    image = pytest.importorskip("PIL.Image").new("L", (4, 4))
+    return lambda number: image.paste(number, (0, 0, 4, 4)) or image
+
+
+def a_table():
+    table = pytest.importorskip("pandas").DataFrame({"a": four()})
+    return assigning(table, "a")
+
+
+def a_row():
+    rows = np.zeros(1, [("data", np.uint8)])
+    return lambda number: rows["data"].fill(number) or rows[0]
+
+
+def first(item):
+    return int(np.asarray(item).ravel()[0])
+
+
+def first_of_data(item):
+    return first(item.data)
+
+
+# How each kind of item is refilled, and how its number is found.
+KINDS = {
+    "array": (lambda: filling(four()), first),
+    "locked array": (locked_between_fills, first),
+    "masked array": (lambda: filling(np.ma.zeros(4, np.uint8)), first),
+    "list": (lambda: assigning([0], 0), first),
+    "deque": (lambda: filling(four(), lambda a: collections.deque([a], 3)), first),
+    "dict": (lambda: assigning({}, "n"), lambda item: item["n"]),
+    "dataclass": (a_record, first_of_data),
+    "named tuple": (lambda: filling(four(), lambda a: Pair(a, a)), first_of_data),
+    "namespace": (lambda: filling(four(), lambda a: types.SimpleNamespace(data=a)), first_of_data),
+    "object": (lambda: filling(four(), Reader), lambda item: item.file and first(item.data)),
+    "bytearray": (lambda: filling(bytearray(4)), first),
+    "memoryview": (lambda: filling(bytearray(4), memoryview), first),
+    "read-only view": (lambda: filling(four(), lambda a: a.data.toreadonly()), first),
+    "mmap": (lambda: filling(mmap.mmap(-1, 4)), first),
+    "array.array": (lambda: filling(array.array("B", bytes(4))), first),
+    "ctypes": (lambda: filling((ctypes.c_uint8 * 4)()), first),
+    "torch": (lambda: filling(four(), pytest.importorskip("torch").from_numpy), first),
+    "Pillow": (an_image, first),
+    "pandas": (a_table, first),
+    "np.void": (a_row, lambda item: int(item["data"])),
+}
+
+
+async def after_the_others(scope, item):
+    for _ in range(3):
+        await anyio.lowlevel.checkpoint()
+    return item
+
+
+async def outcomes(scope, fn, items, **options):
+    async with scope.stream(fn, items, **options) as results:
+        return await collect(results)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_item_has_its_own_data(scope, kind):
+    make, find = KINDS[kind]
+    for in_thread in (False, True):
+        items = await outcomes(
+            scope, after_the_others, map(make(), range(COUNT)), in_thread=in_thread
+        )
+        assert [find(item) for item in items] == list(range(COUNT))
+
+
+def test_each_job_of_a_map_has_its_own_data():
+    with Executor("cpu") as executor:
+        for kind in ("array", "list", "dataclass", "bytearray", "mmap", "np.void"):
+            make, find = KINDS[kind]
+            items = list(executor.map(after_the_others, map(make(), range(COUNT))))
+            assert [find(item) for item in items] == list(range(COUNT))
+
+
+async def test_the_pages_of_an_image_file_are_each_their_own(scope):
+    image, sequence = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageSequence")
+    pages, file = [image.new("L", (4, 4), n) for n in range(COUNT)], io.BytesIO()
+    pages[0].save(file, "TIFF", save_all=True, append_images=pages[1:])
+    items = await outcomes(scope, after_the_others, sequence.Iterator(image.open(file)))
+    assert [first(item) for item in items] == list(range(COUNT))
+
+
+async def test_an_image_that_is_not_yet_decoded_is_not_decoded_for_a_copy(scope):
+    image, file = pytest.importorskip("PIL.Image"), io.BytesIO()
+    image.new("L", (4, 4), 7).save(file, "PNG")
+    [item] = await outcomes(scope, after_the_others, (image.open(each) for each in [file]))
+    assert (item.format, first(item)) == ("PNG", 7)
+
+
+async def test_the_input_may_resize_or_close_what_it_has_yielded(scope):
+    def items():
+        buffer = bytearray()
+        for number in range(3):
+            buffer.insert(0, number)
+            yield buffer
+        with mmap.mmap(-1, 4) as mapping:
+            mapping[0] = 3
+            yield mapping
+
+    assert [first(item) for item in await outcomes(scope, after_the_others, items())] == [*range(4)]
+
+
+async def test_what_cannot_change_is_not_copied(scope, tmp_path):
+    h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
+    np.save(tmp_path / "a.npy", four())
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        given = [
+            np.load(tmp_path / "a.npy", mmap_mode="r"),
+            np.frombuffer(bytes(4), np.uint8),
+            file.create_dataset("a", data=four()),
+            zarr.zeros(4),
+            tmp_path,
+            enum.Enum("Filter", {"BOX": four()}).BOX,
+        ]
+        items = await outcomes(scope, after_the_others, iter(given))
+        assert [id(item) for item in items] == [id(each) for each in given]
+    assert given[-1].value.flags.writeable
+
+
+@pytest.mark.parametrize("how", ["list", "array", "new", "zip of new", "copy=False"])
+async def test_an_item_that_needs_no_copy_may_be_written(scope, how):
+    async def write(scope, item):
+        (item[0] if isinstance(item, tuple) else item)[:] = 1
+        return True
+
+    stack = np.zeros((COUNT, 4))
+    items = {
+        "list": list(stack),
+        "array": stack,
+        "new": (four() for _ in stack),
+        "zip of new": zip((four() for _ in stack), range(COUNT), strict=True),
+        "copy=False": iter(stack),
+    }[how]
+    assert await outcomes(scope, write, items, copy=how != "copy=False") == [True] * COUNT
+    assert stack.all() == ("new" not in how)
+
+
+WRITES = {
+    "array": lambda item: item.fill(9),
+    "list": lambda item: item.append(9),
+    "dict": lambda item: item.update(n=9),
+    "dataclass": lambda item: setattr(item, "data", 9),
+    "bytearray": lambda item: item.__setitem__(0, 9),
+    "memoryview": lambda item: item.__setitem__(0, 9),
+    "mmap": lambda item: item.write(b"9"),
+    "torch": lambda item: item.add_(9),
+    "Pillow": lambda item: item.putpixel((0, 0), 9),
+    "np.void": lambda item: item.__setitem__("data", 9),
+}
+
+
+@pytest.mark.parametrize("kind", WRITES)
+async def test_a_write_to_a_copy_raises_and_names_the_way_out(scope, kind):
+    async def write(scope, item):
+        WRITES[kind](item)
+
+    async with scope.stream(write, map(KINDS[kind][0](), [1])) as results:
+        with pytest.raises(InvalidArgumentError, match="copy=False"):
+            await anext(results)
+
+
+async def test_other_errors_of_an_item_with_copies_stay_as_they_are(scope):
+    async def fail(scope, item):
+        int("x")
+
+    assert await outcomes(scope, fail, iter([four()])) == [ValueError]
+
+
+async def move(scope, pair):
+    await (await scope.upload(pair[0])).read(out=pair[1])
+
+
+async def move_in_parts(scope, pair):
+    tensor, out = await scope.upload(pair[0]), pair[1]
+    await tensor[:1].read(out=out[:1])
+    await tensor.region[2:, 1:].read(out=out[2:, 1:])
+
+
+@pytest.mark.parametrize("fn", [move, move_in_parts])
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize(("width", "step"), [(5, 1), (5, -2), (MIB // 3, 1), (MIB // 3, 2)])
+async def test_a_read_into_a_copy_reaches_the_callers_array(scope, fn, is_recorded, width, step):
+    frames, whole = noise((3, 4, width), np.uint8), np.full((3, 4, abs(step) * width), 200, "u1")
+    outs, expected = whole[..., ::step], whole.copy()
+    expected[..., ::step] = frames
+    if fn is move_in_parts:
+        expected[:, 1] = expected[..., ::step][:, 2:, 0] = 200
+    if is_recorded:
+        fn = await scope.record(fn, (frames[0], outs[0]))
+    assert await outcomes(scope, fn, zip(frames, outs, strict=True)) == [None] * 3
+    assert np.array_equal(whole, expected)
+
+
+@pytest.mark.parametrize("way", ["plain", "recorded", "recorded with reserve"])
+@pytest.mark.parametrize("kind", ["bytearray", "memoryview", "mmap", "torch", "ctypes"])
+async def test_so_does_a_read_into_a_copy_of_another_kind(scope, kind, way):
+    frames, outs = noise((3, 4), np.uint8), [KINDS[kind][0]()(0) for _ in range(3)]
+    fn = move if way == "plain" else await scope.record(move, (four(), four()))
+    items = zip(frames, outs, strict=True)
+    assert await outcomes(scope, fn, items, reserve=64 * ("reserve" in way)) == [None] * 3
+    assert np.array_equal([np.asarray(out) for out in outs], frames)
+
+
+async def test_so_does_a_read_by_a_task_that_outlives_the_function(scope):
+    async def later(scope, pair):
+        scope.start_soon(move, scope, pair)
+
+    frames, outs = noise((3, 4)), np.zeros((3, 4), np.float32)
+    assert await outcomes(scope, later, zip(frames, outs, strict=True)) == [None] * 3
+    assert np.array_equal(outs, frames)
+
+
+async def test_a_read_of_nothing_into_a_copy_is_no_write(scope):
+    frames, outs = [four()[:0]], [four()[:0]]
+    assert await outcomes(scope, move, zip(frames, outs, strict=True)) == [None]
+
+
+@pytest.mark.parametrize("width", [4, 2 * MIB])
+def test_a_read_into_a_copy_reaches_the_array_that_a_map_was_given(width):
+    frames, outs = noise((4, width), np.uint8), np.zeros((4, width), np.uint8)
+    with Executor("cpu") as executor:
+        list(executor.map(lambda scope, *pair: move(scope, pair), iter(frames), iter(outs)))
+    assert np.array_equal(outs, frames)
+
+
+async def test_a_read_into_a_buffer_that_the_input_is_refilling_is_an_error(scope):
+    buffer, was_refilled, has_read = four(), anyio.Event(), anyio.Event()
+
+    async def items():
+        yield buffer
+        buffer[:] = 1
+        was_refilled.set()
+        await has_read.wait()
+        yield buffer
+
+    async def overwrite(scope, item):
+        await was_refilled.wait()
+        await move(scope, (item, item))
+        has_read.set()
+
+    assert await outcomes(scope, overwrite, items()) == [None, InvalidObjectStateError]
+
+
+async def test_a_copy_that_is_a_result_is_the_consumers_to_change(scope):
+    [item] = await outcomes(scope, after_the_others, iter([buffer := four()]))
+    item[:] = 1
+    assert not buffer.any()
+
+
+async def test_a_large_array_that_comes_again_unchanged_has_one_copy(scope, monkeypatch):
+    knobs.set_shared_copy_size(monkeypatch, 2 * MIB)
+    table = np.zeros(2 * MIB, np.uint8)
+
+    def items():
+        for last in (0, 0, 0, 1, 1):
+            table[-1] = last
+            yield table
+
+    copies = await outcomes(scope, after_the_others, items())
+    assert [copy[-1] for copy in copies] == [0, 0, 0, 1, 1]
+    assert len({copy.ctypes.data for copy in copies}) == 2
+    assert not any(copy.flags.writeable for copy in copies)
+
+
+@pytest.mark.parametrize(("how", "depth"), [("itself", 1), ("readonly", 8), ("copy=False", 8)])
+async def test_the_input_waits_for_an_item_that_has_its_tensor(scope, how, depth):
+    tensor, begun = await ints(scope, 1), []
+
+    async def work(scope, item):
+        begun.append(item)
+        await anyio.sleep_forever()
+
+    items = ((n, tensor.readonly() if how == "readonly" else tensor) for n in range(COUNT))
+    async with scope.stream(work, items, copy=how != "copy=False"):
+        await settled()
+        assert len(begun) == depth
+
+
+async def test_a_result_that_is_the_inputs_tensor_stays_until_the_next_is_asked_for(scope):
+    tensor = await ints(scope, 0)
+    items = (scope.fill(tensor, number) and tensor for number in range(4))
+    async with scope.stream(after_the_others, items) as results:
+        assert [await values(result) async for result in results] == [[0], [1], [2], [3]]
+
+
+async def test_a_write_to_a_large_copy_that_cannot_be_locked_raises(scope):
+    async def write(scope, item):
+        item[-1] = 1
+
+    assert await outcomes(scope, write, iter([bytearray(2 * MIB)])) == [InvalidArgumentError]
+
+
+async def test_an_item_with_a_copy_may_read_into_other_arrays(scope):
+    frames, out = [four() + 1], np.zeros(8, np.uint8)
+    await outcomes(scope, lambda scope, item: move(scope, (item, out[::2])), iter(frames))
+    assert out.tolist() == [1, 0] * 4
+
+
+async def test_an_object_that_is_its_own_copy_is_left_alone(scope):
+    class Constant(Record):
+        def __copy__(self):
+            return self
+
+    constant = Constant(data := four())
+    assert await outcomes(scope, after_the_others, iter([constant])) == [constant]
+    assert constant.data is data
