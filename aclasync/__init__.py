@@ -1,7 +1,8 @@
 """An async resource manager for OpenCL, on trio or asyncio.
 
 Everything public is here. Each private package imports only from those before it: ``_core``,
-``_backend``, ``_engine``, ``_memory``, ``_runtime``, ``_resources``, ``_commands`` and ``_scopes``.
+``_backend``, ``_engine``, ``_memory``, ``_runtime``, ``_resources``, ``_commands``,
+``_recordings``, ``_streams``, ``_scopes`` and ``_executor``.
 """
 
 from ._backend import devices

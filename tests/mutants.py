@@ -289,7 +289,7 @@ _BUGS = {
         ("a reservation outlives its scope", "owner.account.end()", "pass"),
         ("children outlast a failed parent", "child._nest.cancel_scope.cancel()", "pass"),
     ],
-    "_streams/feeder.py": [
+    "_streams/reader.py": [
         ("a buffer is refilled under an item", "if snapshot is not None:", "if False:"),
     ],
     "_streams/pipeline.py": [

@@ -146,27 +146,35 @@ class Executor(concurrent.futures.Executor):
         self, fn: Callable[..., Awaitable[R]], inputs: Sequence[Iterable[object]], copy: bool
     ) -> Iterator[Job[R]]:
         _check_callable(fn)
-        sources, copier = [iter(each) for each in inputs], Copier(runtime_behind(self._context))
+        copier = Copier(runtime_behind(self._context))
+        sources = [(iter(each), copy and not is_inert(each)) for each in inputs]
         while sources:
-            args, snapshots = [], []
-            copier.begin_step()
-            for given, source in zip(inputs, sources, strict=True):
-                if not (box := list(itertools.islice(source, 1))):
+            copier.turnstile.step_when_free()
+            try:
+                if (taken := _take(sources, copier)) is None:
                     return
-                if (
-                    copy
-                    and not is_inert(given)
-                    and (snapshot := snapshot_of(box, source))
-                    and snapshot.build
-                ):
-                    copier.copy_here(snapshot)
-                    box = [snapshot.finish()]
-                    snapshots.append(snapshot)
-                args += box
-            job: Callable[[Item], Awaitable[R]] = partial(_as_job, self._context, fn, args, {})
-            for snapshot in snapshots:
+            finally:
+                copier.turnstile.end_step()
+            job: Callable[[Item], Awaitable[R]] = partial(_as_job, self._context, fn, taken[0], {})
+            for snapshot in taken[1]:
                 job = partial(_guarded, copier, snapshot, job)
             yield self._jobs.put(job)
+
+
+def _take(
+    sources: Sequence[tuple[Iterator[object], bool]], copier: Copier
+) -> tuple[list[object], list[Snapshot]] | None:
+    """Return the next item of each source, with copies if it may refill, or else ``None``."""
+    args, snapshots = [], []
+    for source, may_refill in sources:
+        if not (box := list(itertools.islice(source, 1))):
+            return None
+        if may_refill and (snapshot := snapshot_of(box, source)) and snapshot.build:
+            copier.copy_here(snapshot)
+            box = [snapshot.finish()]
+            snapshots.append(snapshot)
+        args += box
+    return args, snapshots
 
 
 def _guarded(

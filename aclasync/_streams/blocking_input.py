@@ -15,8 +15,8 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from .._engine.loop import Loop, Signal, atomic
-from .copying import Copier
 from .snapshot import snapshot_of
+from .turnstile import Turnstile
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,7 +25,7 @@ _PATIENCE = 2.0  # A call to the input has this many seconds to return once nobo
 
 
 async def read_in_thread(
-    loop: Loop, items: Iterable[T], free_places: Callable[[], int], copier: Copier | None
+    loop: Loop, items: Iterable[T], free_places: Callable[[], int], turnstile: Turnstile | None
 ) -> AsyncIterator[T]:
     """Yield the items. The thread reads as many in one go as the stream has places for."""
     thread, arrived = _InputThread(loop), deque[T]()
@@ -33,11 +33,13 @@ async def read_in_thread(
     def read(source: Iterator[T], count: int) -> bool:
         """On the thread. Say whether there may be more."""
         for _ in range(count):
-            if copier is not None:
-                copier.begin_step()
+            if turnstile is not None and not turnstile.try_step():
+                break
             if not (box := list(itertools.islice(source, 1))):
                 return False
-            needs_copies = copier is not None and snapshot_of(box, source) is not None
+            needs_copies = turnstile is not None and snapshot_of(box, source) is not None
+            if turnstile is not None and not needs_copies:
+                turnstile.end_step()
             arrived.append(box.pop())  # A further reference would make it look refillable.
             thread.ring()
             if needs_copies or thread.is_unwanted:
@@ -49,6 +51,8 @@ async def read_in_thread(
         try:
             has_more = True
             while has_more:
+                if turnstile is not None:
+                    await turnstile.wait_for_writes()
                 reading = thread.submit(partial(read, source, max(free_places(), 1)))
                 while await thread.wait(reading, arrived):
                     yield arrived.popleft()

@@ -8,51 +8,29 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._core.errors import InvalidObjectStateError
 from .._core.layout import Layout
 from .._core.types import MIB, NDArray
-from .._engine.loop import Signal
 from .._memory.input_copies import InputCopy
 from .._memory.staging import INLINE
 from .._runtime.runtime import Runtime
 from .snapshot import Snapshot
+from .turnstile import Turnstile
 
 T = TypeVar("T")
 _SHARED_FROM = 64 * MIB  # Items share the copy of an array this large for as long as it is true.
-_OVERLAP_EFFORT = 1000  # It bounds NumPy's search for a shared byte.
 
 
 class Copier:
-    """The copies of one input. A *step* is the taking of one item, until it has its copies.
-
-    A read into a copy also writes the original, which the input may be refilling. So those writes
-    wait for a step where they can, and where they cannot, the step's item is checked.
-    """
+    """The copies of one input."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.keeps_writes_out = False
-        self.writing: list[NDArray] = []
-        self._written: list[NDArray] = []  # These were written in the current step.
+        self.turnstile = Turnstile(runtime)
         self._runtime = runtime
-        self._change = Signal(runtime.loop)
         self._large: list[tuple[NDArray, NDArray]] = []  # Each original has its latest copy.
-
-    def begin_step(self) -> None:
-        """Safe in any thread: a write that begins between these two lines is noted either way."""
-        self._written = []
-        self._written.extend(self.writing)
-
-    def end_step(self) -> None:
-        self.keeps_writes_out = False
-        self._change.wake()
-
-    async def wait_for_writes(self) -> None:
-        while self.writing:
-            await self._change.wait()
 
     async def copy(self, snapshot: Snapshot) -> None:
         """Copy into pinned memory, so that an upload needs no staging."""
-        runtime, self.keeps_writes_out = self._runtime, True
+        runtime = self._runtime
         shared = await self._still_true(snapshot) if self._large else {}
         pairs, self._large = [], []
         for original in snapshot.arrays:
@@ -108,32 +86,16 @@ class Copier:
     def _adopt(self, snapshot: Snapshot) -> None:
         for each in snapshot.copies:
             each.pass_on = self._pass_on
-            if any(_overlap(each.original, written) for written in self._written):
-                raise InvalidObjectStateError(
-                    "an earlier item has read into memory that the input was giving to this one: "
-                    "read into another array, or pass copy=False if the input does not refill it"
-                )
+            self.turnstile.check(each.original)
 
     async def _pass_on(self, copy: InputCopy, part: NDArray) -> None:
-        loop, interruption = self._runtime.loop, None
-        while self.keeps_writes_out:  # That lasts only as long as a copy takes.
-            interruption = await loop.shielded(self._change.wait, interruption)
-        self.writing.append(original := copy.original)
-        self._written.append(original)
-        try:
+        runtime, write = self._runtime, partial(copy.write_through, part)
+        async with self.turnstile.writing(copy.original):
             if copy.shown.nbytes <= INLINE:
-                copy.write_through(part)
+                write()
             else:
-                await self._runtime.waiter.offload_in_spite_of_all(
-                    self._runtime.transfer_threads,
-                    "pass a read on",
-                    partial(copy.write_through, part),
-                )
-        finally:
-            del self.writing[[id(array) for array in self.writing].index(id(original))]
-            self._change.wake()
-        if interruption is not None:
-            raise interruption
+                threads = runtime.transfer_threads
+                await runtime.waiter.offload_in_spite_of_all(threads, "pass a read on", write)
 
     async def guard(self, snapshot: Snapshot, call: Callable[[], Awaitable[T]]) -> T:
         """Run an item, and see that it loses no write to its copies."""
@@ -160,11 +122,3 @@ def _are_equal(array: NDArray, made: NDArray) -> bool:
     layout = Layout(made.shape, made.dtype)
     pieces = zip(layout.pieces(array, MIB), layout.pieces(made, MIB), strict=True)
     return all(one.tobytes() == other.tobytes() for (_, one), (_, other) in pieces)
-
-
-def _overlap(one: NDArray, other: NDArray) -> bool:
-    try:
-        # NumPy documents any effort, though its types allow only two.
-        return np.shares_memory(one, other, _OVERLAP_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True

@@ -17,8 +17,8 @@ from .._engine.reporting import combine
 from .._memory.storage import Storage
 from .._runtime.runtime import Runtime
 from .copying import Copier
-from .feeder import Feeder, as_failure
 from .members import lives_in
+from .reader import Reader, as_failure
 from .runners import FunctionRunner
 from .window import Item, Window
 
@@ -76,12 +76,12 @@ class Pipeline:
         nursery = await self._manager.__aenter__()
         runtime.context.streams += 1
         self.window = Window(runtime, nursery, self._runner, self._depth, self.items)
-        self._feeder = Feeder(runtime, self.scope, items, in_thread, copier, self)
+        self._reader = Reader(runtime, self.scope, items, in_thread, copier, self)
         feed = runtime.waiter.inside(runtime.waiter.open_maps(), self._feed)
         nursery.start_soon(feed, name="aclasync stream")
 
     async def _feed(self) -> None:
-        await self._feeder.feed()
+        await self._reader.feed()
         self._is_exhausted = True
         self.window.end(cancel=False)
         self._news.wake()
@@ -94,7 +94,7 @@ class Pipeline:
         self._news.wake()
         self.room.wake()
         self.window.end(cancel=True)
-        self._feeder.stop()
+        self._reader.stop()
         self.runtime.allocator.line.look_again()
         outcome = await self._join(error, traceback)
         self.window.close()
@@ -104,8 +104,8 @@ class Pipeline:
             self.items.pop().discard_result()
         self.blocker = self._fetched = None
         report_unreached(unreached, outcome)
-        if self._feeder.closing_error is not None:
-            outcome = combine(outcome, [self._feeder.closing_error])
+        if self._reader.closing_error is not None:
+            outcome = combine(outcome, [self._reader.closing_error])
         return outcome
 
     async def _join(
@@ -124,7 +124,7 @@ class Pipeline:
             return raised if was_cancelled else gravest(error, raised)
         return error
 
-    # For the feeder
+    # For the reader
 
     def free_places(self) -> int:
         return self._depth - len(self.items) - self.lent

@@ -80,9 +80,8 @@ class Snapshot:
         self.tensors: list[tuple[View, bool]] = []  # Each says whether the input can reach it.
         self.is_shared = False  # Other items may have one of its copies too.
         self.bytes_to_check = 0  # Its copies that cannot be locked have this many.
-        self._sealed: list[
-            tuple[Any, bytes]
-        ] = []  # These show no memory, but can give their bytes.
+        # These copies show no memory. Each comes with a test of whether it is as it was.
+        self._sealed: list[tuple[object, Callable[[], bool]]] = []
         self._to_seal: set[int] = set()
         self._made: dict[int, object] = {}  # This has what the item gets, by the original's id.
         self._builders: dict[int, _Builder] = {}
@@ -147,7 +146,7 @@ class Snapshot:
         elif getattr(box[-1], "tile", None) and not is_shared and hasattr(box[-1], "fp"):
             return None  # It is a Pillow image that has yet to be decoded, and shares no memory.
         value = box[-1]
-        if (is_shared or isinstance(value, np.void)) and hasattr(type(value), "tobytes"):
+        if is_shared or isinstance(value, np.void):
             self._to_seal.add(id(value))
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:  # type: ignore[attr-defined]
             self.arrays.append(np.asarray(value))
@@ -173,8 +172,16 @@ class Snapshot:
                 each.expected = seen.copy()
                 self.bytes_to_check += seen.nbytes
             elif id(value) in self._to_seal and not shows_memory(value):
-                self._sealed.append((made, contents := made.tobytes()))
-                self.bytes_to_check += len(contents)
+                self._seal(made)
+
+    def _seal(self, made: Any) -> None:
+        if hasattr(type(made), "tobytes"):
+            contents = made.tobytes()
+            self._sealed.append((made, lambda: made.tobytes() == contents))
+            self.bytes_to_check += len(contents)
+        elif hasattr(type(made), "equals"):  # The arrays of pandas and xarray have this.
+            self._sealed.append((made, partial(made.equals, made.copy())))
+            self.bytes_to_check += 8 * made.size
 
     def finish(self) -> object:
         """Return what the item gets."""
@@ -223,7 +230,9 @@ class Snapshot:
         for each in self.copies:
             if each.expected is not None and each.expected.tobytes() != each.shown.tobytes():
                 changed.append("array")
-        changed += [type(made).__name__ for made, was in self._sealed if made.tobytes() != was]
+        changed += [
+            type(made).__name__ for made, is_as_it_was in self._sealed if not is_as_it_was()
+        ]
         if changed:
             raise InvalidArgumentError(
                 f"the function has changed its item's {changed[0]}. {ADVICE}"

@@ -92,7 +92,7 @@ _ROWS = {
     "scope with one launch": (resources.scope_with_launch, None),
     "ops.elementwise": (partial(small_ops.call, form=FORMS["elementwise"]), None),
     "ops.sum": (partial(small_ops.call, form=FORMS["sum"]), None),
-    "item of a stream": (data.stream, None),
+    "item of a stream": (data.stream, 4500),
 }
 
 

@@ -129,3 +129,8 @@ def set_blocking_input_patience(monkeypatch, seconds):
 def set_shared_copy_size(monkeypatch, nbytes):
     """Set how large an array must be for items to share its copy."""
     monkeypatch.setattr("aclasync._streams.copying._SHARED_FROM", nbytes)
+
+
+def set_write_through_patience(monkeypatch, seconds):
+    """Set how long a read into an input's memory waits for the input's next item."""
+    monkeypatch.setattr("aclasync._streams.turnstile.PATIENCE", seconds)

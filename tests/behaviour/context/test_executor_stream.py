@@ -181,3 +181,33 @@ def test_jobs_that_each_fit_alone_all_finish(is_recorded):
     with Executor(memory_limit=4 * frames[0].nbytes) as executor:
         fn = executor.run(lambda ctx: ctx.record(job, frames[0])) if is_recorded else job
         assert np.array_equal(list(executor.map(fn, frames)), frames)
+
+
+@pytest.mark.parametrize("how", ["stream", "map"])
+def test_items_may_work_in_place_on_a_buffer_that_a_thread_refills(executor, how):
+    def frames():
+        buffer = np.empty(4, np.int32)
+        for number in range(100):
+            buffer[:] = number
+            yield buffer
+
+    async def double(scope, frame):
+        return await (await scope.upload(2 * frame)).read(out=frame)
+
+    if how == "map":
+        results = list(executor.map(double, frames()))
+    else:
+        with executor.stream(double, frames()) as stream:
+            results = list(stream)
+    assert [set(result) for result in results] == [{2 * number} for number in range(100)]
+
+
+def test_items_from_a_thread_may_each_fill_their_part_of_one_array(executor):
+    async def fill(scope, item):
+        number, whole = item
+        await (await scope.upload(np.full(4, number))).read(out=whole[number])
+
+    out = np.zeros((50, 4), int)
+    with executor.stream(fill, ((number, out) for number in range(50))) as results:
+        list(results)
+    assert out[:, 3].tolist() == list(range(50))

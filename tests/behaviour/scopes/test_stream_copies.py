@@ -314,7 +314,8 @@ def test_a_read_into_a_copy_reaches_the_array_that_a_map_was_given(width):
     assert np.array_equal(outs, frames)
 
 
-async def test_a_read_into_a_buffer_that_the_input_is_refilling_is_an_error(scope):
+async def test_a_read_into_a_buffer_that_the_input_is_refilling_is_an_error(scope, monkeypatch):
+    knobs.set_write_through_patience(monkeypatch, 0.01)
     buffer, was_refilled, has_read = four(), anyio.Event(), anyio.Event()
 
     async def items():
@@ -395,3 +396,12 @@ async def test_an_object_that_is_its_own_copy_is_left_alone(scope):
     constant = Constant(data := four())
     assert await outcomes(scope, after_the_others, iter([constant])) == [constant]
     assert constant.data is data
+
+
+async def test_a_write_to_the_copy_of_a_data_frame_is_refused(scope):
+    table = pytest.importorskip("pandas").DataFrame({"a": [1, 2]})
+
+    async def change(scope, item):
+        item.loc[0, "a"] = 5
+
+    assert await outcomes(scope, change, iter([table])) == [InvalidArgumentError]

@@ -17,7 +17,7 @@ from .window import Item
 
 
 class Outlet(Protocol):
-    """The stream, as its feeder knows it."""
+    """The stream, as its reader knows it."""
 
     is_closed: bool
     room: Signal  # This is woken when `has_room` may have become true.
@@ -30,7 +30,7 @@ class Outlet(Protocol):
     def put(self, item: Item) -> None: ...
 
 
-class Feeder:
+class Reader:
     """With no ``copier``, the caller has promised that the input refills nothing."""
 
     def __init__(
@@ -66,6 +66,8 @@ class Feeder:
                     await self._take_all(source)
                 finally:
                     self._is_reading = False
+                    if self._copier is not None:
+                        self._copier.turnstile.end_step()
                     await _close(source)
             except BaseException as error:
                 if self._outlet.is_closed and isinstance(error, Exception):
@@ -78,22 +80,24 @@ class Feeder:
     def _open(self) -> Iterator[object] | AsyncIterator[object]:
         items: Any = self._items
         if self._in_thread:
-            return read_in_thread(self._loop, items, self._outlet.free_places, self._copier)
+            turnstile = None if self._copier is None else self._copier.turnstile
+            return read_in_thread(self._loop, items, self._outlet.free_places, turnstile)
         return aiter(items) if isinstance(items, AsyncIterable) else iter(items)
 
     async def _take_all(self, source: Any) -> None:
         outlet, copier, loop = self._outlet, self._copier, self._loop
         end, is_async = object(), isinstance(source, AsyncIterator)
+        # A thread takes its own steps. A channel or a stream refills nothing.
+        is_channel = hasattr(source, "receive") or type(source).__module__ == "aclasync"
+        turnstile = None if copier is None or self._in_thread or is_channel else copier.turnstile
         for index in itertools.count():
             self._taken = index
             while not outlet.has_room():
                 if outlet.is_closed:
                     return
                 await outlet.room.wait()
-            if copier is not None and not self._in_thread:
-                if copier.writing:
-                    await copier.wait_for_writes()
-                copier.begin_step()
+            while turnstile is not None and not turnstile.try_step():
+                await turnstile.wait_for_writes()
             self._is_reading = True
             box = [await anext(source, end) if is_async else next(source, end)]
             self._is_reading = False
@@ -103,13 +107,18 @@ class Feeder:
             snapshot = None if copier is None else snapshot_of(box, origin)
             item = Item(index, box.pop())
             if snapshot is not None:
-                await self._give_copies(item, snapshot)
+                await self._give_copies(item, snapshot, is_stepping=not is_channel)
+            elif turnstile is not None:
+                turnstile.end_step()
             outlet.put(item)
             del item, snapshot
             await loop.pause()
 
-    async def _give_copies(self, item: Item, snapshot: Snapshot) -> None:
+    async def _give_copies(self, item: Item, snapshot: Snapshot, *, is_stepping: bool) -> None:
         assert self._copier is not None
+        turnstile = self._copier.turnstile
+        while not (is_stepping or turnstile.try_step()):
+            await turnstile.wait_for_writes()
         try:
             if snapshot.build is not None:
                 await self._copier.copy(snapshot)
@@ -117,7 +126,7 @@ class Feeder:
         except Exception as error:
             item.error = error
         finally:
-            self._copier.end_step()
+            turnstile.end_step()
         # A copy of a tensor would swallow the item's writes, so the input waits instead. It also
         # does for a tensor of a scope that it has open, which may close as it goes on.
         for view, can_be_reached in snapshot.tensors:
