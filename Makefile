@@ -10,7 +10,7 @@ LIBRARIES = usr/lib/$(shell gcc -print-multiarch)
 OPTIONS := -n auto --maxprocesses 8 $(ARGS)
 PYTEST := $(BIN)/python -m pytest $(OPTIONS)
 
-.PHONY: demo test test-quick coverage lint docs bench stalls soak mutants clean
+.PHONY: demo test test-quick test-checked coverage lint docs bench stalls soak mutants clean
 .PHONY: test-pocl3 test-pocl7 test-intel test-intel-gpu test-rusticl test-oclgrind test-oldest
 .PHONY: test-pythons $(PYTHONS:%=test-python%)
 
@@ -24,6 +24,11 @@ test: $(VENV)/.test
 test-quick: $(VENV)/.test
 	$(BIN)/python -m pytest -k "not asyncio and not staged" $(OPTIONS) tests/core \
 		$(addprefix tests/behaviour/,commands data scopes programs/test_kernel_arguments.py)
+
+# Right kernels must raise no alarm. One test fills its memory limit, and so has no room for copies.
+test-checked: $(VENV)/.test
+	ACLASYNC_CHECK=1 $(PYTEST) tests/behaviour/ops tests/integrations/test_pyopencl.py \
+		tests/project/test_*example*.py -k "not less_memory_than_it_has"
 
 coverage: $(VENV)/.test
 	$(PYTEST) --cov --cov-fail-under=95

@@ -2,7 +2,7 @@
 
 Everything public is here. Each private package imports only from those before it: ``_core``,
 ``_backend``, ``_engine``, ``_memory``, ``_runtime``, ``_resources``, ``_commands``,
-``_recordings``, ``_streams``, ``_scopes`` and ``_executor``.
+``_checking``, ``_recordings``, ``_streams``, ``_scopes`` and ``_executor``.
 """
 
 from ._backend import devices
@@ -15,6 +15,7 @@ from ._core.errors import (
     InvalidArgumentError,
     InvalidObjectStateError,
     InvalidTargetError,
+    KernelFaultError,
     LeakError,
     OutOfMemoryError,
     Status,
@@ -54,6 +55,7 @@ __all__ = [
     "InvalidObjectStateError",
     "InvalidTargetError",
     "Kernel",
+    "KernelFaultError",
     "KernelParameter",
     "LeakError",
     "Local",

@@ -16,6 +16,7 @@ import trio
 
 from . import (
     calls,
+    checking,
     frames,
     growth,
     interfaces,
@@ -45,6 +46,7 @@ GROUPS = {
         pipelines.streams,
         recordings.recordings,
         reuse.reuse,
+        checking.checking,
         ops.ops,
         interfaces.interfaces,
         growth.builds,

@@ -5,6 +5,7 @@ has the blurred volume, and its maximum along the first axis.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,6 +68,8 @@ def thickness_for(volume: h5py.Dataset, memory_limit: int) -> int:
     _, height, width = volume.shape
     # The projection takes one plane. A slab takes its halos, and each other plane three times.
     planes = memory_limit // (height * width * 4) - 1
+    if os.environ.get("ACLASYNC_CHECK", "0") != "0":
+        planes //= 4  # A checked launch needs room for copies of its tensors.
     return min(max((planes // DEPTH - 2 * RADIUS) // 3, 1), len(volume))
 
 

@@ -1,4 +1,4 @@
-"""Compiled programs on disk. Whatever goes wrong here costs a compile, and nothing else."""
+"""Compiled programs and tunings on disk. Whatever goes wrong here costs only their making."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ _FORMAT = 6
 _MAX_ENTRIES = 512
 
 
-def entry_for(*identity: object) -> Path:
-    """Return the file for a build that ``identity``, plain JSON values, describes in full."""
+def entry_for(*identity: object, suffix: str = "program") -> Path:
+    """Return the file for the work that ``identity``, plain JSON values, describes in full."""
     folder = os.environ.get("ACLASYNC_CACHE_DIR") or platformdirs.user_cache_dir("aclasync")
     digest = hashlib.sha256(json.dumps([_FORMAT, *identity]).encode()).hexdigest()
-    return Path(folder, f"{digest}.program")
+    return Path(folder, f"{digest}.{suffix}")
 
 
 def load(entry: Path) -> Compiled | None:
@@ -68,16 +68,37 @@ def _struct(size: int, stored: list[list[Any]]) -> Struct:
 def store(entry: Path, compiled: Compiled) -> None:
     facts = [compiled.kernels, compiled.log, compiled.options, compiled.has_variables]
     index = [entry.name, *facts, len(compiled.binaries)]
+    binaries = {str(number): binary for number, binary in enumerate(compiled.binaries)}
+    _write(entry, {"index": json.dumps(index).encode(), **binaries})
+
+
+def remember(entry: Path, value: object) -> None:
+    """Keep a plain JSON value."""
+    _write(entry, {"index": json.dumps([entry.name, value]).encode()})
+
+
+def recall(entry: Path) -> Any:
+    """Return what `remember` has kept, or ``None``."""
+    try:
+        with zipfile.ZipFile(entry) as archive:
+            name, value = json.loads(archive.read("index"))
+    except Exception as error:
+        _log.debug("nothing is cached in %s: %r", entry, error)
+        return None
+    return value if name == entry.name else None
+
+
+def _write(entry: Path, members: dict[str, bytes]) -> None:
     try:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
             draft = Path(scratch, "draft")
             with zipfile.ZipFile(draft, "w") as archive:
-                archive.writestr("index", json.dumps(index))
-                for number, binary in enumerate(compiled.binaries):
-                    archive.writestr(str(number), binary)
+                for name, contents in members.items():
+                    archive.writestr(name, contents)
             draft.replace(entry)
-        for stale in sorted(entry.parent.glob("*.program"), key=os.path.getmtime)[:-_MAX_ENTRIES]:
+        alike = sorted(entry.parent.glob(f"*{entry.suffix}"), key=os.path.getmtime)
+        for stale in alike[:-_MAX_ENTRIES]:
             stale.unlink()
     except OSError as error:
-        _log.debug("cannot cache the program in %s: %r", entry, error)
+        _log.debug("cannot write the cache entry %s: %r", entry, error)

@@ -29,6 +29,7 @@ from .._memory.steps import (
     fitting_pattern,
     repeats_in_pattern,
 )
+from .._memory.unwritten import Flow
 from .._resources.array import view_of
 from .._resources.queue_state import QueueState
 from .._resources.tensor import make_layout
@@ -94,6 +95,10 @@ class _Copy(Action):
     @property
     def keeps(self) -> Sequence[Kept]:
         return self._target.lives + self._source.lives
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(target=self._target, source=self._source)
 
 
 class _HostCopy(_Copy):
@@ -181,6 +186,10 @@ class _HostFill(Action):
     def __init__(self, transfer: Action) -> None:
         super().__init__(transfer.label, transfer.uses, transfer.keeps)
         self._transfer = transfer
+
+    @property
+    def flow(self) -> object:
+        return self._transfer.flow
 
     def begin(self) -> Step | None:
         return self._transfer.begin()

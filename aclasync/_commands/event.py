@@ -160,6 +160,10 @@ def _check_kind(event: object) -> AnyEvent:
     raise InvalidArgumentError(f"not an aclasync or pyopencl event: {event!r}")
 
 
+def point_of(event: Event) -> Point:
+    return event._point
+
+
 def has_succeeded(event: AnyEvent) -> bool:
     return isinstance(event, Event) and event._point.state == DONE
 

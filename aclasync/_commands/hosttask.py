@@ -13,6 +13,7 @@ from .._core.types import NDArray
 from .._engine.steps import ThreadStep
 from .._memory.moves import Move
 from .._memory.storage import Storage
+from .._memory.unwritten import Flow
 from .._resources.view import View
 from .._runtime.runtime import Runtime
 from .user_call import AnyCall
@@ -24,6 +25,11 @@ class HostTask(Action):
     def __init__(self, call: AnyCall) -> None:
         super().__init__(call.label, call.uses, call.keeps)
         self._call = call
+
+    @property
+    def flow(self) -> Flow:
+        call = self._call
+        return Flow(shown=call.views[: call.inputs], edited=call.views[call.inputs :])
 
     def begin(self) -> Step:
         """Find host memory for each operand. A thread does the rest."""

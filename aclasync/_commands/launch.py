@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Final, cast
+from typing import Final, Protocol, cast
 
 from .._backend.calls import Call, KernelCall
 from .._backend.protocol import Argument, Memory, NewEvents, Window
 from .._core.budget import Account
 from .._core.command import READ, Command, Kept, Step, Use
 from .._core.errors import InvalidArgumentError
-from .._core.lifetime import Lifetime
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.signature import POINTER, VALUE, Grid, Parameter
-from .._engine.lanes import MARKED, PLAIN, Lane
+from .._engine.lanes import MARKED, PLAIN, Kind, Lane
 from .._engine.steps import PUT_OFF, QUICK, SLOW, DeviceAction
 from .._memory.steps import CallsWithScratch
+from .._memory.unwritten import Flow
 from .._resources.arguments import COPY, NULL, WHOLE, TensorUse, bind_other, bind_tensor
 from .._resources.array import view_behind
 from .._resources.kernel import KernelState
-from .._resources.queue_state import QueueState
 from .._resources.tensor import Tensor
 from .aligned_copies import Span, there_and_back, written_twice
 
 LARGE_GRID = 1 << 20  # A launch of this many items may take long, so its end gets a mark.
 _A_COPY: Final = Memory()  # It stands among a launch's values for a temporary copy.
+
+
+class Site(Protocol):
+    """What a launch needs to know of its queue."""
+
+    @property
+    def owner(self) -> ScopeState: ...
+
+    @property
+    def kind(self) -> Kind: ...
 
 
 class Launch(DeviceAction):
@@ -121,6 +131,8 @@ class _Relative(DeviceAction):
 class _NoItems(_Relative):
     """Does nothing, but keeps its place in the order. For that it must be held."""
 
+    flow = Flow(is_its_own=True)
+
     def begin(self) -> Step | None:
         return None
 
@@ -167,7 +179,7 @@ class _LaunchOnCopies(_Relative, CallsWithScratch):
 
 
 def make_launch(
-    kernel: KernelState, args: Sequence[object], grid: Grid, queue: QueueState
+    kernel: KernelState, args: Sequence[object], grid: Grid, queue: Site
 ) -> DeviceAction:
     """Check the arguments of a launch. This is the hottest path."""
     launch = Launch()
@@ -199,7 +211,12 @@ def make_launch(
     return _finish_unusual(launch, queue) if launch.is_unusual else launch
 
 
-def _finish_unusual(launch: Launch, queue: QueueState) -> DeviceAction:
+def launch_behind(action: DeviceAction) -> Launch:
+    """Return the kernel and the arguments of what `make_launch` has made."""
+    return action.launch if isinstance(action, _Relative) else cast("Launch", action)
+
+
+def _finish_unusual(launch: Launch, queue: Site) -> DeviceAction:
     kernel, values = launch.kernel, launch.values
     launch.uses += launch.other_uses
     launch.pace = MARKED if launch.grid.items >= LARGE_GRID else PLAIN

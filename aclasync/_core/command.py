@@ -89,6 +89,7 @@ class Allocation(Kept):
     is_coarse = False  # Every use counts as one of all its bytes.
     is_imported = False
     invalid = InvalidRanges()  # It gets ranges of its own once some bytes are invalid.
+    unwritten: object = None  # With check=True, these bytes mean nothing yet.
     is_written_by_owner = False  # Other scopes keep their own account of that.
 
     def span(self, lo: int, hi: int) -> tuple[int, int]:
@@ -128,6 +129,7 @@ class Action:
 
     uses: Sequence[Use] = ()
     works_on_host = False  # It can use the host's copy of a tensor that is spilled.
+    stands_for_after = False  # It fails with the very error of a call that it is placed after.
 
     def __init__(self, label: str, uses: Sequence[Use] = (), keeps: Sequence[Kept] = ()) -> None:
         self._label = label
@@ -143,6 +145,11 @@ class Action:
     @property
     def keeps(self) -> Sequence[Kept]:
         return self._keeps
+
+    @property
+    def flow(self) -> object:
+        """With check=True, this says where its data goes, if it does more than write its uses."""
+        return None
 
     def begin(self) -> Step | None:
         """On the loop, return the step that does it, or ``None`` if it needs none."""
@@ -222,6 +229,7 @@ class Command(Point):
     deps: list[Point] | set[Point] | None = None  # It waits for these.
     predecessors: Sequence[Command] = ()  # A withdrawn writer leaves its dependencies here.
     culprit: Command | None = None  # `behind_obstacles` last found it to wait for this obstacle.
+    has_had_turn = False
     refusals = 0  # The driver has had no memory for it this often.
 
     def __init__(

@@ -92,6 +92,26 @@ class BuildError(AclError, RuntimeError):
         self.log = log
 
 
+class KernelFaultError(AclError, RuntimeError):
+    """With ``check=True``, a kernel has gone beyond an argument, or left data without a meaning.
+
+    ``kernel`` and ``argument`` are names, and ``element`` is the index of the first bad one. Those
+    that do not apply are ``None``.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        kernel: str | None = None,
+        argument: str | None = None,
+        element: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kernel = kernel
+        self.argument = argument
+        self.element = element
+
+
 class LeakError(AclError, RuntimeError):
     """A resource was still retained, mapped or borrowed when it had to close."""
 

@@ -107,7 +107,9 @@ def loss_error(loss: Failure) -> DeviceLostError:
     return error
 
 
-def _consequence(point: Point, failure: Failure, what: str) -> AclError:
+def _consequence(point: Point, failure: Failure, what: str) -> BaseException:
+    if point.action.stands_for_after:
+        return failure.error
     message = (
         f"{point.label} cannot run: {what}, because {failure.label} failed with {failure.error!r}"
     )

@@ -58,7 +58,8 @@ def enter(use: Use, lane: Timeline) -> list[Point]:
             is_alone = False
     allocation.lanes = lanes
     if is_alone:
-        allocation.lane = None if allocation.commands or allocation.invalid else lane
+        is_held_up = allocation.commands or allocation.invalid or allocation.unwritten
+        allocation.lane = None if is_held_up else lane
         return []
     allocation.lane = None
     return points_ahead(use, None if lane.out_of_order else lane)

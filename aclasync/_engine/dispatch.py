@@ -10,12 +10,13 @@ Everything here runs on the loop's thread and never waits. Other threads use the
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter, sleep
 from typing import cast
 
 from .._core import failures
-from .._core.command import Command, Completion, Join, Kept, Point, Step
+from .._core.command import Action, Command, Completion, Join, Kept, Point, Step
 from .._core.errors import AclError, InvalidObjectStateError, OutOfMemoryError
 from .._core.ledger import Ledger
 from .._core.order import Order
@@ -51,6 +52,7 @@ class Dispatcher(Books):
         self.workers = Workers()
         self.watcher = Watcher(self._look)
         self.active = cast("dict[Lane, None]", order.context.active)
+        self.on_turn: Callable[[Action], None] | None = None  # It may refuse a command's action.
         self.parked = 0  # This many tasks rely on the watcher.
         self.called_before_ctrl_c = 0  # This is the serial of the last such call.
         self.foreign = ForeignEvents(inbox, self.finish)
@@ -164,6 +166,8 @@ class Dispatcher(Books):
             return
         if order.context.away and command.action.uses and self._waits_for_tensors(command):
             return
+        if self.on_turn is not None and not self._may_have_turn(command, self.on_turn):
+            return
         if (step := command.step) is None:
             if self.trace is not None:
                 self.trace.started(command)
@@ -187,6 +191,17 @@ class Dispatcher(Books):
             if isinstance(step, EventWatch):
                 self.foreign.add(command, step)
                 self.watcher.rouse()
+
+    def _may_have_turn(self, command: Command, on_turn: Callable[[Action], None]) -> bool:
+        is_first, command.has_had_turn = not command.has_had_turn, True
+        try:
+            if is_first:
+                on_turn(command.action)
+        except AclError as error:
+            command.error = failures.Refusal(error) if command.queue is None else error
+            self.order.ready.append(command)
+            return False
+        return True
 
     def _waits_for_points(self, command: Command) -> bool:
         if not (self.active and (points := self.order.points_before(command))):
@@ -359,6 +374,15 @@ class Dispatcher(Books):
         self._collector.profiled.clear()
         self.left_running, self._submitter.spent[:] = [], ()
         return events
+
+    def note_open_gate(self) -> None:
+        """On a worker that will post soon anyway, wake the loop only if a lane waits for it."""
+        if self._feeder.stalled:
+            self.inbox.post()
+
+    def release_later(self, events: Sequence[Completion]) -> None:
+        """In any thread, have events that have ended released with the loop's own."""
+        self.inbox.calls.append(partial(self._submitter.spent.extend, events))
 
     def stop_tracing(self) -> None:
         self.trace = self._submitter.trace = self._collector.trace = None

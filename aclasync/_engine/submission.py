@@ -67,7 +67,10 @@ class Submitter:
             allocation = use[0]
             if allocation.lane is not lane:
                 if command is None and (
-                    allocation.commands or allocation.invalid or allocation in context.away
+                    allocation.commands
+                    or allocation.invalid
+                    or allocation.unwritten
+                    or allocation in context.away
                 ):
                     return None
                 ahead = (*ahead, *enter(use, lane))

@@ -157,6 +157,7 @@ class Storage(Lifetime, Allocation):
         """A user is about to get its driver object, whose uses nothing can order."""
         self._home.settle(self)
         self.is_exported = self.is_shown = True
+        self.unwritten = None
         self.never_reuse()
 
     def claim(self, memory: Memory, root: int, start: int, *, frozen: bool) -> None:
@@ -166,6 +167,7 @@ class Storage(Lifetime, Allocation):
         claims.insert(bisect_left(claims, claim), claim)
         self.memory, self.frozen, self._claim = memory, frozen, (root, claim)
         self.is_imported = self.is_shown = True
+        self.unwritten = None
 
     def dispose(self) -> None:
         if self.invalid:

@@ -31,6 +31,7 @@ from .pinned import HostPool
 from .pinned_ranges import PinnedRanges
 from .staging import INLINE, INLINE_ALONE, PIECE, SmallBlock
 from .storage import Storage
+from .unwritten import Flow
 
 _NO_ARRAY: NDArray = np.empty(0, np.uint8)
 
@@ -91,6 +92,12 @@ class Transfer(DeviceAction):
     def is_plain(self) -> bool:
         """Whether the array's bytes are just those that the device has."""
         return self.array.dtype == self.part.layout.dtype and self.array.flags.c_contiguous
+
+    @property
+    def flow(self) -> Flow | None:
+        if not (self.uses and self.uses[0][2]):  # A spill only moves the bytes as they are.
+            return None
+        return Flow(target=self.part) if self.up else Flow(shown=[self.part])
 
     def begin(self) -> Step | None:
         return self._transfers.plan(self)
@@ -219,7 +226,7 @@ class Transfers:
     def _is_clear(self, storage: Storage) -> bool:
         """Whether no command can be in the way of a call on it. A trace shows only commands."""
         is_held_up = storage.commands or storage.invalid or storage in self._context.away
-        return not is_held_up and self._dispatcher.trace is None
+        return not (is_held_up or storage.unwritten) and self._dispatcher.trace is None
 
     def _choose_lane(self, transfer: Transfer, lane: Lane | None) -> tuple[Lane | None, bool]:
         """Return the lane that it can go to now, and whether that is behind other work.

@@ -33,6 +33,7 @@ class Temporary(NamedTuple):
     """A tensor that the function makes."""
 
     layout: Layout
+    line: str
 
 
 Origin: TypeAlias = Argument | Live | Temporary

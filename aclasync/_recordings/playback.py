@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .._backend.protocol import NewEvents
-from .._core.command import Command, Kept, Step
+from .._core.command import Action, Command, Kept, Step
 from .._core.failures import Refusal
 from .._core.lifetime import ScopeState
 from .._engine.lanes import Kind, Lane
 from .._engine.steps import QUICK, SLOW, Preamble
 from .._memory.bounce import Bounces
 from .._memory.steps import CallsWithScratch
+from .._memory.unwritten import Flow
 from .plan import Enqueue, Numbers, Plan
 from .portions import PORTION, Portions, make_calls
 from .state import Binding, RecordingState
@@ -26,6 +27,8 @@ class Playback(CallsWithScratch):
     """
 
     bounces: Bounces | None = None  # They are the host's ends of its transfers.
+    flow: Flow | None = None
+    stand_in: Action | None = None  # This checked launch is placed in its stead.
     is_stopping = False  # Its caller wants no further round.
 
     def __init__(

@@ -163,7 +163,7 @@ class Recorder(Interceptor):
     # Tensors
 
     def new_tensor(self, owner: ScopeState, layout: Layout, name: object, allocate: bool) -> View:
-        return self._new_tensor(owner, layout, name, Temporary(layout), allocate)
+        return self._new_tensor(owner, layout, name, Temporary(layout, recorded_line()), allocate)
 
     def _new_tensor(
         self, owner: ScopeState, layout: Layout, name: object, origin: Origin, allocate: bool = True

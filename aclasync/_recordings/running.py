@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from .._commands.event import AnyEvent, Event, event_of, events_to_follow, follow, hold, place
+from .._commands.event import (
+    AnyEvent,
+    Event,
+    event_of,
+    events_to_follow,
+    follow,
+    hold,
+    place,
+    point_of,
+)
 from .._core.command import Action, Command, Point
 from .._core.layout import Layout
 from .._core.lifetime import ScopeState
@@ -18,16 +27,14 @@ from .._engine.loop import atomic
 from .._engine.steps import Job
 from .._memory.bounce import Bounces
 from .._memory.staging import INLINE
-from .._memory.storage import Storage
 from .._resources.host_arrays import as_array
 from .._resources.queue_state import QueueState
-from .._resources.view import View
-from .operations import Temporary, walk
 from .plan import Numbers
 from .playback import Playback, Turn
 from .script import HostStage
 from .stand_ins import Values
 from .state import Binding, RecordingState
+from .stepwise import must_go_one_by_one, one_by_one
 
 _BYTE = np.dtype(np.uint8)
 
@@ -106,14 +113,19 @@ class Run:
         dispatcher = runtime.dispatcher
         # Only a command is told of its end, and with no caller to do so it must free its bounces.
         must_be_held = wait_for or (bounces is not None and (bounces.chores or queue is not None))
-        if playback.is_short and lane is not None and first is None and not must_be_held:
+        is_plain = playback.is_short and first is None and playback.stand_in is None
+        if is_plain and lane is not None and not must_be_held:
             self.point = dispatcher.submit(playback, lane, queue, owner)
             return
-        command = Command(playback, owner, queue, lane if playback.is_short else None)
-        command.step = Turn(playback, kind)
+        if playback.stand_in is None:
+            command = Command(playback, owner, queue, lane if playback.is_short else None)
+            command.step = Turn(playback, kind)
+        else:
+            command = Command(playback.stand_in, owner, queue)
         follow(runtime, command, wait_for)
         if first is not None:
             command.after = [*command.after, first]
+            command.waiters += 1  # Its caller will come to it, so a failure need not be logged.
         if bounces is not None and bounces.chores:
             limit = runtime.host_tasks if self.is_lazy else runtime.transfer_threads
             self.chores = dispatcher.run_on_thread("stage arrays", Job(limit, bounces.do_chores))
@@ -144,8 +156,8 @@ async def call(
     lanes, kind = runtime.lanes, runtime.kinds[device]
     lane, runs = None if lanes is None else lanes.take(kind), list[Run]()
     try:
-        if len(items) == 1 and is_too_large(state, binding, owner):
-            playbacks = _one_by_one("call", state, binding, owner, device, items[0], 1)
+        if len(items) == 1 and must_go_one_by_one(state, binding, owner):
+            playbacks = one_by_one("call", state, binding, owner, device, items[0], 1)
         else:
             playbacks = iter([Playback("call", state, binding, owner, numbers, 1, room)])
         for playback in playbacks:
@@ -213,7 +225,7 @@ def replay(
         return hold(queue, Action("a replay of no rounds", (), [state]), events, None)
 
     def start(playback: Playback) -> Event:
-        if playback.is_short and not (playback.script.transfers or events):
+        if playback.is_short and not (playback.script.transfers or events or playback.stand_in):
             return place(queue, playback, ())
         lane = (queue.lane or queue.take_lane()) if playback.is_short else None
         run = Run(playback, [values])
@@ -224,54 +236,13 @@ def replay(
             raise
         return event_of(run.point, queue)
 
-    if is_too_large(state, binding, owner):
-        parts = [*map(start, _one_by_one("replay", state, binding, owner, device, values, times))]
-        return hold(queue, Action(f"replay of {state.label}", (), [state]), parts, None)
+    if must_go_one_by_one(state, binding, owner):
+        parts = [*map(start, one_by_one("replay", state, binding, owner, device, values, times))]
+        (whole := Action(f"replay of {state.label}", (), [state])).stands_for_after = True
+        for part in parts:
+            point_of(part).waiters += 1  # Only the whole is logged, if it fails and nobody waits.
+        return hold(queue, whole, parts, None)
     return start(Playback("replay", state, binding, owner, numbers, times))
-
-
-def is_too_large(state: RecordingState, binding: Binding, owner: ScopeState) -> bool:
-    """Whether others must spill for it, and it needs so much that they might not make the room."""
-    if not state.runtime.settings.spill_limit:
-        return False
-    away, limit = owner.context.away, [*owner.account.lineage()][-1].reserved
-    temporaries = sum(binding.script.block_sizes)
-    missing = temporaries + sum([storage.nbytes for storage in binding.storages if storage in away])
-    needed = temporaries + sum([storage.nbytes for storage in binding.storages])
-    return missing > owner.account.room() and 2 * needed > limit
-
-
-def _one_by_one(
-    verb: str,
-    state: RecordingState,
-    binding: Binding,
-    owner: ScopeState,
-    device: int,
-    values: Values,
-    times: int,
-) -> Iterator[Playback]:
-    """Yield a playback for each operation, so that tensors can spill between them.
-
-    The temporaries are then real tensors, which get their memory in the turn of their first use.
-    """
-    runtime, views, temporaries = state.runtime, binding.views.copy(), []
-    for position, origin in enumerate(state.recorded.tensors):
-        if isinstance(origin, Temporary):
-            storage = Storage(runtime.allocator, owner, "temporary", None, None, origin.layout)
-            temporaries.append(storage)
-            if storage.nbytes:
-                runtime.allocator.spiller.add_absent(storage)
-            else:
-                storage.fill_with(None)
-            views[position] = View(runtime, (storage,), storage, origin.layout)
-    try:
-        for _ in range(times):
-            for operation in walk(state.recorded.operations, unrolled=True):
-                part = state.bind_one(operation, views, device)
-                yield Playback(verb, state, part, owner, [part.script.pack(values)])
-    finally:
-        for storage in temporaries:
-            storage.close_soon()
 
 
 def needs_a_thread(values: Values, positions: Sequence[int]) -> bool:

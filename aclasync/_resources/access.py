@@ -16,6 +16,7 @@ from .._engine.loop import atomic
 from .._engine.reporting import combine
 from .._engine.steps import DeviceStep, Grant
 from .._engine.waiting import raise_outcome
+from .._memory.unwritten import Flow
 from .caller import caller
 from .interception import refuse_if_recorded
 from .public import HostArray
@@ -27,6 +28,8 @@ A = TypeVar("A")
 
 class _Turn(Action):
     """Waits for its turn on some bytes, and then runs until it is resumed."""
+
+    flow: Flow | None = None
 
     def begin(self) -> Step:
         return Grant()
@@ -49,7 +52,9 @@ class Access(Generic[A]):
         self._used = False
         use = view.use(view.runtime, UPDATE if self._writes else READ)
         label = f'the "{mode}" {self.noun} of {view.life.label} at {caller()}'
-        self.ticket = Command(_Turn(label, (use,), view.lives))
+        self.ticket = Command(turn := _Turn(label, (use,), view.lives))
+        if view.runtime.checks and self.noun == "map" and mode != "w":
+            turn.flow = Flow(edited=[view]) if self._writes else Flow(shown=[view])
 
     async def _present(self) -> A:
         """Return the user's array."""

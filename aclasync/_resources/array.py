@@ -21,6 +21,7 @@ from .._engine.steps import Job
 from .._memory.moves import Move
 from .._memory.staging import INLINE
 from .._memory.transfer import Transfer
+from .._memory.unwritten import Flow
 from .access import HostMap
 from .host_arrays import (
     as_array,
@@ -337,6 +338,10 @@ class _StoreRead(Action):
         super().__init__(f"read of {view.life.label}", (use,), view.lives)
         self._view = view
         self._out = out
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(shown=[self._view])
 
     def begin(self) -> Step:
         return Job(self._view.runtime.host_tasks, self._read)

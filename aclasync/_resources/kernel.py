@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from operator import index, itemgetter
 from threading import get_ident
 from typing import NoReturn, TypeAlias
 
 from .._core.errors import AclError, InvalidArgumentError
+from .._core.groups import usual_size
 from .._core.lifetime import Lifetime
 from .._core.signature import LOCAL, POINTER, VALUE, Declaration, Grid, check_grid
 from .._runtime.programs import Loaded
@@ -20,6 +22,7 @@ from .interception import interceptor_of
 from .tensor import Tensor
 
 _MAX_GRIDS = 256
+_LASTING_EFFECT = re.compile(r"\bprintf\s*\(|read_write\s+image")
 _PLAIN = (type(None), int)
 _Picker: TypeAlias = Callable[[Sequence[object]], Sequence[object]]
 
@@ -29,6 +32,7 @@ class KernelState:
 
     __slots__ = (
         "_grids",
+        "_is_repeatable",
         "_orders",
         "_template",
         "count",
@@ -61,6 +65,7 @@ class KernelState:
         self._template: list[object] = [None] * self.count  # It has the bound arguments.
         self._grids: dict[object, Grid] = {}
         self.source = loaded.source
+        self._is_repeatable = False if loaded.compiled.has_variables else None
         self._orders: dict[object, _Picker] = {}  # `arrange` keeps its results here.
 
     @property
@@ -153,14 +158,32 @@ class KernelState:
             return grid
         except (KeyError, TypeError):
             pass
-        self.check_local_memory(0, device)
-        max_items = self.runtime.devices[device].max_items
-        grid = check_grid(self.info, device, max_items, key[:3], round_up)
+        grid = self.grid_of(*key)
         if len(self._grids) >= _MAX_GRIDS:
             self._grids.clear()
         with contextlib.suppress(TypeError):  # Lists and arrays can change, and are no keys.
             self._grids[key] = grid
         return grid
+
+    def grid_of(
+        self, total: object, local: object, offset: object, device: int, round_up: bool
+    ) -> Grid:
+        """Do the same with no cache, which any thread may."""
+        self.check_local_memory(0, device)
+        max_items, info = self.runtime.devices[device].max_items, self.info
+        grid = check_grid(info, device, max_items, (total, local, offset), round_up)
+        if round_up and grid.local is None:
+            local = usual_size(info, device, max_items, grid.total)
+            return check_grid(info, device, max_items, (total, local, offset), round_up)
+        return grid
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second run on fresh copies of its tensors has no further effect."""
+        if self._is_repeatable is None:
+            texts = [self.source.text, *self.source.headers]
+            self._is_repeatable = not any(map(_LASTING_EFFECT.search, texts))
+        return self._is_repeatable
 
     def check_local_memory(self, given: int, device: int) -> None:
         own, most = self.info.local_bytes[device], self.runtime.devices[device].local_memory

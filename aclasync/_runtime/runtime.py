@@ -34,6 +34,7 @@ from .._engine.steps import ThreadLimit
 from .._engine.supervisor import Supervisor
 from .._engine.trace import Trace
 from .._engine.waiting import CPU_SPIN, GPU_SPIN, Waiter
+from .._memory import unwritten
 from .._memory.allocator import Allocator
 from .._memory.input_copies import InputCopies
 from .._memory.pinned import HostPool
@@ -61,6 +62,7 @@ class Settings(NamedTuple):
     close_timeout: float | None
     on_error: Callable[[BaseException], object] | None
     trace: Trace | None
+    check: bool
 
 
 class Runtime(Supervisor):
@@ -76,11 +78,14 @@ class Runtime(Supervisor):
         self.is_forked = False
         self.is_attached = False
         self.recorders = 0  # This many functions are being recorded.
+        self.checks = settings.check
+        self.workshop: object = None  # Checked launches and tunings make it at first use.
         self.input_copies = InputCopies()
         self.root = ScopeState("the context", None, Account(None), 0)
         self.context = self.root.context
         self.order = Order(self.context, self.root)
         self.dispatcher = Dispatcher(loop, self.order, self, settings.trace)
+        self.dispatcher.on_turn = unwritten.follow if settings.check else None
         self.transfer_threads = ThreadLimit("transfer threads", THREADS, repeatable=True)
         self.waiter = Waiter(self.dispatcher, self.transfer_threads, settings.close_timeout)
         self.driver_threads = ThreadLimit("driver calls", 4)

@@ -58,6 +58,8 @@ class Context(Scope):
         close_timeout: Seconds that a teardown waits for running work before the context is lost.
         on_error: Called on the loop with each failed command's error, which counts as seeing it.
         trace: A file to which a timeline of the run is written, for Perfetto.
+        check: Find kernels' accesses out of bounds, and data that was never written. It is slow.
+            By default it is on if ``ACLASYNC_CHECK`` is set to anything but 0.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class Context(Scope):
         close_timeout: float | None = None,
         on_error: Callable[[BaseException], object] | None = None,
         trace: str | os.PathLike[str] | None = None,
+        check: bool | None = None,
     ) -> None:
         super().__init__(None)
         self._keeper: Keeper | None = None
@@ -113,6 +116,7 @@ class Context(Scope):
             close_timeout,
             on_error,
             None if trace is None else Trace(Path(trace).absolute()),
+            os.environ.get("ACLASYNC_CHECK", "") not in ("", "0") if check is None else bool(check),
         )
 
     @property

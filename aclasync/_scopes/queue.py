@@ -7,19 +7,21 @@ from threading import get_ident
 from typing import TypeVar
 
 from .._backend.opencl.public import ClDevice, ClQueue
+from .._checking.trial import checked_launch
 from .._commands.copy import make_copy, make_fill
 from .._commands.event import AnyEvent, CallEvent, Event, place
 from .._commands.hosttask import HostTask
 from .._commands.launch import make_launch
 from .._commands.library import LibraryCall
 from .._commands.user_call import UserCall, views_of
-from .._core.errors import InvalidObjectStateError, UnsupportedConfigError
+from .._core.errors import InvalidArgumentError, InvalidObjectStateError, UnsupportedConfigError
 from .._core.lifetime import ScopeState
+from .._core.types import as_ints
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
 from .._recordings.recorder import recorder_of
 from .._recordings.recording import Recording, replay
-from .._resources.array import Array
+from .._resources.array import Array, view_behind
 from .._resources.caller import caller
 from .._resources.interception import refuse_if_recorded
 from .._resources.kernel import Kernel, kernel_of
@@ -49,7 +51,8 @@ class Commands:
         /,
         kernel: Kernel,
         *args: object,
-        global_size: ShapeLike,
+        global_size: ShapeLike | None = None,
+        over: Array | ShapeLike | None = None,
         local_size: ShapeLike | None = None,
         global_offset: ShapeLike | None = None,
         round_up: bool = False,
@@ -58,8 +61,10 @@ class Commands:
     ) -> Event:
         """Run a kernel, with arguments by position or by their names in the source.
 
-        Sizes are in OpenCL's order, which is the reverse of NumPy's. ``round_up`` makes
-        ``global_size`` a multiple of ``local_size``, for a kernel that checks its own bounds.
+        Sizes are in OpenCL's order, which is the reverse of NumPy's. ``over`` takes the place of
+        ``global_size``, and reverses a tensor's shape: ``get_global_id(0)`` runs along a row.
+        ``round_up`` makes ``global_size`` a multiple of ``local_size``, for a kernel that checks
+        its own bounds, and picks a ``local_size`` if there is none.
         """
         queue = self._queue
         runtime = queue.runtime
@@ -70,10 +75,14 @@ class Commands:
         if chosen.life.state or chosen.runtime is not runtime:
             runtime.check_open(chosen.life)
         values = chosen.arrange(args, named) if named or len(args) != chosen.count else args
+        if over is not None or global_size is None:
+            global_size = global_size_of(global_size, over)
         grid = chosen.grid(global_size, local_size, global_offset, queue.kind.device, round_up)
         if runtime.recorders and (recorder := recorder_of(runtime)):
             recorder.launch(chosen, values, grid, queue)
             return recorder.event(wait_for)
+        if runtime.checks:
+            return place(queue, checked_launch(chosen, values, grid, queue, caller()), wait_for)
         return place(queue, make_launch(chosen, values, grid, queue), wait_for)
 
     @atomic
@@ -242,6 +251,21 @@ class Queue(Resource, Commands):
         device, out_of_order, profiling = self._queue.kind
         flags = {"out of order": out_of_order, "profiling": profiling}
         return (f"device {device}", *[name for name, is_set in flags.items() if is_set])
+
+
+def global_size_of(global_size: ShapeLike | None, over: Array | ShapeLike | None) -> ShapeLike:
+    if over is None and global_size is not None:
+        return global_size
+    if over is None or global_size is not None:
+        raise InvalidArgumentError("a kernel needs either global_size= or over=, and not both")
+    shape = over.shape if isinstance(over, Array) else as_ints(over, "over")
+    if isinstance(over, Array) and (image := view_behind(over).image) is not None:
+        shape = shape[:-1] if image[1].channels > 1 else shape  # A work-item takes a whole pixel.
+    if len(shape) > 3:
+        raise InvalidArgumentError(
+            f"over= takes up to three axes, but got shape {shape}: reshape() can join some"
+        )
+    return shape[::-1] or (1,)
 
 
 async def make_queue(runtime: Runtime, owner: ScopeState, kind: Kind) -> Queue:

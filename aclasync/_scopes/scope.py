@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._backend.opencl.public import ClContext, DeviceLike
+from .._checking.tuning import tune
 from .._commands.copy import zero
 from .._core.command import REPLACE
 from .._core.errors import InvalidArgumentError
@@ -19,11 +20,12 @@ from .._core.types import NDArray, as_int
 from .._core.values import check_castable
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
+from .._memory.unwritten import mark_new
 from .._recordings.arguments import Parameters
 from .._recordings.recorder import recorder_of
 from .._recordings.recording import Recording, call
 from .._recordings.rehearsal import Rehearsal
-from .._resources.array import view_behind, view_of
+from .._resources.array import Array, view_behind, view_of
 from .._resources.caller import caller
 from .._resources.host_arrays import as_array, is_lazy
 from .._resources.image import (
@@ -35,6 +37,7 @@ from .._resources.image import (
     make_sampler,
 )
 from .._resources.interception import refuse_if_recorded
+from .._resources.kernel import Kernel, kernel_of
 from .._resources.pinning import Pinning, bytes_to_pin, pin
 from .._resources.program import Program, SourcePiece, build
 from .._resources.public import HostArray, ShapeLike
@@ -43,7 +46,7 @@ from .._resources.tensor import Tensor, make_layout, make_tensor
 from .._resources.transferring import see_through, stage_first
 from .._streams.stream import Host, Stream
 from .._streams.window import Item
-from .queue import Queue, make_queue
+from .queue import Queue, global_size_of, make_queue
 from .scope_base import ScopeBase, state_behind
 
 T = TypeVar("T")
@@ -105,7 +108,10 @@ class Scope(ScopeBase):
         layout, runtime = make_layout(shape, dtype), self._runtime
         runtime.check()
         await runtime.loop.pause_here()
-        return await make_tensor(runtime, self._state, layout, name, allocate)
+        tensor = await make_tensor(runtime, self._state, layout, name, allocate)
+        if runtime.checks:
+            mark_new(view_behind(tensor).storage)
+        return tensor
 
     @atomic
     async def zeros(self, shape: ShapeLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
@@ -298,6 +304,31 @@ class Scope(ScopeBase):
                         left.adopted.append(part)
                 part.move_to(owner)
         return resource
+
+    @atomic
+    async def tune(
+        self,
+        /,
+        kernel: Kernel,
+        *args: object,
+        global_size: ShapeLike | None = None,
+        over: Array | ShapeLike | None = None,
+        round_up: bool = False,
+        **named: object,
+    ) -> tuple[int, ...]:
+        """Return the fastest ``local_size`` for a `launch`, among those that give the same result.
+
+        It works on copies, so no tensor changes, and remembers its answer on disk. It refuses a
+        kernel that has local memory, or whose result it cannot compare.
+
+        Cancellation: waits for the run that is under way.
+        """
+        runtime, chosen, line = self._open_runtime(), kernel_of(kernel), caller()
+        runtime.need_driver("tune")
+        runtime.check_open(chosen.life)
+        refuse_if_recorded(runtime, "tunes a kernel: do that before, and use the size")
+        total, values = global_size_of(global_size, over), chosen.arrange(args, named)
+        return await tune(self._queue, chosen, values, total, bool(round_up), line)
 
     async def record(
         self, fn: Callable[..., Awaitable[R]], *examples: object, name: str | None = None

@@ -18,6 +18,7 @@ from .._recordings.portions import PORTION
 from .._recordings.recording import Recording, call, function_of, state_of, take
 from .._recordings.stand_ins import Values
 from .._recordings.state import Binding
+from .._recordings.stepwise import must_go_one_by_one
 from .._runtime.runtime import Runtime
 from .copying import Copier
 from .snapshot import Snapshot
@@ -188,7 +189,7 @@ class RecordingRunner(FunctionRunner):
             return 1
         if running.needs_a_thread(values, self._state.recorded.arrays):
             return 1
-        if running.is_too_large(self._state, binding, self._parent):
+        if must_go_one_by_one(self._state, binding, self._parent):
             return 1
         needed = sum(self._state.first_script.sizes_for(self.capacity))
         return self.capacity if 2 * needed <= self._parent.account.room() else 1

@@ -19,6 +19,7 @@ PACKAGES = [
     "_runtime",
     "_resources",
     "_commands",
+    "_checking",
     "_recordings",
     "_streams",
     "_scopes",

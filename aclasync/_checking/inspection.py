@@ -1,0 +1,168 @@
+"""Judges one launch, by running it in two worlds. This blocks, and is for the workshop's thread.
+
+The worlds differ in what the guards and the unwritten bytes hold, so a right kernel gives the same
+in both. That is found out on the device. Only if it does not, the results come to the host.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from .._core.errors import KernelFaultError
+from .._core.runs import Mask, Runs
+from .._core.types import NDArray
+from .._memory.unwritten import Unwritten
+from .copies import FIRST, SECOND, Copy
+from .sandbox import Sandbox
+
+# A difference counts only if it repeats exactly this often, as that of atomics does not.
+_REPEATS = 10
+_LOOKS = 3
+
+_Results: TypeAlias = dict[Copy, NDArray]  # Each output has its bytes.
+_Masks: TypeAlias = dict[Copy, Mask]
+_Scene: TypeAlias = Callable[[], object]  # It changes the first world, just before a run.
+
+
+def inspect(box: Sandbox) -> dict[Copy, Unwritten]:
+    """Run the launch, or raise its fault. Returns the bytes of its outputs that mean nothing."""
+    is_repeatable = box.launch.kernel.is_repeatable
+    if is_repeatable:
+        # The far guards hold what the memory held, which serves as well and costs nothing.
+        box.paint_guards(SECOND, only_near=True)
+        box.load(SECOND)
+        box.run()
+        box.scan(SECOND, only_near=True)
+        for copy in box.outputs:
+            box.keep(copy)
+    box.paint_guards(FIRST)
+    box.load(FIRST)
+    box.run()
+    box.scan(FIRST, with_outputs=is_repeatable)
+    found = {}
+    if box.is_flagged():
+        box.refuse_stray_writes(FIRST)
+        found = _CloseLook(box).judge() if is_repeatable else {}
+    box.write_back()
+    return found
+
+
+class _CloseLook:
+    """The sandbox has just run in the first world, and is left with the result of a whole run."""
+
+    def __init__(self, box: Sandbox) -> None:
+        self._box = box
+        self._used = {copy: copy.used_bytes() for copy in box.outputs}
+        self._first = self._results()
+
+    def judge(self) -> dict[Copy, Unwritten]:
+        box = self._box
+        second = self._run(self._second_guards, self._second_unwritten)
+        box.refuse_stray_writes(SECOND)
+        untouched = {copy: self._untouched(copy, self._first, second) for copy in box.outputs}
+        computed: _Masks = {}
+        if any((self._differences(c, second) & ~untouched[c]).any() for c in box.outputs):
+            for _ in range(_LOOKS):  # A result that varies may look untouched by chance.
+                pair = self._run(), self._run(self._second_unwritten)
+                untouched = {c: mask & self._untouched(c, *pair) for c, mask in untouched.items()}
+            if self._depends_on(self._second_guards):
+                self._refuse_stray_read()
+            if any(copy.unwritten for copy in box.copies):
+                computed = self._depends_on(self._second_unwritten)
+        found = {
+            copy: self._describe(copy, untouched[copy], computed.get(copy)) for copy in box.outputs
+        }
+        self._run()
+        return {copy: each for copy, each in found.items() if each is not None}
+
+    def _second_guards(self) -> None:
+        self._box.paint_guards(SECOND)
+
+    def _second_unwritten(self) -> None:
+        self._box.load(SECOND)
+
+    def _run(self, *changes: _Scene) -> _Results:
+        self._box.paint_guards(FIRST)
+        self._box.load(FIRST)
+        for change in changes:
+            change()
+        self._box.run()
+        return self._results()
+
+    def _results(self) -> _Results:
+        return {copy: self._box.contents(copy) for copy in self._box.outputs}
+
+    def _differences(self, copy: Copy, results: _Results, base: _Results | None = None) -> Mask:
+        differences: Mask = (results[copy] != (base or self._first)[copy]) & self._used[copy]
+        return differences
+
+    def _untouched(self, copy: Copy, first: _Results, second: _Results) -> Mask:
+        """Return the bytes that were never written, and that the kernel has left as they were."""
+        if copy.unwritten is None:
+            return np.zeros(copy.nbytes, bool)
+        one, other = copy.painted(FIRST, copy.nbytes), copy.painted(SECOND, copy.nbytes)
+        is_as_it_was: Mask = (first[copy] == one) & (second[copy] == other) & (one != other)
+        return copy.unwritten.runs.mask(copy.nbytes) & is_as_it_was & self._used[copy]
+
+    def _depends_on(self, change: _Scene) -> _Masks:
+        """Return the bytes that a change decides, in outputs that nothing else makes differ."""
+        changed = self._run(change)
+        masks = {copy: self._differences(copy, changed) for copy in self._box.outputs}
+        steady = [copy for copy, mask in masks.items() if mask.any()]
+        for base, changes in [(self._first, ()), (changed, (change,))] * _REPEATS:
+            if steady:
+                again = self._run(*changes)
+                steady = [copy for copy in steady if not self._differences(copy, again, base).any()]
+        return {copy: masks[copy] for copy in steady}
+
+    def _refuse_stray_read(self) -> None:
+        box = self._box
+        for copy in box.copies:
+            for is_past, where in ((True, "past the end of"), (False, "before")):
+                if (byte := self._nearest_that_matters(copy, is_past)) is not None:
+                    raise box.fault(copy, byte, f"has a result that depends on a read {where}")
+        raise KernelFaultError(
+            f"{box.launch.label} has a result that depends on what it reads beyond several of its "
+            f"arguments. The launch is at {box.line}",
+            box.launch.kernel.info.name,
+        )
+
+    def _nearest_that_matters(self, copy: Copy, is_past: bool) -> int | None:
+        """Return the nearest to the copy of the bytes in one guard that decide a result."""
+        width = len(copy.patterns[FIRST])
+
+        def change(count: int) -> _Scene:
+            lo = copy.end if is_past else copy.start - count * width
+            return partial(self._box.paint, copy, SECOND, lo, lo + count * width)
+
+        def matters(count: int) -> bool:
+            results = self._run(change(count))
+            return any(self._differences(output, results).any() for output in outputs)
+
+        if not (outputs := self._depends_on(change(most := copy.start // width))):
+            return None
+        count = bisect_left(range(most), True, 1, key=matters)
+        return copy.end + (count - 1) * width if is_past else copy.start - count * width
+
+    def _describe(self, copy: Copy, untouched: Mask, computed: Mask | None) -> Unwritten | None:
+        if computed is None or not (computed & ~untouched).any():
+            runs = Runs.of_mask(untouched)
+            return copy.unwritten._replace(runs=runs) if copy.unwritten and runs else None
+        sources = [source for source in self._box.copies if source.unwritten]
+        if len(sources) > 1:
+            sources = [each for each in sources if self._feeds(each, copy, untouched)] or sources
+        causes = [source.unwritten for source in sources if source.unwritten]
+        origins = [origin for cause in causes for origin in cause.origins]
+        readers = [cause.reader for cause in causes if cause.reader]
+        reader = readers[0] if readers else f"{self._box.launch.label} at {self._box.line}"
+        return Unwritten(Runs.of_mask(computed | untouched), tuple(origins), reader)
+
+    def _feeds(self, source: Copy, output: Copy, untouched: Mask) -> bool:
+        worlds = {copy: SECOND if copy is source else FIRST for copy in self._box.copies}
+        results = self._run(partial(self._box.load, worlds))
+        return bool((self._differences(output, results) & ~untouched).any())

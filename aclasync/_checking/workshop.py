@@ -1,0 +1,107 @@
+"""The driver's objects with which one context runs kernels on copies, and whose turn it is."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from .._backend.calls import Call, KernelCall
+from .._backend.protocol import DriverKernel, Handle, HostBytes, Memory, host_bytes
+from .._backend.source import gather
+from .._core.command import Command, Completion
+from .._core.layout import Box
+from .._core.states import HELD
+from .._core.types import NDArray
+from .._engine.steps import ThreadLimit
+from .._runtime.runtime import Runtime
+
+
+class Workshop:
+    """One trial has it at a time, and so only one has memory for copies."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.thread = ThreadLimit("checked launches", 1)
+        self.driver = runtime.need_driver("a kernel")
+        self.flag = HostBytes(host_bytes(mmap.PAGESIZE, whole_pages=True))
+        self._dispatcher = runtime.dispatcher
+        self._holder: Command | None = None
+        self._waiting: dict[Command, None] = {}
+        self._queues: dict[tuple[int, bool], Handle] = {}
+        self._scan: DriverKernel | None = None
+
+    # On the loop
+
+    def enter(self, command: Command) -> bool:
+        """Say whether it is the command's. If not, that is retried in its turn."""
+        if self._holder is None:
+            self._holder = command
+        elif self._holder is not command:
+            self._waiting[command] = None
+        return self._holder is command
+
+    def leave(self, command: Command) -> None:
+        self._waiting.pop(command, None)
+        if self._holder is command:
+            self._holder = None
+        while self._holder is None and self._waiting:
+            del self._waiting[following := next(iter(self._waiting))]
+            if following.state == HELD:
+                self._dispatcher.retry(following)
+
+    # On its thread
+
+    def prepare(self) -> DriverKernel:
+        """Make what every trial needs, unless that is done. Returns the kernel that scans."""
+        if self._scan is None:
+            source = gather(Path(__file__).with_name("guards.cl").read_text(), (), None, ())
+            compiled = self.driver.compile(source)
+            with self._dispatcher.inbox.exclusive():
+                if not self.driver.shared:
+                    self.driver.pin(self.flag.array)
+                self._scan = self.driver.load(compiled).kernels[0]
+        return self._scan
+
+    def queue(self, device: int, *, profiling: bool) -> Handle:
+        if (device, profiling) not in self._queues:
+            self._queues[device, profiling] = self.driver.create_queue(device, False, profiling)
+        return self._queues[device, profiling]
+
+    def run(self, calls: Iterable[Call], queue: Handle, *, timed: bool) -> list[float]:
+        """Make the calls and wait for them. If ``timed``, return the seconds of users' kernels."""
+        driver, events, kernels = self.driver, list[Completion](), list[Completion]()
+        try:
+            with self._dispatcher.inbox.gate:
+                for call in calls:
+                    is_users = isinstance(call, KernelCall) and call.kernel is not self._scan
+                    has_event = is_users or not driver.markers_tell_failures
+                    call.enqueue(driver, queue, events if has_event else None)
+                    kernels += events[-1:] if is_users else ()
+        finally:
+            self._dispatcher.note_open_gate()
+            try:
+                driver.finish(queue)  # Whatever has failed, nothing may go on using the copies.
+                if events:
+                    driver.acknowledge(events)
+                times = [event.times() for event in kernels] if timed else []
+            finally:
+                self._dispatcher.release_later(events)
+        return [(finished - began) * 1e-9 for _, began, finished in times]
+
+    def download(self, memory: Memory, lo: int, hi: int, queue: Handle) -> NDArray:
+        array = np.empty(hi - lo, np.uint8)
+        if array.size:
+            self.driver.transfer(memory, Box(lo, hi - lo), array, False, queue)
+        return array
+
+    def upload(self, memory: Memory, lo: int, array: NDArray, queue: Handle) -> None:
+        self.driver.transfer(memory, Box(lo, array.nbytes), array, True, queue)
+
+
+def workshop_of(runtime: Runtime) -> Workshop:
+    """Return that of the context's present back end."""
+    if not isinstance(runtime.workshop, Workshop) or runtime.workshop.driver is not runtime.driver:
+        runtime.workshop = Workshop(runtime)
+    return runtime.workshop
