@@ -68,7 +68,7 @@ _BUGS = {
         ("reused memory is not followed", "if allocation.earlier:", "if False:"),
         (
             "a call passes a held one",
-            "None if allocation.commands or allocation.invalid else lane",
+            "None if is_held_up else lane",
             "lane",
         ),
     ],

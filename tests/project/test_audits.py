@@ -186,7 +186,7 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
     recording, filling = await ctx.record(do_nothing), await ctx.record(fill_it)
     unpinned = await MAKERS["Pinning"](ctx)
     await unpinned.aclose()
-    await ctx.build(SOURCE)
+    program = await ctx.build(SOURCE)
     await closed.aclose()
     await event
     await (called := ctx.run_host(nothing))
@@ -204,6 +204,7 @@ async def calls_with_nothing_to_wait_for(ctx, tasks):
         "Scope.queue": ctx.queue,
         "Scope.image": lambda: MAKERS["Image"](ctx),
         "Scope.sampler": ctx.sampler,
+        "Scope.tune": lambda: ctx.tune(program.affine, tensor, 1, 0, global_size=1),
         "Scope.record": lambda: ctx.record(do_nothing),
         "Recording.__call__": recording,
         "Recording.__call__, with a command": filling,
