@@ -257,7 +257,8 @@ def global_size_of(global_size: ShapeLike | None, over: Array | ShapeLike | None
     if over is None and global_size is not None:
         return global_size
     if over is None or global_size is not None:
-        raise InvalidArgumentError("a kernel needs either global_size= or over=, and not both")
+        wrong = "but both are None" if over is None else "and not both"
+        raise InvalidArgumentError(f"a kernel needs either global_size= or over=, {wrong}")
     shape = over.shape if isinstance(over, Array) else as_ints(over, "over")
     if isinstance(over, Array) and (image := view_behind(over).image) is not None:
         shape = shape[:-1] if image[1].channels > 1 else shape  # A work-item takes a whole pixel.
