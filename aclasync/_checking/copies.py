@@ -73,13 +73,21 @@ class Copy:
         self.size = self.end + self.start
         scalar = pointers[0].parameter.scalar or pointers[0].view.layout.dtype
         self.patterns = _patterns(scalar if not self.nbytes % scalar.itemsize else _BYTE, salt)
+        # Unwritten bytes get these. An integer may be a flag, so it is false in one world.
+        first, second = self.patterns
+        self.blanks = (first if scalar.kind == "f" else bytes(len(first)), second)
 
     def offset_of(self, pointer: Pointer) -> int:
         """Return where a pointer points in the arena."""
         return self.start + pointer.view.layout.offset - self.lo
 
     def painted(self, world: int, nbytes: int) -> NDArray:
-        return np.resize(np.frombuffer(self.patterns[world], np.uint8), nbytes)
+        """Return what a guard of that size holds."""
+        return _repeated(self.patterns[world], nbytes)
+
+    def blank(self, world: int) -> NDArray:
+        """Return what the copy holds if none of it was ever written."""
+        return _repeated(self.blanks[world], self.nbytes)
 
     def used_bytes(self) -> Mask:
         """Return which of its bytes the kernel may give a meaning."""
@@ -114,6 +122,10 @@ def copies_for(launch: Launch, args: Sequence[object]) -> list[Copy]:
         Copy(group, runtime.max_allocation, step, (7 * serial + index) % _SALTS)
         for index, group in enumerate(ordered)
     ]
+
+
+def _repeated(pattern: bytes, nbytes: int) -> NDArray:
+    return np.tile(np.frombuffer(pattern, np.uint8), -(-nbytes // len(pattern)))[:nbytes]
 
 
 @functools.lru_cache(256)

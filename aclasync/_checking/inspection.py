@@ -105,7 +105,7 @@ class _CloseLook:
         """Return the bytes that were never written, and that the kernel has left as they were."""
         if copy.unwritten is None:
             return np.zeros(copy.nbytes, bool)
-        one, other = copy.painted(FIRST, copy.nbytes), copy.painted(SECOND, copy.nbytes)
+        one, other = copy.blank(FIRST), copy.blank(SECOND)
         is_as_it_was: Mask = (first[copy] == one) & (second[copy] == other) & (one != other)
         return copy.unwritten.runs.mask(copy.nbytes) & is_as_it_was & self._used[copy]
 

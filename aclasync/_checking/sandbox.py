@@ -78,11 +78,11 @@ class Sandbox:
                 if not (copy.is_constant and self._is_loaded):
                     self._copy(copy.arena, copy.start, copy.storage.memory, copy.lo, copy.nbytes)
             elif copy.unwritten.runs.is_range(0, copy.nbytes):
-                self.paint(copy, world, copy.start, copy.end)
+                self._calls += fill_calls(copy.arena, copy.start, copy.end, copy.blanks[world])
             else:
                 data = self._download(copy.storage.memory, copy.lo, copy.lo + copy.nbytes)
                 mask = copy.unwritten.runs.mask(copy.nbytes)
-                np.copyto(data, copy.painted(world, copy.nbytes), where=mask)
+                np.copyto(data, copy.blank(world), where=mask)
                 self._workshop.upload(copy.arena, copy.start, data, self._queue)
             if not (copy.writes or copy.is_constant):
                 self.keep(copy)

@@ -22,6 +22,8 @@ from .interception import interceptor_of
 from .tensor import Tensor
 
 _MAX_GRIDS = 256
+# This matches the quotes and comments of C. A comment that is never closed takes the rest.
+_NO_CODE = re.compile(r"""'\\?"'|"(?:\\.|[^"\\\n])*+"?|/\*.*?(?:\*/|\Z)|//[^\n]*""", re.DOTALL)
 _LASTING_EFFECT = re.compile(r"\bprintf\s*\(|read_write\s+image")
 _PLAIN = (type(None), int)
 _Picker: TypeAlias = Callable[[Sequence[object]], Sequence[object]]
@@ -181,7 +183,7 @@ class KernelState:
     def is_repeatable(self) -> bool:
         """Whether a second run on fresh copies of its tensors has no further effect."""
         if self._is_repeatable is None:
-            texts = [self.source.text, *self.source.headers]
+            texts = [_NO_CODE.sub(" ", text) for text in (self.source.text, *self.source.headers)]
             self._is_repeatable = not any(map(_LASTING_EFFECT.search, texts))
         return self._is_repeatable
 

@@ -16,6 +16,9 @@ from ...helpers.streams import collect
 pytestmark = pytest.mark.skipif(IS_OCLGRIND, reason="Oclgrind reports the planted bugs itself")
 
 SOURCE = """
+// printf("A comment prints nothing, so these kernels get every check.");
+/* Nor does this one's
+   printf("second line"); */
 typedef struct { char tag; float value; } Tagged;
 
 __kernel void put(__global float *y, int shift, float k) { y[(int)get_global_id(0) + shift] = k; }
@@ -38,6 +41,9 @@ __kernel void point(__global float3 *y)
 
 __kernel void gather(__global const float *x, __global float *y, __global int *count)
 { int i = get_global_id(0); if (x[i] > 0) y[atomic_inc(count)] = x[i]; }
+
+__kernel void choose(__global const uchar *mask, __global const int *flags, __global float *y)
+{ int i = get_global_id(0); y[i] = mask[i] || flags[i] ? 1 : 2; }
 
 __kernel void both(__global const float *x, __global const float *z, __global float *y)
 { int i = get_global_id(0); y[i] = x[i + 1] * z[i + 1] > 0 && x[i + 1] < 0 ? 1 : x[i] + z[i]; }
@@ -133,6 +139,16 @@ async def test_unwritten_bytes_are_followed_to_the_host(checked, kernels):
     assert not (await copy[0].read()).any()
     await last.write(np.ones(N, "f4"))
     assert (await last.read()).all()
+
+
+async def test_a_flag_that_was_never_written(checked, kernels):
+    mask, flags = await checked.zeros(N, bool), await checked.zeros(N, "i4")
+    no_mask, no_flags = await checked.empty(N, bool), await checked.empty(N, "i4")
+    checked.fill(no_flags[:7], 0)
+    for given, first in [((no_mask, flags), 0), ((mask, no_flags), 7)]:
+        y = await checked.empty(N, "f4")
+        checked.launch(kernels.choose, *given, y, over=y)
+        assert (await fault_of(y.read())).element == first
 
 
 @pytest.mark.parametrize("way", ["read", "map", "host task", "region"])
