@@ -212,6 +212,6 @@ def test_an_unknown_device_is_a_usage_error(run):
     assert f"0: {aclasync.devices()[0].name}" in result.stderr.str()
 
 
-def test_the_example_in_the_manual_passes(run):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/pytest.md").read_text(), re.DOTALL)[1]
-    run(source, "-p", "anyio.pytest_plugin").assert_outcomes(passed=2)
+def test_the_examples_in_the_manual_pass(run):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytest.md").read_text(), re.DOTALL)
+    run("\n".join(blocks), "-p", "anyio.pytest_plugin").assert_outcomes(passed=4)
