@@ -26,6 +26,7 @@ from . import (
     recordings,
     report,
     reuse,
+    sharing,
     transfers,
 )
 from .calls.bytecodes import bytecodes
@@ -47,6 +48,7 @@ GROUPS = {
         recordings.recordings,
         reuse.reuse,
         checking.checking,
+        sharing.sharing,
         ops.ops,
         interfaces.interfaces,
         growth.builds,

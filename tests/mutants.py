@@ -140,7 +140,7 @@ _BUGS = {
         ),
     ],
     "_engine/completion.py": [
-        ("a full queue is never fed again", "if lane.backlog:", "if False:"),
+        ("a full queue is never fed again", "if lane.waiting:", "if False:"),
         ("data is used with no wait", "lane.driver.acknowledge(events)", "pass"),
     ],
     "_engine/lanes.py": [

@@ -13,6 +13,7 @@ from .._backend import protocol
 from .._backend.calls import Call
 from .._backend.protocol import Memory, NewEvents
 from .._core.command import READ, REPLACE, Action, Command, Kept, Step, Use
+from .._core.costs import Cost, cost_of
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Box, Layout
 from .._core.types import MIB, NDArray
@@ -99,6 +100,9 @@ class _Copy(Action):
     @property
     def flow(self) -> Flow:
         return Flow(target=self._target, source=self._source)
+
+    def cost(self) -> Cost:
+        return cost_of(type(self).__name__, self._target.layout.nbytes)
 
 
 class _HostCopy(_Copy):
@@ -212,6 +216,9 @@ class Fill(Calls):
     @property
     def keeps(self) -> Sequence[Kept]:
         return self._target.lives
+
+    def cost(self) -> Cost | None:
+        return None if self.pace == LIGHT else cost_of("fill", self._target.layout.nbytes)
 
     def calls_through(self, buffers: Sequence[Memory]) -> Iterable[Call]:
         memory, layout = self._target.storage.memory, self._target.layout

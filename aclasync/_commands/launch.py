@@ -9,6 +9,7 @@ from .._backend.calls import Call, KernelCall
 from .._backend.protocol import Argument, Memory, NewEvents, Window
 from .._core.budget import Account
 from .._core.command import READ, Command, Kept, Step, Use
+from .._core.costs import Cost, cost_of
 from .._core.errors import InvalidArgumentError
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.signature import POINTER, VALUE, Grid, Parameter
@@ -58,6 +59,9 @@ class Launch(DeviceAction):
     @property
     def keeps(self) -> Sequence[Kept]:
         return [self.kernel.life, *[use[0] for use in self.uses], *self.others]
+
+    def cost(self) -> Cost:
+        return cost_of(self.kernel.handle, self.grid.items, self.values)
 
     def add(self, parameter: Parameter, arg: object) -> None:
         """Check any argument that `make_launch` does not know already."""
@@ -158,6 +162,9 @@ class _LaunchOnCopies(_Relative, CallsWithScratch):
                 "starts off the device's alignment, so it is copied: pass one view and an "
                 "offset, or mark an input with readonly()"
             )
+
+    def cost(self) -> Cost:
+        return self.launch.cost()
 
     def prepare(self, command: Command, lane: Lane) -> int:
         # The buffers come first, since getting them may move its tensors.

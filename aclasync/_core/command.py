@@ -229,6 +229,9 @@ class Command(Point):
     deps: list[Point] | set[Point] | None = None  # It waits for these.
     predecessors: Sequence[Command] = ()  # A withdrawn writer leaves its dependencies here.
     culprit: Command | None = None  # `behind_obstacles` last found it to wait for this obstacle.
+    priority = 0
+    has_priority = False  # Otherwise it is given one as it is placed.
+    waits_for_backlog = False
     has_had_turn = False
     refusals = 0  # The driver has had no memory for it this often.
 

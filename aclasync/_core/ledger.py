@@ -30,6 +30,7 @@ class Ledger:
     """The base of `ScopeState`."""
 
     closed = False
+    priority = 0
     ends_early = False  # It is closing by an error or a cancellation.
     written: WeakSet[object] | None = None  # It has written these allocations of other scopes.
 

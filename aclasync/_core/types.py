@@ -104,6 +104,12 @@ def as_int(value: object, what: str, *, minimum: int = 0) -> int:
     return number
 
 
+def as_priority(value: object) -> int:
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
+        raise InvalidArgumentError(f"priority must be an integer, not {value!r}")
+    return operator.index(value)  # type: ignore[arg-type]
+
+
 def as_ints(value: object, what: str, *, minimum: int = 0) -> Shape:
     """Return one integer, or a sequence of them, as a tuple."""
     if isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim):

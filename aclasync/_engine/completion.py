@@ -22,7 +22,7 @@ class Collector:
     """Polls the marks of one context's lanes.
 
     ``retire`` is called for each point whose end has consequences, and ``feed`` for a lane that
-    has room for its backlog. Events go to ``spent``.
+    has room for its waiting commands. Events go to ``spent``.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Collector:
             if not calls:
                 del order.context.active[lane]
                 lane.is_quiet = not lane.exposures
-            if lane.backlog:
+            if lane.waiting:
                 self._feed(lane)
         return has_retired
 

@@ -21,6 +21,7 @@ from .._core.errors import AclError, InvalidObjectStateError, OutOfMemoryError
 from .._core.ledger import Ledger
 from .._core.order import Order
 from .._core.states import HELD, RUNNING, SUBMITTED
+from .._core.urgency import hurry_those_ahead
 from .books import Books
 from .completion import Collector
 from .feeding import BURST, Feeder
@@ -29,7 +30,8 @@ from .inbox import Inbox
 from .lane_care import LaneCare
 from .lanes import Lane, QueueFinish
 from .loop import Loop
-from .steps import DeviceAction, DeviceStep, Once, Preamble, ThreadStep
+from .sharing import Sharing
+from .steps import DeviceAction, DeviceStep, Once, Preamble, ThreadLimit, ThreadStep
 from .submission import Submitter
 from .supervisor import Supervisor
 from .thread_steps import ThreadSteps
@@ -53,6 +55,7 @@ class Dispatcher(Books):
         self.watcher = Watcher(self._look)
         self.active = cast("dict[Lane, None]", order.context.active)
         self.on_turn: Callable[[Action], None] | None = None  # It may refuse a command's action.
+        self.sharing: Sharing | None = None
         self.parked = 0  # This many tasks rely on the watcher.
         self.called_before_ctrl_c = 0  # This is the serial of the last such call.
         self.foreign = ForeignEvents(inbox, self.finish)
@@ -62,13 +65,21 @@ class Dispatcher(Books):
         self._collector = Collector(order, self._retire, feeder.feed, self._submitter.spent, trace)
         self._threads = ThreadSteps(self, supervisor, self.workers, self._run, self.resume)
 
+    def share(self, backlog: float) -> None:
+        """Keep to a backlog from now on, unless there is one already."""
+        self.sharing = self._feeder.sharing = self.sharing or Sharing(self.order.context, backlog)
+
     # Taking calls in
 
     def submit(
         self, action: DeviceAction, lane: Lane, queue: Kept | None, owner: Ledger | None
     ) -> Point:
         """Give a user's call to the driver now, or else hold it as a command."""
-        gate = self.inbox.gate
+        gate, counted = self.inbox.gate, None
+        if self.sharing and (backlog := self.sharing.backlog_for(lane)) and (cost := action.cost()):
+            counted = cost, self.sharing.priority_of(queue, owner)
+            if not backlog.admits(*counted):
+                return self._keep_back(action, lane, queue, owner, None)
         if lane.sent >= lane.limit or not gate.acquire(False):
             return self._keep_back(action, lane, queue, owner, None)
         try:
@@ -84,6 +95,9 @@ class Dispatcher(Books):
             raise
         if point is None:
             return self._keep_back(action, lane, queue, owner, None)
+        if counted and backlog:
+            self.mark(point)  # The backlog must learn of its end.
+            backlog.add(point, lane, *counted)
         if action.borrows:
             action.sent(point)
         if lane.sent >= lane.next_look:
@@ -121,6 +135,8 @@ class Dispatcher(Books):
         """Give a command its place in the order, and start it if nothing holds it."""
         order = self.order
         try:
+            if self.sharing is not None and not command.has_priority:
+                command.priority = self.sharing.priority_of(command.queue, command.owner)
             found = order.enter(command)
             if self.trace is not None:
                 self.trace.placed(command)
@@ -142,6 +158,30 @@ class Dispatcher(Books):
         self.order.link(command, ahead)
         if self.trace is not None:
             self.trace.held(command, ahead)
+        if self.sharing is not None:
+            for other in hurry_those_ahead(command):
+                self._move_up(other, self.sharing)
+
+    def _move_up(self, command: Command, sharing: Sharing) -> None:
+        """It has become more urgent while it may be waiting for its turn."""
+        if command.waits_for_backlog:
+            sharing.backlog_of(cast("Lane", command.place).kind.device).waiting.add(command)
+            self.inbox.post()
+        elif isinstance(limit := command.place, ThreadLimit) and command in limit.waiting:
+            limit.waiting.add(command)
+            self.inbox.post(partial(self._threads.feed, limit))
+
+    def note_backlogged(self, command: Command) -> None:
+        if self.trace is not None:
+            self.trace.backlogged(command)
+        self.watcher.hurry(perf_counter())
+
+    def _feed_backlogs(self, sharing: Sharing) -> None:
+        """While commands wait for a backlog, every end must be noticed soon."""
+        had_waiting = sharing.has_waiting
+        self._feeder.feed_backlogs(sharing, is_watched=had_waiting or self.parked > 0)
+        if had_waiting:
+            self.watcher.hurry(perf_counter())
 
     def run_on_thread(self, label: str, step: ThreadStep) -> Command:
         """Place a command of aclasync's own."""
@@ -293,6 +333,8 @@ class Dispatcher(Books):
             self.watcher.is_relieved = not self.parked
             if (has_retired := self._collector.collect(lane)) and self.is_observed:
                 self._supervisor.note_end(None)
+            if self.sharing and order.loss is None:
+                self._feed_backlogs(self.sharing)
         except BaseException as fault:
             order.fault = fault
         self.is_busy = False
@@ -317,6 +359,8 @@ class Dispatcher(Books):
                 self.foreign.collect()
             if feeder.stalled:
                 feeder.feed_stalled()
+            if self.sharing and order.loss is None:
+                self._feed_backlogs(self.sharing)
             if has_retired and self.is_observed:
                 self._supervisor.note_end(None)
         except BaseException as fault:
@@ -377,7 +421,7 @@ class Dispatcher(Books):
 
     def note_open_gate(self) -> None:
         """On a worker that will post soon anyway, wake the loop only if a lane waits for it."""
-        if self._feeder.stalled:
+        if self._feeder.stalled or self.sharing:
             self.inbox.post()
 
     def release_later(self, events: Sequence[Completion]) -> None:

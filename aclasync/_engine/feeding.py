@@ -8,12 +8,14 @@ from typing import cast
 
 from .._backend.protocol import NewEvents
 from .._core.command import Command, Completion
+from .._core.costs import Cost
 from .._core.errors import OutOfMemoryError
 from .._core.states import HELD, RUNNING
 from .._core.timelines import enter
 from .books import Books
 from .lane_care import LaneCare
 from .lanes import Lane
+from .sharing import Sharing
 from .steps import QUICK, SLOW, CutShort, DeviceStep, without_frames
 from .submission import Submitter
 from .supervisor import Supervisor
@@ -44,7 +46,7 @@ class _Enqueued(DeviceStep):
 
 
 class Feeder:
-    """The lanes' backlogs."""
+    """The commands that wait for room in a lane, or in a backlog."""
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class Feeder:
     ) -> None:
         self.allowance = BURST  # The loop may make this many more calls before it yields.
         self.stalled: dict[Lane, None] = {}  # These wait for the gate, or for a new allowance.
+        self.sharing: Sharing | None = None
         self._books = books
         self._order = books.order
         self._inbox = books.inbox
@@ -65,18 +68,18 @@ class Feeder:
         self._care = care
 
     def add(self, command: Command, step: DeviceStep, lane: Lane) -> None:
-        if lane.backlog or not self._hand_over(command, step, lane):
-            lane.backlog.append(command)
+        if lane.waiting or not self._hand_over(command, step, lane):
+            lane.waiting.append(command)
             self.feed(lane)
 
     def feed(self, lane: Lane) -> None:
-        """Hand the driver as much of the lane's backlog as it has room for."""
-        backlog = lane.backlog
-        while backlog and self._order.loss is None:
-            command = backlog.popleft()
+        """Hand the driver as many of a lane's waiting commands as it has room for."""
+        waiting = lane.waiting
+        while waiting and self._order.loss is None:
+            command = waiting.popleft()
             step = command.step if command.state == HELD and not command.deps else None
             if isinstance(step, DeviceStep) and not self._hand_over(command, step, lane):
-                backlog.appendleft(command)
+                waiting.appendleft(command)
                 return
 
     def feed_stalled(self) -> None:
@@ -84,11 +87,43 @@ class Feeder:
         for lane in stalled:
             self.feed(lane)
 
-    def _hand_over(self, command: Command, step: DeviceStep, lane: Lane) -> bool:
-        """Make the driver calls of a command, unless it must stay in the lane's backlog."""
+    def feed_backlogs(self, sharing: Sharing, *, is_watched: bool) -> None:
+        """Hand over the commands for which calls that have ended have made room."""
+        for backlog in sharing.backlogs.values():
+            backlog.note_ends(is_watched=is_watched)
+            while (command := backlog.waiting.first()) and not self._inbox.gate.locked():
+                step, lane = cast("DeviceStep", command.step), cast("Lane", command.place)
+                if not backlog.has_room(cast("Cost", step.cost()), command.priority):
+                    break
+                if self.allowance <= 0:
+                    self._inbox.post()
+                    break
+                backlog.waiting.pop().waits_for_backlog = False
+                if not (command.deps or self._hand_over(command, step, lane, has_its_turn=True)):
+                    lane.waiting.append(command)
+
+    def _waits_for_backlog(self, command: Command, step: DeviceStep, lane: Lane) -> bool:
+        backlog = None if self.sharing is None else self.sharing.backlog_for(lane)
+        if (
+            backlog is None
+            or (cost := step.cost()) is None
+            or backlog.admits(cost, command.priority)
+        ):
+            return False
+        backlog.waiting.add(command)
+        command.waits_for_backlog = True
+        self._books.note_backlogged(command)
+        return True
+
+    def _hand_over(
+        self, command: Command, step: DeviceStep, lane: Lane, *, has_its_turn: bool = False
+    ) -> bool:
+        """Make the driver calls of a command, unless it must go on waiting for its lane."""
         if not lane.is_open and lane.opens_slowly:
             self._care.open(lane, partial(self._books.later, partial(self.feed, lane)))
             return False
+        if self.sharing and not has_its_turn and self._waits_for_backlog(command, step, lane):
+            return True
         if lane.calls and lane.sent >= lane.limit:
             return False
         if self.allowance <= 0:
@@ -120,6 +155,8 @@ class Feeder:
             return
         self.allowance -= lane.sent - sent
         self._order.submit(command)
+        if self.sharing and (backlog := self.sharing.backlog_for(lane)) and (cost := step.cost()):
+            backlog.add(command, lane, cost, command.priority)
         if step.borrows:
             self._books.later(partial(step.sent, command))
 

@@ -68,7 +68,7 @@ class Lane(Timeline):
         self.opens_slowly = driver.makes_queues_slowly
         self.is_released = False  # Its queue was a user's, and has been given back.
         self.users = 0
-        self.backlog: deque[Command] = deque()
+        self.waiting: deque[Command] = deque()
 
         self.share = share  # The driver may have this many of its calls at once.
         self.sent = 0  # The driver has had this many calls, markers included.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Final, Generic, TypeVar
 
 from .._backend.calls import Call
 from .._backend.protocol import NewEvents
 from .._core.command import Action, Command, Place, Point, Step
+from .._core.costs import Cost
 from .._core.errors import AclError
+from .._core.urgency import Turns
 from .lanes import PLAIN, Lane
 
 T = TypeVar("T")
@@ -26,6 +28,10 @@ class DeviceStep(Step):
     lane: Lane | None = None
     pace = PLAIN
     borrows = False  # It wants to be told of its point by `sent`.
+
+    def cost(self) -> Cost | None:
+        """Return what its time depends on, or ``None`` if it is too brief for a backlog."""
+        return None
 
     def prepare(self, command: Command, lane: Lane) -> int:
         """For a held command whose lane has room, get what `enqueue` needs and say how to call it.
@@ -92,16 +98,27 @@ def without_frames(error: ErrorT) -> ErrorT:
 class ThreadLimit(Place):
     """A limit on how many commands of one kind have a thread at a time."""
 
-    def __init__(self, name: str, share: int, *, repeatable: bool = False) -> None:
+    def __init__(
+        self, name: str, share: int, *, repeatable: bool = False, is_strict: bool = True
+    ) -> None:
         super().__init__(name)
         self.repeatable = repeatable  # Its commands may be run again if they found no memory.
+        self.is_strict = is_strict  # Otherwise less urgent commands do not count towards it.
         self.share = share
         self.running = 0
-        self.backlog: deque[Command] = deque()
+        self.running_at: Counter[int] = Counter()  # This has them by their priority.
+        self.waiting = Turns()
+
+    def has_room(self, priority: int) -> bool:
+        if self.running < self.share or self.is_strict:
+            return self.running < self.share
+        return sum([n for level, n in self.running_at.items() if level >= priority]) < self.share
 
 
 class ThreadStep(Step):
     """Work for a thread."""
+
+    priority = 0  # This is its command's, as that got its thread.
 
     def __init__(self, limit: ThreadLimit) -> None:
         self.limit = limit

@@ -12,7 +12,7 @@ from .._core.states import HELD, RUNNING
 from .books import Books
 from .steps import ThreadLimit, ThreadStep
 from .supervisor import Supervisor
-from .threads import Workers
+from .threads import Workers, on_this_thread
 
 
 class ThreadSteps:
@@ -34,36 +34,47 @@ class ThreadSteps:
 
     def add(self, command: Command, limit: ThreadLimit) -> None:
         command.place = limit
-        limit.backlog.append(command)
-        self._feed(limit)
+        limit.waiting.add(command)
+        self.feed(limit)
 
-    def _feed(self, limit: ThreadLimit) -> None:
-        while limit.backlog and limit.running < limit.share:
-            command = limit.backlog.popleft()
-            if command.state == HELD and isinstance(command.step, ThreadStep):
+    def feed(self, limit: ThreadLimit) -> None:
+        while (first := limit.waiting.first()) is not None and limit.has_room(first.priority):
+            command = limit.waiting.pop()
+            if isinstance(step := command.step, ThreadStep):
+                step.priority = command.priority
                 try:
-                    self._workers.run(partial(self._work, command, command.step))
+                    self._workers.run(partial(self._work, command, step))
                 except RuntimeError as error:  # The system has no more threads.
                     self._books.finish(command, error)
                 else:
                     limit.running += 1
+                    limit.running_at[step.priority] += 1
                     self._run(command)
 
     def _work(self, command: Command, step: ThreadStep) -> None:
         """On a worker."""
-        error, limit, began = None, step.limit, perf_counter()
+        error, limit, priority, began = None, step.limit, step.priority, perf_counter()
+        on_this_thread.priority = priority
         try:
             step.run()
         except BaseException as caught:
             error = caught
         del step  # The error's traceback keeps this frame.
         seconds = perf_counter() - began
-        self._books.inbox.post(partial(self._worked, command, limit, error, seconds))
+        self._books.inbox.post(partial(self._worked, command, limit, priority, error, seconds))
 
     def _worked(
-        self, command: Command, limit: ThreadLimit, error: BaseException | None, seconds: float
+        self,
+        command: Command,
+        limit: ThreadLimit,
+        priority: int,
+        error: BaseException | None,
+        seconds: float,
     ) -> None:
         limit.running -= 1
+        limit.running_at[priority] -= 1
+        if not limit.running_at[priority]:
+            del limit.running_at[priority]
         is_wanted = command.state == RUNNING and self._books.order.loss is None
         lacks_memory = is_wanted and limit.repeatable and isinstance(error, OutOfMemoryError)
         if lacks_memory and self._supervisor.retry_later(command):
@@ -76,4 +87,4 @@ class ThreadSteps:
                 self._resume(command, sequel)
             else:
                 self._books.finish(command, error)
-        self._feed(limit)
+        self.feed(limit)

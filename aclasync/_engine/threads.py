@@ -19,6 +19,13 @@ _SLEEP_SHARE = 1 / 16  # of the time waited so far, which bounds how late a wait
 _LINGER = 0.02  # how long it keeps watching after the last command, since more tend to follow
 
 
+class _WorkerState(threading.local):
+    priority = 0  # This is that of the command which the thread is working for.
+
+
+on_this_thread = _WorkerState()
+
+
 def _join_briefly(threads: list[threading.Thread]) -> None:
     """See threads out that were told to end, but never hold the loop for one that is busy."""
     deadline = perf_counter() + 0.002

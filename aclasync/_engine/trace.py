@@ -75,6 +75,10 @@ class Trace:
         if (progress := self._open.get(command)) is not None and progress.held_by is None:
             progress.held_by = deps[-1].label
 
+    def backlogged(self, command: Command) -> None:
+        if (progress := self._open.get(command)) is not None:
+            progress.held_by = "the backlog"
+
     def started(self, command: Command) -> None:
         self._open[command].started = perf_counter()
 

@@ -78,9 +78,10 @@ class Allocator(Home):
         *,
         key: Hashable = None,
         lane: Place | None = None,
+        priority: int = 0,
     ) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
-        request = Request(account, (nbytes,), what, check, key=key, lane=lane)
+        request = Request(account, (nbytes,), what, check, key=key, lane=lane, priority=priority)
         if self.line.is_claimed or not self.room.take(request):
             await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             request.group = account, nbytes.bit_length()
@@ -91,10 +92,15 @@ class Allocator(Home):
         return request.blocks[0]
 
     async def reserve(
-        self, parent: ScopeState, account: Account, nbytes: int, check: Callable[[], None]
+        self,
+        parent: ScopeState,
+        account: Account,
+        nbytes: int,
+        check: Callable[[], None],
+        priority: int,
     ) -> None:
         self.notes_blocks = True
-        await self.reservations.reserve(parent, account, nbytes, check)
+        await self.reservations.reserve(parent, account, nbytes, check, priority)
 
     async def give_way(self, check: Callable[[], None]) -> bool:
         """The driver has refused memory. Give it all that is unused; say whether there was any."""

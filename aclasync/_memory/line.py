@@ -1,7 +1,7 @@
 """The one line in which tasks, commands and new scopes wait for memory.
 
-Requests are tried in the order of their ranks. One that must wait lets later ones pass, unless they
-are of its group, or memory is being moved to make room for it.
+Requests are tried in the order of their priorities and ranks. One that must wait lets later ones
+pass, unless they are of its group, or memory is being moved to make room for it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from .requests import Request
 # This gives a request what it wants, or its error, and says whether the wait is over. It may also
 # move the request to another group.
 Attempt: TypeAlias = Callable[[Request], bool]
-_Entry: TypeAlias = tuple[tuple[int, ...], int, Request, Attempt]
+_Entry: TypeAlias = tuple[tuple[float, ...], int, Request, Attempt]
 
 
 class Line:
@@ -43,7 +43,7 @@ class Line:
         """Put a request in line, and serve that. The request may then have stopped waiting."""
         request.is_waiting = True
         request.rank = request.rank or (self._dispatcher.order.context.latest,)
-        self._add((request.rank, next(self._arrivals), request, attempt))
+        self._add((_place_of(request), next(self._arrivals), request, attempt))
         self._serve()
 
     def leave(self, request: Request) -> None:
@@ -108,7 +108,7 @@ class Line:
                     request.answer()
             elif request.group != group:
                 heapq.heappop(self.groups[group])
-                self._add(moved := (request.rank, arrival, request, attempt))
+                self._add(moved := (_place_of(request), arrival, request, attempt))
                 heapq.heappush(heads, moved)
             elif request.has_claim and self._is_moving():
                 self.is_claimed = True
@@ -119,3 +119,7 @@ class Line:
             if (follower := self._head(group)) is not None:
                 heapq.heappush(heads, follower)
         return is_watched
+
+
+def _place_of(request: Request) -> tuple[float, ...]:
+    return -request.priority, *request.rank

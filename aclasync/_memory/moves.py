@@ -83,7 +83,10 @@ class ThreadedMoves:
                 direct = move.is_pinned or self._host.is_pinned(array)
         if layout.dense and array.flags.c_contiguous and memory.row is None:
             layout, array = Layout((array.size,), layout.dtype, layout.offset), array.reshape(-1)
-        pieces = layout.pieces(array, layout.nbytes if direct else self._piece_size(layout.nbytes))
+        is_whole = direct and self._dispatcher.sharing is None
+        pieces = layout.pieces(
+            array, layout.nbytes if is_whole else self._piece_size(layout.nbytes)
+        )
         move_piece = partial(self._move_piece, memory, storage.device, up, direct)
         ParallelCopy(self.staging, self._dispatcher, pieces, move_piece).run()
 

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from .._core.layout import Layout
 from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
+from .._engine.threads import on_this_thread
 from .staging import Slot, Staging
 
 
@@ -26,6 +27,7 @@ class ParallelCopy:
         self._workers = dispatcher.workers
         self._pieces = list(pieces)[::-1]
         self._move = move
+        self._priority = on_this_thread.priority
         # These two lists are counters, since a list changes atomically and a number does not.
         self._recruits: list[None] = []
         self._starting: list[None] = []
@@ -33,9 +35,8 @@ class ParallelCopy:
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
-        slot = self._staging.take(wait=True)
-        assert slot is not None
-        self._work(slot)
+        while self._pieces and not self._errors:
+            self._work(self._staging.wait_for_slot(self._priority))
         # A recruit is counted before its recruiter finishes. So once as many have finished as were
         # counted, no thread is left that could recruit another.
         while self._recruits:
@@ -45,8 +46,11 @@ class ParallelCopy:
             raise self._errors[0]
 
     def _work(self, slot: Slot) -> None:
-        """Move pieces until none is left. It takes no lock, since each costs a turn at the GIL."""
-        while not self._errors:
+        """Move pieces until none is left, or a more urgent transfer wants the slot.
+
+        It takes no lock, since each costs a turn at the GIL.
+        """
+        while not (self._errors or self._staging.is_wanted_above(self._priority)):
             try:
                 piece = self._pieces.pop()
             except IndexError:
@@ -60,7 +64,7 @@ class ParallelCopy:
 
     def _recruit(self) -> None:
         for _ in range(min(3, len(self._pieces) - len(self._starting))):
-            if (slot := self._staging.take(wait=False)) is None:
+            if (slot := self._staging.take_slot()) is None:
                 return
             self._starting.append(None)
             # It is counted before it starts. If it finished first, `run` would take that for the

@@ -33,7 +33,8 @@ class Request:
 
     # The line knows it by these.
     group: Hashable = None  # Those of one group fare alike, so only the first is tried.
-    rank: tuple[int, ...] = ()  # The lowest is served first.
+    priority: float = 0  # The highest is served first, and of equals the lowest rank.
+    rank: tuple[int, ...] = ()
     answer: Callable[[], None] | None = None  # It is called once the wait is over.
     is_waiting: bool = False
     has_claim: bool = False  # The memory that is on the move is for it.

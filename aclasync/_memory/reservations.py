@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ _log = logging.getLogger("aclasync")
 
 
 class Reservations:
-    """The scopes' side of one context's line. Those of one lender get in as they arrived."""
+    """The scopes' side of one context's line. Those of one lender get in by priority and age."""
 
     def __init__(self, loop: Loop, root: ScopeState, room: Room, line: Line) -> None:
         self.waiting = 0
@@ -33,7 +34,12 @@ class Reservations:
         self._logged: set[int] = set()  # Reservations of these sizes were said to be stuck.
 
     async def reserve(
-        self, parent: ScopeState, account: Account, nbytes: int, check: Callable[[], None]
+        self,
+        parent: ScopeState,
+        account: Account,
+        nbytes: int,
+        check: Callable[[], None],
+        priority: int,
     ) -> None:
         """Wait in line until ``account``, for a new child of ``parent``, has ``nbytes``."""
         await self._loop.check_cancelled()
@@ -46,10 +52,11 @@ class Reservations:
         signal, arrival = Signal(self._loop), (self._root.context.latest,)
         request = Request(account, (nbytes,), "a nested reservation", check, is_reservation=True)
         request.group, request.rank, request.answer = lender, arrival, signal.wake
+        request.priority = priority
         parent.applicants[signal] = None
         self.waiting += 1
         try:
-            self._line.join(request, partial(self._attempt, lender, arrival, signal))
+            self._line.join(request, partial(self._attempt, lender, arrival, priority, signal))
             await self._loop.pause()
             while True:
                 check()
@@ -73,7 +80,12 @@ class Reservations:
                 self._logged.clear()
 
     def _attempt(
-        self, lender: Account, arrival: tuple[int, ...], signal: Signal, request: Request
+        self,
+        lender: Account,
+        arrival: tuple[int, ...],
+        priority: int,
+        signal: Signal,
+        request: Request,
     ) -> bool:
         if request.is_void():
             return True
@@ -84,16 +96,19 @@ class Reservations:
         else:
             is_stuck = nbytes > account.room() and not lender.borrowers
         if is_stuck and self._room.reclaimer.close_all_unreachable():
-            return self._attempt(lender, arrival, signal, request)
+            return self._attempt(lender, arrival, priority, signal, request)
 
         group = request.group
         if is_stuck and lender.parent is None:
             # Later ones pass it. If the smallest of these is stuck, so are the others.
             is_item = account.is_wanted is not None
             request.group, request.rank = account if is_item else "stuck", (-1, nbytes)
+            request.priority = math.inf
         elif group is not lender:
             is_wanted = account.is_wanted is not None and account.is_wanted()
             request.group, request.rank = lender, (-1,) if is_wanted else arrival
+            # Later items of its stream may hold what a more urgent one is waiting for.
+            request.priority = math.inf if is_wanted else priority
         request.is_watchful = is_stuck
         if request.group != group:
             return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from queue import Empty, SimpleQueue
+from time import sleep
 
 import numpy as np
 
@@ -22,6 +23,7 @@ THREADS = min(usable_cores(), 12)
 # With nothing to overlap, the loop copies up to this much, since waking threads would take longer.
 INLINE_ALONE = 4 * MIB
 _INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16), (INLINE_ALONE, 3))  # These are sizes and counts.
+_HAND_OVER = 200e-6  # In this many seconds a thread that waits for a slot has taken it.
 _UNPREPARED: NDArray = np.empty(0, np.uint8)
 _NEVER_USED = Point()
 _NEVER_USED.state = DONE
@@ -73,6 +75,7 @@ class Staging:
         ]
         self._slots = [Slot() for _ in range(THREADS)]
         self._idle: SimpleQueue[Slot] = SimpleQueue()
+        self._wanted: list[int] = []  # Transfers of these priorities wait for a slot.
         self._lock = threading.Lock()
         for slot in self._slots:
             self._idle.put(slot)
@@ -113,11 +116,27 @@ class Staging:
                     return block
         return None
 
-    def take(self, *, wait: bool) -> Slot | None:
+    def take_slot(self) -> Slot | None:
         try:
-            return self._idle.get(wait)
+            return self._idle.get_nowait()
         except Empty:
             return None
+
+    def wait_for_slot(self, priority: int) -> Slot:
+        """Less urgent transfers give theirs up after their next piece."""
+        self._wanted.append(priority)
+        try:
+            while True:
+                slot = self._idle.get()
+                if not self.is_wanted_above(priority):
+                    return slot
+                self._idle.put(slot)
+                sleep(_HAND_OVER)
+        finally:
+            self._wanted.remove(priority)
+
+    def is_wanted_above(self, priority: int) -> bool:
+        return max(self._wanted, default=priority) > priority
 
     def give(self, slot: Slot) -> None:
         self._idle.put(slot)

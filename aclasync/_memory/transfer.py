@@ -17,6 +17,7 @@ import numpy as np
 
 from .._backend.protocol import Backend, HostBytes, NewEvents
 from .._core.command import Command, Kept, Point, Step, Use
+from .._core.costs import Cost, cost_of
 from .._core.layout import Box, Layout
 from .._core.ledger import Ledger
 from .._core.order import note_writes
@@ -98,6 +99,10 @@ class Transfer(DeviceAction):
         if not (self.uses and self.uses[0][2]):  # A spill only moves the bytes as they are.
             return None
         return Flow(target=self.part) if self.up else Flow(shown=[self.part])
+
+    def cost(self) -> Cost | None:
+        nbytes = self.part.layout.nbytes
+        return cost_of(("transfer", self.up), nbytes) if nbytes > INLINE else None
 
     def begin(self) -> Step | None:
         return self._transfers.plan(self)
@@ -255,7 +260,7 @@ class Transfers:
         queue = storage.owner.queue
         if nbytes <= INLINE and self._dispatcher.trace is None and isinstance(queue, LaneUser):
             lane = queue.lane or queue.take_lane()
-            if lane.is_quiet and not lane.backlog and lane.kind.device == storage.device:
+            if lane.is_quiet and not lane.waiting and lane.kind.device == storage.device:
                 return lane
         return self._lanes[storage.device, up]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from .._backend.protocol import NewEvents
 from .._core.command import Action, Command, Kept, Step
+from .._core.costs import Cost, cost_of
 from .._core.failures import Refusal
 from .._core.lifetime import ScopeState
 from .._engine.lanes import Kind, Lane
@@ -52,6 +53,9 @@ class Playback(CallsWithScratch):
         self.sizes = script.block_sizes if room == 1 else script.sizes_for(room)
         self._verb = verb
         self._numbers = numbers
+        if sharing := state.runtime.dispatcher.sharing:
+            share = sharing.backlog_of(script.device).units_in_a_share(self.cost())
+            self.is_short = self.is_short and self.weight <= max(share, 1)
         self._allocator, self._account = state.runtime.allocator, owner.account
 
     @property
@@ -66,6 +70,10 @@ class Playback(CallsWithScratch):
     @property
     def scratch_name(self) -> str:
         return f"the temporaries of {self.state.label}"
+
+    def cost(self) -> Cost:
+        """Its units are driver calls, so that portions of any length are alike."""
+        return Cost(cost_of(self.script, 0, self._numbers[0]).kind, max(self.weight, 1))
 
     def way(self, lane: Lane) -> int:
         self._is_on_thread = self.script.is_cold(lane.kind.device)
@@ -141,7 +149,7 @@ class Turn(Preamble):
             command,
             script,
             calls,
-            playback.weight,
+            playback.cost(),
             self._kind,
             should_stop,
             playback.release,

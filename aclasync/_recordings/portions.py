@@ -9,8 +9,9 @@ from typing import Self
 
 from .._backend.protocol import NewEvents
 from .._core.command import Command
+from .._core.costs import Cost
 from .._core.errors import AclError, InvalidObjectStateError
-from .._core.states import DONE
+from .._core.states import DONE, HELD
 from .._engine.lanes import LIGHT, Kind, Lane
 from .._engine.steps import (
     QUICK,
@@ -47,7 +48,7 @@ def make_calls(calls: Iterable[Enqueue], most: int, lane: Lane, events: NewEvent
 
 
 class Portions(Grant):
-    """Keeps a command running while commands of aclasync's own make its ``weight`` calls.
+    """Keeps a command running while commands of aclasync's own make the calls of its ``cost``.
 
     Those take their turn in a lane like any others, so the loop and the driver keep up.
     """
@@ -58,7 +59,7 @@ class Portions(Grant):
         command: Command,
         script: Script,
         calls: Iterator[Enqueue],
-        weight: int,
+        cost: Cost,
         kind: Kind,
         should_stop: Callable[[], bool],
         on_release: Callable[[], None],
@@ -69,7 +70,8 @@ class Portions(Grant):
         self._command = command
         self._lanes = runtime.lanes
         self._lane = None if runtime.lanes is None else runtime.lanes.take(kind)
-        self._left = weight
+        self.cost = cost
+        self._left = cost.units
         self._should_stop = should_stop
         self._on_release = on_release
         self._placed: list[Command] = []
@@ -85,7 +87,8 @@ class Portions(Grant):
         for portion in [portion for portion in self._placed if portion.state >= DONE]:
             self._placed.remove(portion)
             self._error = self._error or portion.error
-        if self._left and self._error is None and self._should_stop():
+        has_more = self._left or any(portion.state == HELD for portion in self._placed)
+        if has_more and self._error is None and self._should_stop():
             self._error = InvalidObjectStateError(
                 "it was stopped between rounds, because its scope or its caller ended early"
             )
@@ -93,19 +96,28 @@ class Portions(Grant):
         if command.state >= DONE or self._error is not None:
             self._left, self.calls = 0, iter(())
         while self._left and len(self._placed) < (1 if self._lane is None else _AHEAD):
-            self._place(min(self._left, PORTION))
+            self._place(min(self._left, self._most_at_once()))
         if self._placed:
             dispatcher.watcher.hurry(perf_counter())
         else:
             command.duration = perf_counter() - self._began
             dispatcher.finish(command, self._error)
 
+    def _most_at_once(self) -> int:
+        if (sharing := self._runtime.dispatcher.sharing) is None or self._lane is None:
+            return PORTION
+        share = sharing.backlog_of(self._lane.kind.device).units_in_a_share(self.cost)
+        return max(int(min(share, PORTION)), 1)
+
     def _place(self, weight: int) -> None:
         runtime, lane = self._runtime, self._lane
         step = _HostPortion(self, weight, runtime) if lane is None else _Portion(self, weight)
         self._left -= weight
-        self._placed.append(Command(Once(f"part of {self._command.label}", step), lane=lane))
-        runtime.dispatcher.place(self._placed[-1])
+        self._placed.append(
+            part := Command(Once(f"part of {self._command.label}", step), lane=lane)
+        )
+        part.priority, part.has_priority = self._command.priority, True
+        runtime.dispatcher.place(part)
 
     def release(self) -> None:
         if self._lanes is not None and self._lane is not None:
@@ -117,6 +129,9 @@ class _Portion(DeviceStep):
     def __init__(self, whole: Portions, weight: int) -> None:
         self._whole = whole
         self._weight = weight
+
+    def cost(self) -> Cost:
+        return self._whole.cost._replace(units=self._weight)
 
     def prepare(self, command: Command, lane: Lane) -> int:
         return SLOW if self._whole.script.is_cold(lane.kind.device) else QUICK

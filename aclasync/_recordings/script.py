@@ -120,7 +120,7 @@ class Script:
         self.nbytes: dict[Memory, int] = {}
         self.outside: dict[Memory, int] = {}  # the place of each in the table of tensors
         self._runtime = runtime
-        self._device = device
+        self.device = device
         self._examples = recorded.numbers
         self._kernels = kernels
         self._scope = ScopeState("a script", runtime.root, runtime.root.account, device)
@@ -270,7 +270,7 @@ class Script:
                     holes[index] = self._hole(pack, (arg.inputs, parameter.pack), arg)
                 arg = arg.get(self._examples)
             args.append(arg)
-        grid = kernel.grid(*operation.grid[:3], self._device)
+        grid = kernel.grid(*operation.grid[:3], self.device)
         action = make_launch(kernel, args, grid, self._queue)
         for use in action.uses:
             self._note(use)

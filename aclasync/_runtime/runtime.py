@@ -86,7 +86,9 @@ class Runtime(Supervisor):
         self.order = Order(self.context, self.root)
         self.dispatcher = Dispatcher(loop, self.order, self, settings.trace)
         self.dispatcher.on_turn = unwritten.follow if settings.check else None
-        self.transfer_threads = ThreadLimit("transfer threads", THREADS, repeatable=True)
+        self.transfer_threads = ThreadLimit(
+            "transfer threads", THREADS, repeatable=True, is_strict=False
+        )
         self.waiter = Waiter(self.dispatcher, self.transfer_threads, settings.close_timeout)
         self.driver_threads = ThreadLimit("driver calls", 4)
         self.compilers = ThreadLimit("compiler", 4)
@@ -212,10 +214,12 @@ class Runtime(Supervisor):
         lane. A loop that runs far ahead of the device would otherwise take all memory.
         """
         check = partial(self._check_may_make, owner, self.backend)
-        while lane and lane.backlog and lane.calls and self.context.closing and not lane.exposures:
+        while lane and lane.waiting and lane.calls and self.context.closing and not lane.exposures:
             await self.waiter.wait(lane.calls[0])
             check()
-        return await self.allocator.allocate(owner.account, nbytes, what, check, key=key, lane=lane)
+        return await self.allocator.allocate(
+            owner.account, nbytes, what, check, key=key, lane=lane, priority=owner.priority
+        )
 
     async def create(self, owner: ScopeState, label: str, fn: Callable[[], HandleT]) -> HandleT:
         """Make a driver object for ``owner``, by a gated or exclusive call on a worker."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import logging
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -60,6 +61,8 @@ class Context(Scope):
         trace: A file to which a timeline of the run is written, for Perfetto.
         check: Find kernels' accesses out of bounds, and data that was never written. It is slow.
             By default it is on if ``ACLASYNC_CHECK`` is set to anything but 0.
+        backlog: The most seconds of work that a device's driver has at once, or else two calls.
+            The rest is held. By default there is no limit until a ``priority`` sets it to 5 ms.
     """
 
     def __init__(
@@ -81,6 +84,7 @@ class Context(Scope):
         on_error: Callable[[BaseException], object] | None = None,
         trace: str | os.PathLike[str] | None = None,
         check: bool | None = None,
+        backlog: float | None = None,
     ) -> None:
         super().__init__(None)
         self._keeper: Keeper | None = None
@@ -106,6 +110,10 @@ class Context(Scope):
             isinstance(close_timeout, (int, float)) and close_timeout >= 0
         ):
             raise InvalidArgumentError(f"close_timeout must be seconds, not {close_timeout!r}")
+        is_number = isinstance(backlog, numbers.Real) and not isinstance(backlog, bool)
+        if backlog is not None and not (is_number and backlog > 0):
+            raise InvalidArgumentError(f"backlog must be more than 0 seconds, not {backlog!r}")
+        self._backlog = backlog
         if trace is not None and not isinstance(trace, (str, os.PathLike)):
             raise InvalidArgumentError(f"trace must be a path, not {trace!r}")
         self._settings = Settings(
@@ -255,6 +263,8 @@ class Context(Scope):
     async def _prepare(self) -> tuple[Runtime, ScopeState]:
         runtime = Runtime(Loop(), self._settings)
         workers = runtime.dispatcher.workers
+        if self._backlog is not None:
+            runtime.dispatcher.share(float(self._backlog))
         try:
             await runtime.loop.check_cancelled()
             runtime.attach(await open_backend(runtime, self._make_backend))

@@ -22,6 +22,8 @@ def describe(owner: ScopeState, indent: str = "") -> Iterator[str]:
         notes.append(
             f"uses {format_bytes(account.used)}, reserved {format_bytes(account.reserved)}"
         )
+    if owner.priority:
+        notes.append(f"priority {owner.priority}")
     if owner.applicants:
         notes.append(f"{len(owner.applicants)} scopes wait for their reserve")
     yield f"{indent}{owner.label}: {', '.join(notes)}"
@@ -64,6 +66,8 @@ def _why(command: Command, away: set[Kept]) -> str:
         return ", waits for its tensors to come back"
     if command.deps:
         return f", waits for {', '.join(sorted(dep.label for dep in command.deps)[:3])}"
+    if command.waits_for_backlog:
+        return f", waits for the backlog with priority {command.priority}"
     if isinstance(command.place, ThreadLimit):
         return ", waits for a thread"
     return ", waits for room in its queue, for memory or for a slow driver call"

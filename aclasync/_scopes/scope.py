@@ -16,8 +16,9 @@ from .._core.command import REPLACE
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
 from .._core.lifetime import ScopeState
-from .._core.types import NDArray, as_int
+from .._core.types import NDArray, as_int, as_priority
 from .._core.values import check_castable
+from .._engine import backlog
 from .._engine.lanes import Kind
 from .._engine.loop import atomic
 from .._memory.unwritten import mark_new
@@ -64,7 +65,12 @@ class Scope(ScopeBase):
     """
 
     def open_scope(
-        self, *, reserve: int = 0, device: DeviceLike | None = None, name: str | None = None
+        self,
+        *,
+        reserve: int = 0,
+        device: DeviceLike | None = None,
+        name: str | None = None,
+        priority: int | None = None,
     ) -> Scope:
         """Return a child scope to use with ``async with``, from any task.
 
@@ -72,13 +78,23 @@ class Scope(ScopeBase):
         and keeps them for the child. ``device`` is one of the context's: its position, part of its
         name, or the ``pyopencl.Device``.
 
+        Work of a higher ``priority`` goes first: to the driver, to transfer threads, to memory and
+        to reservations. The default is this scope's. Results are still those of call order.
+
         Cancellation: a scope that waits for its reservation gives up its place.
         """
         self._runtime.check()
         index = self._runtime.device_index(device, self._state.device)
         scope = Scope(self, as_int(reserve, "reserve"), index, name)
         scope._spreads = self._spreads and device is None
+        scope._priority = None if priority is None else self._take_priority(priority)
         return scope
+
+    def _take_priority(self, priority: object) -> int:
+        """Without a backlog the driver would have all work at once, and serve it in order."""
+        checked = as_priority(priority)
+        self._runtime.dispatcher.share(backlog.DEFAULT)
+        return checked
 
     _spreads = True  # No device was chosen, so streams may use them all.
 
@@ -363,6 +379,7 @@ class Scope(ScopeBase):
         reserve: int = 0,
         in_thread: bool = False,
         copy: bool = True,
+        priority: int | None = None,
     ) -> Stream[R]:
         """Run ``await fn(child_scope, item)`` for each item, ``depth`` at a time.
 
@@ -374,7 +391,8 @@ class Scope(ScopeBase):
         ``fn`` may be a `Recording` that takes one argument. An item that does not fit it runs the
         plain function. The depth is 8 by default, and up to 48 for a recording on a list.
 
-        With ``in_thread``, an iterable that blocks is read on a thread of its own.
+        With ``in_thread``, an iterable that blocks is read on a thread of its own. ``priority`` is
+        as for `open_scope`.
 
         Each item has the data that it had when it was yielded: what the input can still reach is
         copied, and only ``read(out=)`` may write to such a copy. With ``copy=False`` you promise
@@ -388,13 +406,14 @@ class Scope(ScopeBase):
         reserve = as_int(reserve, "reserve")
         depth = None if depth is None else as_int(depth, "depth", minimum=1)
         refuse_if_recorded(self._runtime, "starts a stream, which has tasks")
+        urgency = self._state.priority if priority is None else self._take_priority(priority)
 
         def open_scope(item: Item) -> Scope:
             scope = Scope(self, reserve, item.device, f"item {item.index}", item)
-            scope._spreads = False
+            scope._spreads, scope._priority = False, urgency
             return scope
 
-        host = Host(self._runtime, self._state, devices, open_scope, state_behind)
+        host = Host(self._runtime, self._state, devices, urgency, open_scope, state_behind)
         return Stream(
             host, fn, items, depth, reserves=reserve > 0, in_thread=in_thread, copy=bool(copy)
         )

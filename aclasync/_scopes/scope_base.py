@@ -23,6 +23,7 @@ from .._engine.loop import (
 )
 from .._engine.nest import Nest
 from .._engine.reporting import combine
+from .._engine.sharing import ambient
 from .._resources.interception import refuse_if_recorded
 from .._resources.queue_state import QueueState
 from .._resources.resource import check_callback
@@ -55,6 +56,8 @@ class ScopeBase(Commands):
 
     _runtime: Runtime
     _state: ScopeState
+    _around: tuple[tuple[object, int] | None] | None = None  # It has changed `ambient` from this.
+    _priority: int | None = None  # It was given this.
 
     def __init__(
         self,
@@ -149,6 +152,9 @@ class ScopeBase(Commands):
         else:
             self._nest = self._item.worker.nest
         self._takes_tasks = True
+        if self._item is None and (self._priority is not None or owner.priority):
+            self._around = (ambient.get(),)
+            ambient.set((runtime.context, owner.priority))
         return self
 
     async def _prepare(self) -> tuple[Runtime, ScopeState]:
@@ -161,13 +167,15 @@ class ScopeBase(Commands):
         else:
             account = Account(above.account) if self._reserve else above.account
         above.check_admits()
+        priority = above.priority if self._priority is None else self._priority
         if self._reserve:
-            await runtime.allocator.reserve(above, account, self._reserve, runtime.check)
+            await runtime.allocator.reserve(above, account, self._reserve, runtime.check, priority)
         runtime.context.serial += 1
         label = (
             f"scope #{runtime.context.serial}" if self._name is None else f"scope {self._name!r}"
         )
         owner = ScopeState(label, above, account, self._device)
+        owner.priority = priority
         if item is not None:
             owner.adopted, item.scope = item.adopted, owner
         above.children[owner] = self._parent._children[self] = None
@@ -209,6 +217,8 @@ class ScopeBase(Commands):
             if outcome is not None and is_cancellation(outcome):  # That is how Ctrl-C travels.
                 errors = [error for error in errors if not isinstance(error, DeviceError)]
         owner.closed, owner.queue = True, None
+        if self._around is not None:
+            ambient.set(*self._around)
         while self._callbacks:
             try:
                 self._callbacks.pop()()

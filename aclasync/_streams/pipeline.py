@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import AsyncIterable, Iterable, Sequence
+from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 from typing import cast
@@ -14,6 +15,7 @@ from .._core.errors import AclError, ClosedError
 from .._core.lifetime import ScopeState
 from .._engine.loop import Signal, atomic, gravest, is_cancellation
 from .._engine.reporting import combine
+from .._engine.sharing import ambient
 from .._memory.storage import Storage
 from .._runtime.runtime import Runtime
 from .copying import Copier
@@ -70,15 +72,18 @@ class Pipeline:
         items: Iterable[object] | AsyncIterable[object],
         in_thread: bool,
         copier: Copier | None,
+        priority: int,
     ) -> None:
         runtime = self.runtime
         self._manager = runtime.loop.nursery()
         nursery = await self._manager.__aenter__()
         runtime.context.streams += 1
-        self.window = Window(runtime, nursery, self._runner, self._depth, self.items)
+        variables = copy_context()  # Its tasks start with these.
+        variables.run(ambient.set, (runtime.context, priority))
+        self.window = variables.run(Window, runtime, nursery, self._runner, self._depth, self.items)
         self._reader = Reader(runtime, self.scope, items, in_thread, copier, self)
         feed = runtime.waiter.inside(runtime.waiter.open_maps(), self._feed)
-        nursery.start_soon(feed, name="aclasync stream")
+        variables.run(lambda: nursery.start_soon(feed, name="aclasync stream"))
 
     async def _feed(self) -> None:
         await self._reader.feed()

@@ -25,6 +25,7 @@ class Host(NamedTuple):
     runtime: Runtime
     scope: ScopeState
     devices: Sequence[int]
+    priority: int
     open_scope: OpenScope
     state_of: Callable[[Any], ScopeState]  # This returns what is behind an item's scope.
 
@@ -52,6 +53,7 @@ class Stream(Generic[R]):
         runtime, scope = host.runtime, host.scope
         self._items, self._in_thread = items, in_thread
         self._copier = copier = Copier(runtime) if copy else None
+        self._priority = host.priority
         self._is_entered = False
         runner: FunctionRunner
         if not isinstance(fn, Recording):
@@ -78,7 +80,7 @@ class Stream(Generic[R]):
         if self._is_entered:
             raise InvalidObjectStateError("this stream was entered before: call stream() again")
         self._is_entered = True
-        await self._pipeline.open(self._items, self._in_thread, self._copier)
+        await self._pipeline.open(self._items, self._in_thread, self._copier, self._priority)
         return self
 
     @atomic

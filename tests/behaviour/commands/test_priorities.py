@@ -1,0 +1,201 @@
+"""Backlogs and priorities: what the driver has at once, and who goes first."""
+
+import contextlib
+import json
+import math
+
+import numpy as np
+import pytest
+
+from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
+
+from ...helpers import gpu as helpers
+from ...helpers.errors import Boom
+from ...helpers.gpu import START, equals, open_gpu
+from ...helpers.host_tasks import Gate
+from ...helpers.streams import collect
+from ...helpers.waiting import other_tasks, settled, until
+
+fake = helpers.fake
+TINY = 1e-9  # With this backlog the driver has just two calls.
+
+
+@pytest.fixture
+async def gpu(fake, anyio_backend):
+    async with open_gpu(fake, backlog=TINY) as gpu:
+        await gpu.bump(await gpu.ctx.upload(START))
+        await gpu.ctx.launch(gpu.kernels.add, gpu.x, gpu.x, 0, over=gpu.x)
+        gpu.fake.calls.clear()
+        yield gpu
+
+
+def launches(gpu):
+    return gpu.fake.calls.count("launch")
+
+
+async def flood(gpu, scope, count):
+    """Launch on so many tensors, of which no launch follows another."""
+    tensors = [await scope.upload(START) for _ in range(count)]
+    return [gpu.bump(tensor, 1, scope) for tensor in tensors]
+
+
+async def test_the_driver_has_two_calls_and_the_rest_can_be_withdrawn(gpu):
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("bump") as hold, pytest.raises(Boom):
+            async with gpu.ctx.open_scope() as scope:
+                events = await flood(gpu, scope, 20)
+                await settled()
+                assert launches(gpu) == 2
+                assert "waits for the backlog" in gpu.ctx.describe()
+
+                async def release_once_withdrawn():
+                    await until(lambda: events[-1].done)
+                    hold.release()
+
+                tasks.start_soon(release_once_withdrawn)
+                raise Boom
+    assert launches(gpu) == 2
+    with pytest.raises(InvalidObjectStateError, match="withdrawn"):
+        await events[-1]
+
+
+async def test_urgent_work_passes_and_has_a_backlog_of_its_own(gpu):
+    with gpu.fake.hold("bump"):
+        await flood(gpu, gpu.ctx, 20)
+        async with gpu.ctx.open_scope(priority=1) as urgent, urgent.open_scope() as child:
+            x = await child.upload(START)
+            for _ in range(5):
+                child.launch(gpu.kernels.add, x, x, 1, over=x)
+            assert await equals(x, START + 5)
+            assert "priority 1" in gpu.ctx.describe()
+        assert launches(gpu) == 2 + 5
+
+
+async def test_less_urgent_work_waits_for_all_that_is_more_so(gpu):
+    async with gpu.ctx.open_scope(priority=-1) as idle:
+        with gpu.fake.hold("bump"):
+            usual = await flood(gpu, gpu.ctx, 6)
+            last = idle.launch(gpu.kernels.add, gpu.x, gpu.x, 0, over=gpu.x)
+            await settled()
+            assert launches(gpu) == 2
+        await last
+        assert sum(event.done for event in usual) >= 5
+
+
+async def test_equals_take_turns(gpu):
+    async with gpu.ctx.open_scope() as first, gpu.ctx.open_scope() as second:
+        with gpu.fake.hold("bump"):
+            await flood(gpu, first, 30)
+            second.launch(gpu.kernels.add, gpu.x, gpu.x, 0, over=gpu.x)
+            del gpu.fake.ran[:]
+    assert [name for name, _ in gpu.fake.ran if name in ("bump", "add")].index("add") < 10
+
+
+@pytest.mark.parametrize("how", ["a launch", "a read", "a recording"])
+async def test_what_an_urgent_call_must_follow_becomes_urgent(gpu, how):
+    recording = await gpu.ctx.record(lambda scope: gpu.x.read())
+    with gpu.fake.hold("bump"):
+        await flood(gpu, gpu.ctx, 10)
+        queue = await gpu.ctx.queue()
+        for _ in range(5):
+            queue.launch(gpu.kernels.add, gpu.x, gpu.x, 1, over=gpu.x)
+        async with gpu.ctx.open_scope(priority=1) as urgent:
+            if how == "a launch":
+                await urgent.launch(gpu.kernels.add, gpu.x, gpu.x, 0, over=gpu.x)
+            result = await (recording() if how == "a recording" else gpu.x.read())
+        assert np.array_equal(result, START + 5)
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+async def test_a_stream_has_a_priority(gpu, is_recorded):
+    async def add(scope, frame):
+        x = await scope.upload(frame)
+        scope.launch(gpu.kernels.add, x, x, 1, over=x)
+        return await x.read()
+
+    fn = await gpu.ctx.record(add, START) if is_recorded else add
+    with gpu.fake.hold("bump"):
+        await flood(gpu, gpu.ctx, 5)
+        # A group would pin memory for its results, and that waits for the running kernels.
+        async with gpu.ctx.stream(fn, [START] * 20, depth=2, priority=1) as results:
+            assert np.array_equal(await collect(results), [START + 1] * 20)
+
+
+@pytest.mark.parametrize("times", [10, 500])
+async def test_a_replay_goes_to_the_driver_in_small_parts(gpu, times):
+    async def step(scope):
+        gpu.bump(gpu.x, 0, scope)
+
+    recording = await gpu.ctx.record(step)
+    with gpu.fake.hold("bump"):
+        event = gpu.ctx.replay(recording, times=times)
+        await until(lambda: launches(gpu) == 2)
+        await settled()
+        assert launches(gpu) == 2
+    await event
+    assert await equals(gpu.x, START * np.uint32(pow(3, times, 2**32)))
+
+
+async def test_known_calls_fill_a_backlog_and_new_ones_go_two_at_a_time(fake):
+    async with open_gpu(fake, backlog=1000) as gpu:
+        small, other = gpu.x[:4], await gpu.ctx.upload(START)
+        await gpu.bump(small, 1)
+        for tensor, number, wanted in [(small, 1, 10), (other, 1, 2), (small, 1000, 2)]:
+            fake.calls.clear()
+            with fake.hold("bump"):
+                events = [gpu.bump(tensor, number) for _ in range(10)]
+                assert launches(gpu) == wanted
+            await events[-1]
+
+
+async def test_the_first_priority_sets_a_backlog_unless_one_was_given(fake):
+    for backlog, wanted in [(None, 2), (math.inf, 10)]:
+        async with open_gpu(fake, backlog=backlog) as gpu, gpu.ctx.open_scope(priority=0):
+            await gpu.bump(gpu.x[:1])
+            fake.calls.clear()
+            with fake.hold("bump"):
+                await flood(gpu, gpu.ctx, 10)
+                assert launches(gpu) == wanted
+
+
+@pytest.mark.parametrize("reserve", [0, 1000])
+async def test_the_most_urgent_gets_memory_first(reserve):
+    served = []
+
+    async def ask(priority):
+        async with ctx.open_scope(reserve=reserve, priority=priority) as scope:
+            with contextlib.suppress(OutOfMemoryError):  # Only a reservation waits for a tensor.
+                tensor = await scope.empty(1000, np.uint8)
+                served.append(priority)
+                scope.run_host(gate, writes=[tensor])
+                tensor.close_soon()
+
+    async with Context("cpu", memory_limit=1000) as ctx, other_tasks() as tasks:
+        with Gate() as gate:
+            for priority in (5, 0, -1, 2, 1):
+                tasks.start_soon(ask, priority)
+                await settled()
+    assert served == ([5, 2, 1, 0, -1] if reserve else [5, 2])
+
+
+async def test_the_timeline_shows_what_was_held_for_the_backlog(fake, tmp_path):
+    async with open_gpu(fake, backlog=TINY, trace=tmp_path / "trace.json") as gpu:
+        await gpu.bump(gpu.x)
+        with fake.hold("bump"):
+            await flood(gpu, gpu.ctx, 3)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "the backlog" in [event.get("args", {}).get("held_by") for event in events]
+
+
+@pytest.mark.parametrize("value", [1.0, "1", True, math.nan])
+async def test_a_priority_is_an_integer(cpu_ctx, value):
+    with pytest.raises(InvalidArgumentError, match="priority must be an integer"):
+        cpu_ctx.open_scope(priority=value)
+    with pytest.raises(InvalidArgumentError, match="priority must be an integer"):
+        cpu_ctx.stream(print, [], priority=value)
+
+
+@pytest.mark.parametrize("value", [0, -1, "1", True, math.nan])
+def test_a_backlog_is_positive(value):
+    with pytest.raises(InvalidArgumentError, match="backlog must be more than 0"):
+        Context(backlog=value)
