@@ -53,9 +53,10 @@ def encode(values, kind="PNG"):
     return file.getvalue()
 
 
-def assert_edges(png, values):
-    grey = (values - values.min()) / np.ptp(values)
-    blurred = ndimage.gaussian_filter(grey, 1.5, radius=5, mode="nearest")
+def assert_edges(png, values, blurs=1):
+    blurred = (values - values.min()) / np.ptp(values)
+    for _ in range(blurs):
+        blurred = ndimage.gaussian_filter(blurred, 1.5, radius=5, mode="nearest")
     dx, dy = (ndimage.sobel(blurred, axis, mode="nearest") for axis in (0, 1))
     got = np.asarray(Image.open(io.BytesIO(png))) / 65535
     np.testing.assert_allclose(got, np.hypot(dx, dy) / 2, atol=2e-5)
@@ -67,11 +68,11 @@ class Client:
     def __init__(self, service, http):
         self.service, self.http = service, http
 
-    def post(self, body):
-        return asyncio.create_task(self.http.post("/edges", content=body))
+    def post(self, body, route="/edges"):
+        return asyncio.create_task(self.http.post(route, content=body))
 
-    async def expect_right(self, values, kind="PNG"):
-        response = await self.post(encode(values, kind))
+    async def expect_right(self, values, kind="PNG", route="/edges"):
+        response = await self.post(encode(values, kind), route)
         assert (response.status_code, response.headers["content-type"]) == (200, "image/png")
         assert_edges(response.content, values)
 
@@ -95,7 +96,15 @@ class Client:
         await until(lambda: self.service.ctx.statistics().waiting_scopes == count)
 
     async def until_requests(self, count):
-        await until(lambda: self.service.requests == count)
+        await until(lambda: self.service.requests.total() == count)
+
+    async def send_urgent(self, values):
+        """Return the task of an urgent request, once that waits for the next batch."""
+        waiting = self.service.batcher.waiting
+        count = len(waiting)
+        task = asyncio.create_task(self.expect_right(values, route="/urgent"))
+        await until(lambda: len(waiting) > count)
+        return task
 
 
 @asynccontextmanager
@@ -114,10 +123,10 @@ async def serve(**limits):
             async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
                 client = Client(service, http)
                 keys = "live_resources", "bytes_in_use", "bytes_reserved", "open_scopes"
-                assert await client.health(*keys) == (3, COEFFICIENTS, 0, 0)
+                assert await client.health(*keys) == (4, COEFFICIENTS, 0, 0)
                 yield client
                 await client.until_requests(0)
-                assert await client.health(*keys) == (3, COEFFICIENTS, 0, 0)
+                assert await client.health(*keys) == (4, COEFFICIENTS, 0, 0)
         finally:
             server.should_exit = True
             await serving
@@ -129,17 +138,17 @@ async def serve(**limits):
 @pytest.fixture
 def hold(monkeypatch):
     """``hold(task)`` follows the next request's kernels with a host task, as hard to stop."""
-    from edges import EdgeDetector
+    from batches import StackDetector
 
     tasks = []
 
-    async def edges(self, scope, grey, real=EdgeDetector.edges):
-        tensor = await real(self, scope, grey)
+    async def edges(self, scope, stack, blurs, real=StackDetector.edges):
+        tensor = await real(self, scope, stack, blurs)
         if tasks:
             scope.run_host(tasks.pop(0), writes=[tensor])
         return tensor
 
-    monkeypatch.setattr(EdgeDetector, "edges", edges)
+    monkeypatch.setattr(StackDetector, "edges", edges)
     return tasks.append
 
 
@@ -221,6 +230,54 @@ async def test_a_full_service_with_timeouts_and_disconnects(hold, deadlines, dev
         await patient[0]
 
 
+async def test_urgent_requests_of_one_shape_share_a_batch(hold, deadlines, device_options):
+    async with serve(max_urgent_pixels=3 * SHAPE[0] * SHAPE[1]) as client:
+        batches, work = [], client.service.batcher.work
+        client.service.batcher.work = lambda stack: batches.append(stack.shape) or work(stack)
+        with Gate() as gate:
+            hold(gate)
+            running = client.post(encode(noise(0)), "/urgent")
+            await until(gate.entered.is_set)
+            waiting = client.post(encode(noise(0)), "/urgent")
+            await until(lambda: client.service.batcher.waiting)
+            for deadline, late in zip(deadlines, (running, waiting), strict=True):
+                deadline.set()
+                assert (await late).status_code == 504
+            await client.until_requests(0)
+            shapes = [SHAPE, (5, 40), SHAPE, SHAPE, SHAPE]
+            tasks = [await client.send_urgent(noise(n, shape)) for n, shape in enumerate(shapes)]
+        await asyncio.gather(*tasks)
+        assert batches == [(1, *SHAPE), (3, *SHAPE), (1, 5, 40), (1, *SHAPE)]
+        assert (await client.post(encode(noise(0, (25, 25))), "/urgent")).status_code == 413
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+async def test_an_urgent_request_passes_bulk_requests_by_its_priority(hold, priority):
+    limits = {"max_requests": 2, "memory_limit": COEFFICIENTS + RESERVE, "priority": priority}
+    async with serve(**limits) as client:
+        with Gate() as first, Gate() as second:
+            hold(first)
+            hold(second)
+            tasks = [asyncio.create_task(client.expect_right(noise(n))) for n in (0, 1)]
+            await until(first.entered.is_set)
+            await client.until_waiting(1)  # The bulk route is now full.
+            tasks.append(asyncio.create_task(client.expect_right(noise(2), route="/urgent")))
+            await client.until_waiting(2)
+            first.open()
+            await until(second.entered.is_set)
+            assert ("priority 1" in client.service.ctx.describe()) == bool(priority)
+        await asyncio.gather(*tasks)
+
+
+async def test_a_bulk_request_says_how_often_to_blur():
+    async with serve(max_blurs=33) as client:
+        body = encode(noise(0))
+        assert_edges((await client.post(body, "/edges?blurs=33")).content, noise(0), 33)
+        for blurs in ("0", "34", "-1", "1.5", "", "9" * 5000):
+            response = await client.post(body, f"/edges?blurs={blurs}")
+            assert (response.status_code, "from 1 to 33" in response.text) == (400, True)
+
+
 def claiming(width, height):
     """A small PNG whose header claims another size."""
     png = encode(noise(0))
@@ -269,16 +326,17 @@ async def test_a_picture_may_reach_a_limit_but_not_pass_it(limit):
         ).status_code == 413
 
 
-async def test_a_failed_command_fails_its_request_alone(hold, caplog):
+@pytest.mark.parametrize("route", ["/edges", "/urgent"])
+async def test_a_failed_command_fails_its_request_alone(hold, caplog, route):
     def fail(array):
         raise ArithmeticError("planted")
 
     async with serve() as client:
         hold(fail)
-        assert (await client.post(encode(noise(0)))).status_code == 500
+        assert (await client.post(encode(noise(0)), route)).status_code == 500
         await until(lambda: "planted" in caplog.text)
         caplog.clear()
-        await client.expect_right(noise(1))
+        await client.expect_right(noise(1), route=route)
 
 
 def test_the_script_serves_on_loopback_until_ctrl_c():
