@@ -47,7 +47,8 @@ class Scopes(Commands):
                 await parent.real.open_scope(reserve=reserve).__aenter__()
         elif len(world.root.family()) < _MAX_SCOPES:
             ahead = world.contenders(parent.sponsor())
-            scope = await self.add_scope(parent, reserve, device)
+            scope = await self.add_scope(parent, reserve, device, self.sharing.priority())
+            ahead = [other for other in ahead if other.priority >= scope.priority]
             if ahead and 0 < reserve <= scope.lender.reserved:
                 assert scope.state != OPEN, f"{scope} overtook {ahead}"
 
@@ -365,7 +366,8 @@ class Budget(Resources):
                 raise Boom
             return scope.real.adopt(tensor) if adopts else await tensor.read()
 
-        async with scope.real.stream(work, items(), depth=depth) as results:
+        priority = self.sharing.priority()
+        async with scope.real.stream(work, items(), depth=depth, priority=priority) as results:
             for index, rows in enumerate(sizes[:taken]):
                 with pytest.raises(Boom) if rows is None else contextlib.nullcontext():
                     result = await anext(results)

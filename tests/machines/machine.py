@@ -28,6 +28,7 @@ from ..fake import SOURCE, fake_driver
 from ..helpers.device import DEVICE, IS_CPU_DEVICE, IS_POCL
 from ..helpers.waiting import until
 from .model import CLOSED, DOOMED, OPEN, READ, Memory, Op, Scope, Use
+from .sharing import Sharing
 from .world import PATIENCE, World
 
 WIDTH = 128  # so that a row starts on every device's alignment, and no other cut does on all
@@ -109,6 +110,7 @@ class Machine(RuleBasedStateMachine):
                 "on_error": st.sampled_from([False, False, True]),
                 "turn": st.sampled_from([0, 1e6]),
                 "seed": st.integers(0, 255),
+                "sharing": st.integers(0, 255),
             }
         ),
         data=st.data(),
@@ -116,6 +118,7 @@ class Machine(RuleBasedStateMachine):
     def open_context(self, options, data):
         limit = data.draw(self.limits, label="memory_limit")
         self.devices = options["devices"]
+        self.sharing = Sharing(options["sharing"])
         # Calls that share a mark fail together, which the model does not follow.
         self.can_crash = self.flavour == "fake" and options["seed"] % 3 > 0
         if self.flavour == "fake":
@@ -167,6 +170,7 @@ class Machine(RuleBasedStateMachine):
 
     async def _open(self, limit, nested, on_error):
         options = {"memory_limit": limit, "close_timeout": 2 * PATIENCE, "mode": "fast_start"}
+        options["backlog"] = self.sharing.backlog
         if self.flavour == "cpu":
             options["target"], self.devices = Target.CPU, 1
         elif self.has_pyopencl:
@@ -186,9 +190,10 @@ class Machine(RuleBasedStateMachine):
         await self.add_tensor(world.root, 3)
         if self.has_driver:
             world.add("program", await context.build(SOURCE), world.root)
-        child = await self.add_scope(world.root, 4 * ROW_BYTES if limit else 0, self.devices - 1)
+        reserve = 4 * ROW_BYTES if limit else 0
+        child = await self.add_scope(world.root, reserve, self.devices - 1, self.sharing.priority())
         await self.add_tensor(child, 2)
-        await self.add_scope(child)
+        await self.add_scope(child, priority=self.sharing.priority())
 
     def teardown(self):
         with self._exits:
@@ -243,14 +248,15 @@ class Machine(RuleBasedStateMachine):
 
     # Making things
 
-    async def add_scope(self, parent, reserve=0, device=0):
+    async def add_scope(self, parent, reserve=0, device=0, priority=None):
         world = self.world
         scope = Scope(f"scope {world.serial()}", parent, reserve, parent.sponsor())
+        scope.priority = parent.priority if priority is None else priority
         if 0 < reserve <= scope.lender.reserved:
             world.line.append(scope)
         options = {"device": device % self.devices} if self.has_driver else {}
         make = functools.partial(
-            parent.real.open_scope, reserve=reserve, name=scope.name, **options
+            parent.real.open_scope, reserve=reserve, name=scope.name, priority=priority, **options
         )
         await world.open(scope, make)
         await world.settle()

@@ -24,6 +24,7 @@ class Scope:
     parent: Scope | None
     reserved: int = 0
     lender: Scope | None = None  # out of whose reservation it waits for its own
+    priority: int = 0
     state: str | None = None
     early: bool = False  # it ends by error or cancellation
     real: Any = None

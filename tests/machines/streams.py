@@ -11,6 +11,7 @@ import numpy as np
 from aclasync import Context
 
 from ..fake import SOURCE
+from .sharing import Sharing
 from .world import PATIENCE
 
 WIDTH = 128
@@ -22,9 +23,10 @@ KEPT = 3  # These are the total, a table, and a result that the consumer has.
 class Work:
     """What the items of one context share."""
 
-    def __init__(self, ctx, kernels, total, table, seed):
+    def __init__(self, ctx, kernels, total, table, seed, sharing):
         self.ctx, self.kernels, self.total, self.table = ctx, kernels, total, table
         self.random = random.Random(seed)
+        self.priority = sharing.priority
         self.added = np.zeros(WIDTH, np.uint32)
 
     async def dawdle(self):
@@ -66,7 +68,7 @@ class Work:
         async def work(scope, number):
             return await self.item(scope, number, adopts)
 
-        async with self.ctx.stream(work, numbers, **options) as results:
+        async with self.ctx.stream(work, numbers, priority=self.priority(), **options) as results:
             for number in numbers[: choose([None, None, 2])]:  # It may be left early.
                 if not isinstance(result := await anext(results), int):
                     assert (await result.read() == number).all()
@@ -79,8 +81,9 @@ class Work:
         """Scopes that reserve all that they need. Some are cancelled, in line or later."""
 
         async def job(number, cancel_scope):
+            reserve, priority = (MOST + 1) * UNIT, self.priority()
             with cancel_scope:
-                async with self.ctx.open_scope(reserve=(MOST + 1) * UNIT) as scope:
+                async with self.ctx.open_scope(reserve=reserve, priority=priority) as scope:
                     await self.item(scope, number)
 
         async with anyio.create_task_group() as tasks:
@@ -94,10 +97,11 @@ class Work:
 async def run_streams(seed):
     limit = (MOST + 1 + KEPT + seed % 5) * UNIT
     options = {"memory_limit": limit, "spill_limit": 4 * UNIT * (seed % 7 > 4)}
+    options["backlog"] = (sharing := Sharing(seed)).backlog
     async with Context(**options, close_timeout=PATIENCE, mode="fast_start") as ctx:
         total, table = await ctx.zeros(WIDTH, np.uint32), await ctx.empty(WIDTH, np.uint32)
         ctx.fill(table, 7)
-        work = Work(ctx, await ctx.build(SOURCE), total, table, seed)
+        work = Work(ctx, await ctx.build(SOURCE), total, table, seed, sharing)
         with anyio.fail_after(PATIENCE):
             for _ in range(4):
                 await work.random.choice([work.stream, work.stream, work.jobs])()

@@ -20,6 +20,7 @@ from ..helpers import knobs
 from ..helpers.device import DEVICE_FLAVOURS
 from ..helpers.patches import force_staging
 from ..helpers.waiting import until
+from .sharing import Sharing
 from .streams import run_streams
 from .world import PATIENCE
 
@@ -45,9 +46,10 @@ def rule(weight):
 class Program:
     """One task's tensors, each beside the array that it must equal."""
 
-    def __init__(self, ctx, scope, kernels, seed, budget):
+    def __init__(self, ctx, scope, kernels, seed, budget, sharing):
         self.ctx, self.scope, self.kernels, self.budget = ctx, scope, kernels, budget
         self.random = random.Random(seed)
+        self.sharing = sharing
         self.pairs = []
         self.seen = []  # These pairs are what a host task saw, and what it should have seen.
         self.log = []
@@ -76,6 +78,9 @@ class Program:
 
     def number(self):
         return self.random.randrange(1, 1000)
+
+    def open_scope(self):
+        return self.scope.open_scope(priority=self.sharing.priority())
 
     def views(self, count):
         """Return equally long parts of different tensors, each with that of its array."""
@@ -203,7 +208,7 @@ class Program:
     async def withdraw(self):
         """A cancelled scope's commands have only read what outlives it."""
         with anyio.CancelScope() as cancel_scope:
-            async with self.scope.open_scope() as child:
+            async with self.open_scope() as child:
                 scratch = await child.empty(max(SIZES), np.uint32)
                 for _ in range(3):
                     [(x, _)] = self.views(1)
@@ -222,7 +227,7 @@ class Program:
         )
         count = self.random.randint(1, self.budget // LARGEST - 1)
         self.make_room((count + 1) * max(SIZES))
-        async with self.scope.open_scope() as child:
+        async with self.open_scope() as child:
             parts = [await child.upload(np.full_like(values, n)) for n in range(count)]
             if self.number() % 2:
                 child.run_host(lambda _: None, writes=[total])
@@ -267,15 +272,16 @@ class Program:
 async def run_programs(seed, regime):
     """Return the most that was spilled. Odd seeds share the memory between two tasks."""
     memory_limit, spill_limit, budget = [LARGEST * n for n in REGIMES[regime]]
-    count, programs = 1 + seed % 2, []
+    count, programs, sharing = 1 + seed % 2, [], Sharing(seed)
 
     async def run(index):
-        async with ctx.open_scope() as scope:
+        async with ctx.open_scope(priority=sharing.priority()) as scope:
             share = (budget - (count - 1) * LARGEST) // count
-            programs.append(program := Program(ctx, scope, kernels, 2 * seed + index, share))
+            program = Program(ctx, scope, kernels, 2 * seed + index, share, sharing)
+            programs.append(program)
             await program.run(STEPS // count)
 
-    options = {"memory_limit": memory_limit, "spill_limit": spill_limit}
+    options = {"memory_limit": memory_limit, "spill_limit": spill_limit, "backlog": sharing.backlog}
     async with Context(**options, close_timeout=PATIENCE, mode="fast_start") as ctx:
         kernels = await ctx.build(SOURCE)
         with anyio.fail_after(PATIENCE):

@@ -473,11 +473,12 @@ class World:
         return self.contenders(scope.lender)[:1] == [scope] and parent.room() >= scope.reserved
 
     def contenders(self, lender):
-        """Return the waiting scopes that no later one may pass, in the order of their arrival.
+        """Return the waiting scopes that no later equal may pass, by priority and then by arrival.
 
         The context lets those be passed that would not fit even if all its reservations ended.
         """
         line = [scope for scope in self.line if scope.lender is lender]
+        line.sort(key=lambda scope: -scope.priority)
         if lender is not self.root:
             return line
         tenants = [scope for scope in lender.family() if scope.state and scope.lender is lender]
