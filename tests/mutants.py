@@ -16,9 +16,11 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 600  # seconds for one run of the machines
-# The machines seldom make a burst, fill the pool or hand busy memory on.
+# The machines seldom make a burst, fill the pool or hand busy memory on, and they do not see who
+# goes first on a device.
 CATCHERS = (
     "tests/core/test_timelines.py",
+    "tests/behaviour/commands/test_priorities.py",
     "tests/behaviour/memory/test_reuse.py",
     "tests/behaviour/commands/test_bursts.py",
     "tests/behaviour/scopes/test_memory_limit_and_pool.py",
@@ -142,6 +144,17 @@ _BUGS = {
     "_engine/completion.py": [
         ("a full queue is never fed again", "if lane.waiting:", "if False:"),
         ("data is used with no wait", "lane.driver.acknowledge(events)", "pass"),
+    ],
+    "_engine/backlog.py": [
+        (
+            "a backlog has no limit",
+            "return count < _FEWEST or self.limit == math.inf",
+            "return True",
+        ),
+    ],
+    "_core/urgency.py": [
+        ("urgency stops at a join", "type(other) is Join and not other.has_priority", "False"),
+        ("one scope has every turn", "command.owner or command.place", "None"),
     ],
     "_engine/lanes.py": [
         ("every marker is trusted", "is_plain and self.driver.markers_tell_failures", "is_plain"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 
-from .command import Command
+from .command import Command, Join
 from .states import HELD
 
 
@@ -63,7 +63,9 @@ def hurry_those_ahead(command: Command) -> Iterator[Command]:
     stack = [command]
     while stack:
         for other in stack.pop().deps or ():
-            if isinstance(other, Command) and other.priority < command.priority:
-                other.priority = command.priority
+            # A join is never placed, so its priority says nothing of its members until now.
+            is_new = type(other) is Join and not other.has_priority
+            if isinstance(other, Command) and (is_new or other.priority < command.priority):
+                other.priority, other.has_priority = command.priority, True
                 stack.append(other)
                 yield other

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter, deque
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from .._core.command import Point
 from .._core.costs import Cost, Costs
-from .._core.states import DONE
+from .._core.states import DONE, SUBMITTED
 from .._core.urgency import Turns
 from .lanes import Lane
 
@@ -63,7 +63,9 @@ class Backlog:
         return self.limit / _FEWEST / max(self._costs.seconds(cost) / cost.units, 1e-9)
 
     def add(self, point: Point, lane: Lane, cost: Cost, priority: int) -> None:
-        """The driver has got a call."""
+        """The driver has got a call. Behind a user's own work it might keep its room for ever."""
+        if lane.waits and _is_behind_users(lane):
+            return
         self._advance()
         seconds = min(self._costs.seconds(cost), self.limit, 1e3)
         if lane not in self._calls:
@@ -99,3 +101,15 @@ class Backlog:
         if self._calls:
             self._clock += (now - self._last) / len(self._calls)
         self._last = now
+
+
+def _is_behind_users(lane: Lane) -> bool:
+    """Whether a lane follows calls of an exposed one, directly or through others."""
+    lanes = [lane]
+    for each in lanes:
+        for _, point in each.waits:
+            if point.state == SUBMITTED and (other := cast("Lane", point.place)) not in lanes:
+                if other.exposures:
+                    return True
+                lanes.append(other)
+    return False

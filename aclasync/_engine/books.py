@@ -40,10 +40,6 @@ class Books:
     def _start(self, command: Command) -> None:
         raise NotImplementedError
 
-    def note_backlogged(self, command: Command) -> None:
-        """It has begun to wait for room in a backlog."""
-        raise NotImplementedError
-
     def later(self, fn: Callable[[], object]) -> None:
         """Call ``fn`` as soon as the books are in order, which may be now."""
         self._later.append(fn)

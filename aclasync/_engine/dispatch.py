@@ -31,7 +31,7 @@ from .lane_care import LaneCare
 from .lanes import Lane, QueueFinish
 from .loop import Loop
 from .sharing import Sharing
-from .steps import DeviceAction, DeviceStep, Once, Preamble, ThreadLimit, ThreadStep
+from .steps import DeviceAction, DeviceStep, Once, Parts, Preamble, ThreadStep
 from .submission import Submitter
 from .supervisor import Supervisor
 from .thread_steps import ThreadSteps
@@ -61,9 +61,11 @@ class Dispatcher(Books):
         self.foreign = ForeignEvents(inbox, self.finish)
         self.care = LaneCare(order.context, inbox, self.watcher, self.place, self.lose)
         self._submitter = Submitter(order.context, inbox, self.watcher, self.care, trace)
-        self._feeder = feeder = Feeder(self, supervisor, self._submitter, self.workers, self.care)
+        self._feeder = feeder = Feeder(
+            self, supervisor, self._submitter, self.workers, self.watcher, self.care
+        )
         self._collector = Collector(order, self._retire, feeder.feed, self._submitter.spent, trace)
-        self._threads = ThreadSteps(self, supervisor, self.workers, self._run, self.resume)
+        self._threads = ThreadSteps(self, supervisor, self.workers, self.run, self.resume)
 
     def share(self, backlog: float) -> None:
         """Keep to a backlog from now on, unless there is one already."""
@@ -160,28 +162,13 @@ class Dispatcher(Books):
             self.trace.held(command, ahead)
         if self.sharing is not None:
             for other in hurry_those_ahead(command):
-                self._move_up(other, self.sharing)
+                self.move_up(other)
 
-    def _move_up(self, command: Command, sharing: Sharing) -> None:
+    def move_up(self, command: Command) -> None:
         """It has become more urgent while it may be waiting for its turn."""
-        if command.waits_for_backlog:
-            sharing.backlog_of(cast("Lane", command.place).kind.device).waiting.add(command)
-            self.inbox.post()
-        elif isinstance(limit := command.place, ThreadLimit) and command in limit.waiting:
-            limit.waiting.add(command)
-            self.inbox.post(partial(self._threads.feed, limit))
-
-    def note_backlogged(self, command: Command) -> None:
-        if self.trace is not None:
-            self.trace.backlogged(command)
-        self.watcher.hurry(perf_counter())
-
-    def _feed_backlogs(self, sharing: Sharing) -> None:
-        """While commands wait for a backlog, every end must be noticed soon."""
-        had_waiting = sharing.has_waiting
-        self._feeder.feed_backlogs(sharing, is_watched=had_waiting or self.parked > 0)
-        if had_waiting:
-            self.watcher.hurry(perf_counter())
+        self._feeder.move_up(command)
+        self._threads.move_up(command)
+        self.inbox.post()
 
     def run_on_thread(self, label: str, step: ThreadStep) -> Command:
         """Place a command of aclasync's own."""
@@ -218,6 +205,9 @@ class Dispatcher(Books):
         if step is None:
             if not (command.goes_behind and self._waits_for_points(command)):
                 order.retire(command)
+        elif isinstance(step, Parts):
+            if not step.is_put_off:
+                self.run(command)
         elif isinstance(step, DeviceStep):
             lane = command.place = step.lane or command.place
             self._feeder.add(command, step, cast("Lane", lane))
@@ -227,7 +217,7 @@ class Dispatcher(Books):
         elif isinstance(step, Preamble):
             self._advance(command, step)
         else:
-            self._run(command)
+            self.run(command)
             if isinstance(step, EventWatch):
                 self.foreign.add(command, step)
                 self.watcher.rouse()
@@ -270,7 +260,8 @@ class Dispatcher(Books):
             command.error = error
         self._start(command)
 
-    def _run(self, command: Command) -> None:
+    def run(self, command: Command) -> None:
+        """From now on it cannot be withdrawn."""
         command.become(RUNNING)
         if self.trace is not None:
             self.trace.started(command)
@@ -334,7 +325,7 @@ class Dispatcher(Books):
             if (has_retired := self._collector.collect(lane)) and self.is_observed:
                 self._supervisor.note_end(None)
             if self.sharing and order.loss is None:
-                self._feed_backlogs(self.sharing)
+                self._feeder.feed_backlogs(self.sharing, is_awaited=self.parked > 0)
         except BaseException as fault:
             order.fault = fault
         self.is_busy = False
@@ -360,7 +351,7 @@ class Dispatcher(Books):
             if feeder.stalled:
                 feeder.feed_stalled()
             if self.sharing and order.loss is None:
-                self._feed_backlogs(self.sharing)
+                self._feeder.feed_backlogs(self.sharing, is_awaited=self.parked > 0)
             if has_retired and self.is_observed:
                 self._supervisor.note_end(None)
         except BaseException as fault:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import partial
+from time import perf_counter
 from typing import cast
 
 from .._backend.protocol import NewEvents
@@ -19,7 +20,7 @@ from .sharing import Sharing
 from .steps import QUICK, SLOW, CutShort, DeviceStep, without_frames
 from .submission import Submitter
 from .supervisor import Supervisor
-from .threads import Workers
+from .threads import Watcher, Workers
 
 _log = logging.getLogger("aclasync")
 
@@ -54,6 +55,7 @@ class Feeder:
         supervisor: Supervisor,
         submitter: Submitter,
         workers: Workers,
+        watcher: Watcher,
         care: LaneCare,
     ) -> None:
         self.allowance = BURST  # The loop may make this many more calls before it yields.
@@ -65,6 +67,7 @@ class Feeder:
         self._supervisor = supervisor
         self._submitter = submitter
         self._workers = workers
+        self._watcher = watcher
         self._care = care
 
     def add(self, command: Command, step: DeviceStep, lane: Lane) -> None:
@@ -87,10 +90,14 @@ class Feeder:
         for lane in stalled:
             self.feed(lane)
 
-    def feed_backlogs(self, sharing: Sharing, *, is_watched: bool) -> None:
+    def feed_backlogs(self, sharing: Sharing, *, is_awaited: bool) -> None:
         """Hand over the commands for which calls that have ended have made room."""
+        if has_waiting := sharing.has_waiting:
+            self._watcher.hurry(perf_counter())  # Every end must be noticed soon.
+        for look in tuple(sharing.overseers):
+            look()
         for backlog in sharing.backlogs.values():
-            backlog.note_ends(is_watched=is_watched)
+            backlog.note_ends(is_watched=has_waiting or is_awaited)
             while (command := backlog.waiting.first()) and not self._inbox.gate.locked():
                 step, lane = cast("DeviceStep", command.step), cast("Lane", command.place)
                 if not backlog.has_room(cast("Cost", step.cost()), command.priority):
@@ -102,6 +109,11 @@ class Feeder:
                 if not (command.deps or self._hand_over(command, step, lane, has_its_turn=True)):
                     lane.waiting.append(command)
 
+    def move_up(self, command: Command) -> None:
+        """If it waits for a backlog, it does so with its present priority from now on."""
+        if self.sharing and command.waits_for_backlog:
+            self.sharing.backlog_of(cast("Lane", command.place).kind.device).waiting.add(command)
+
     def _waits_for_backlog(self, command: Command, step: DeviceStep, lane: Lane) -> bool:
         backlog = None if self.sharing is None else self.sharing.backlog_for(lane)
         if (
@@ -112,7 +124,9 @@ class Feeder:
             return False
         backlog.waiting.add(command)
         command.waits_for_backlog = True
-        self._books.note_backlogged(command)
+        if self._books.trace is not None:
+            self._books.trace.backlogged(command)
+        self._watcher.hurry(perf_counter())
         return True
 
     def _hand_over(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from .._core.command import Kept
@@ -19,6 +20,8 @@ class Sharing:
 
     def __init__(self, context: object, limit: float) -> None:
         self.backlogs: dict[int, Backlog] = {}
+        # Each poll calls these, for running commands whose parts may wait long for a backlog.
+        self.overseers: dict[Callable[[], None], None] = {}
         self._context = context
         self._limit = limit
 

@@ -136,6 +136,12 @@ class Grant(Step):
     """Leaves its command running until somebody resumes it, as a map does."""
 
 
+class Parts(DeviceStep):
+    """Work that is done by commands of aclasync's own, until somebody finishes its command."""
+
+    is_put_off = False  # Its command stays held, until this has it run by `Dispatcher.run`.
+
+
 class Preamble(Step):
     """Gathers what a command needs before its real step, which then gives that back."""
 

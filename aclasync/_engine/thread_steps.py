@@ -37,6 +37,12 @@ class ThreadSteps:
         limit.waiting.add(command)
         self.feed(limit)
 
+    def move_up(self, command: Command) -> None:
+        """If it waits for a thread, it does so with its present priority from now on."""
+        if isinstance(limit := command.place, ThreadLimit) and command in limit.waiting:
+            limit.waiting.add(command)
+            self._books.inbox.post(partial(self.feed, limit))
+
     def feed(self, limit: ThreadLimit) -> None:
         while (first := limit.waiting.first()) is not None and limit.has_room(first.priority):
             command = limit.waiting.pop()

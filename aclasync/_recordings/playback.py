@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from weakref import ref
 
 from .._backend.protocol import NewEvents
 from .._core.command import Action, Command, Kept, Step
@@ -73,7 +74,8 @@ class Playback(CallsWithScratch):
 
     def cost(self) -> Cost:
         """Its units are driver calls, so that portions of any length are alike."""
-        return Cost(cost_of(self.script, 0, self._numbers[0]).kind, max(self.weight, 1))
+        kind = cost_of(ref(self.script), 0, self._numbers[0]).kind  # A kind outlives its script.
+        return Cost(kind, max(self.weight, 1))
 
     def way(self, lane: Lane) -> int:
         self._is_on_thread = self.script.is_cold(lane.kind.device)

@@ -18,8 +18,8 @@ from .._engine.steps import (
     SLOW,
     CutShort,
     DeviceStep,
-    Grant,
     Once,
+    Parts,
     ThreadStep,
     without_frames,
 )
@@ -47,7 +47,7 @@ def make_calls(calls: Iterable[Enqueue], most: int, lane: Lane, events: NewEvent
     return count
 
 
-class Portions(Grant):
+class Portions(Parts):
     """Keeps a command running while commands of aclasync's own make the calls of its ``cost``.
 
     Those take their turn in a lane like any others, so the loop and the driver keep up.
@@ -70,43 +70,73 @@ class Portions(Grant):
         self._command = command
         self._lanes = runtime.lanes
         self._lane = None if runtime.lanes is None else runtime.lanes.take(kind)
-        self.cost = cost
+        self.total = cost
         self._left = cost.units
         self._should_stop = should_stop
         self._on_release = on_release
         self._placed: list[Command] = []
         self._error: BaseException | None = None
         self._began = perf_counter()
+        # While its first portion waits for a backlog, the whole can still be withdrawn.
+        self.is_put_off = runtime.dispatcher.sharing is not None and self._lane is not None
 
     def start(self) -> Self:
         self.go_on()
         return self
+
+    def note_turn(self) -> None:
+        """The driver is about to get a portion."""
+        if self.is_put_off and self._command.state == HELD:
+            self.is_put_off, self._began = False, perf_counter()
+            self._runtime.dispatcher.run(self._command)
 
     def go_on(self) -> None:
         command, dispatcher = self._command, self._runtime.dispatcher
         for portion in [portion for portion in self._placed if portion.state >= DONE]:
             self._placed.remove(portion)
             self._error = self._error or portion.error
-        has_more = self._left or any(portion.state == HELD for portion in self._placed)
-        if has_more and self._error is None and self._should_stop():
+        if self._must_stop():
             self._error = InvalidObjectStateError(
                 "it was stopped between rounds, because its scope or its caller ended early"
             )
             command.owner = None  # That is no failure to report.
         if command.state >= DONE or self._error is not None:
-            self._left, self.calls = 0, iter(())
+            self._drop_the_rest()
         while self._left and len(self._placed) < (1 if self._lane is None else _AHEAD):
             self._place(min(self._left, self._most_at_once()))
         if self._placed:
+            if dispatcher.sharing is not None and command.state < DONE:
+                dispatcher.sharing.overseers[self._oversee] = None
             dispatcher.watcher.hurry(perf_counter())
         else:
             command.duration = perf_counter() - self._began
             dispatcher.finish(command, self._error)
 
+    def _drop_the_rest(self) -> None:
+        self._left, self.calls = 0, iter(())
+        for portion in self._held():
+            self._runtime.dispatcher.withdraw(portion)
+
+    def _held(self) -> list[Command]:
+        return [portion for portion in self._placed if portion.state == HELD]
+
+    def _must_stop(self) -> bool:
+        return self._error is None and self._should_stop() and bool(self._left or self._held())
+
+    def _oversee(self) -> None:
+        """More urgent work may hold its portions for any time, so this cannot wait for one."""
+        dispatcher, priority = self._runtime.dispatcher, self._command.priority
+        if self._must_stop():
+            dispatcher.later(self.go_on)
+        for portion in self._placed:
+            if portion.priority < priority:
+                portion.priority = priority
+                dispatcher.move_up(portion)
+
     def _most_at_once(self) -> int:
         if (sharing := self._runtime.dispatcher.sharing) is None or self._lane is None:
             return PORTION
-        share = sharing.backlog_of(self._lane.kind.device).units_in_a_share(self.cost)
+        share = sharing.backlog_of(self._lane.kind.device).units_in_a_share(self.total)
         return max(int(min(share, PORTION)), 1)
 
     def _place(self, weight: int) -> None:
@@ -120,6 +150,9 @@ class Portions(Grant):
         runtime.dispatcher.place(part)
 
     def release(self) -> None:
+        self._drop_the_rest()
+        if (sharing := self._runtime.dispatcher.sharing) is not None:
+            sharing.overseers.pop(self._oversee, None)
         if self._lanes is not None and self._lane is not None:
             self._lanes.give(self._lane)
         self._on_release()
@@ -131,9 +164,10 @@ class _Portion(DeviceStep):
         self._weight = weight
 
     def cost(self) -> Cost:
-        return self._whole.cost._replace(units=self._weight)
+        return self._whole.total._replace(units=self._weight)
 
     def prepare(self, command: Command, lane: Lane) -> int:
+        self._whole.note_turn()
         return SLOW if self._whole.script.is_cold(lane.kind.device) else QUICK
 
     def enqueue(self, lane: Lane, events: NewEvents) -> int:

@@ -110,7 +110,6 @@ class Machine(RuleBasedStateMachine):
                 "on_error": st.sampled_from([False, False, True]),
                 "turn": st.sampled_from([0, 1e6]),
                 "seed": st.integers(0, 255),
-                "sharing": st.integers(0, 255),
             }
         ),
         data=st.data(),
@@ -118,7 +117,7 @@ class Machine(RuleBasedStateMachine):
     def open_context(self, options, data):
         limit = data.draw(self.limits, label="memory_limit")
         self.devices = options["devices"]
-        self.sharing = Sharing(options["sharing"])
+        self.sharing = Sharing(options["seed"])
         # Calls that share a mark fail together, which the model does not follow.
         self.can_crash = self.flavour == "fake" and options["seed"] % 3 > 0
         if self.flavour == "fake":

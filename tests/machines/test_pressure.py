@@ -374,9 +374,11 @@ async def test_a_tensor_that_cannot_come_back_from_shedding_its_slack_loses_noth
 
 
 @pytest.mark.parametrize("sizes", [(256,), (256, 200, 150)])
-async def test_a_task_that_runs_ahead_leaves_its_commands_room_to_swap(sizes):
+@pytest.mark.parametrize("priority", [None, 1])
+async def test_a_task_that_runs_ahead_leaves_its_commands_room_to_swap(sizes, priority):
     with fake_driver(sluggish=True):
-        async with Context(memory_limit=4096, spill_limit=12288) as ctx:
+        context = Context(memory_limit=4096, spill_limit=12288)
+        async with context, context.open_scope(priority=priority) as ctx:
             kernels = await ctx.build(SOURCE)
             tensors = [await ctx.zeros(sizes[n % len(sizes)], np.uint32) for n in range(12)]
             for _ in range(10):

@@ -5,10 +5,18 @@ import json
 import math
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
-from aclasync import Context, InvalidArgumentError, InvalidObjectStateError, OutOfMemoryError
+from aclasync import (
+    Context,
+    DeviceLostError,
+    InvalidArgumentError,
+    InvalidObjectStateError,
+    OutOfMemoryError,
+)
 
+from ...fake import SOURCE, fake_driver
 from ...helpers import gpu as helpers
 from ...helpers.errors import Boom
 from ...helpers.gpu import START, equals, open_gpu
@@ -134,6 +142,123 @@ async def test_a_replay_goes_to_the_driver_in_small_parts(gpu, times):
         assert launches(gpu) == 2
     await event
     assert await equals(gpu.x, START * np.uint32(pow(3, times, 2**32)))
+
+
+@contextlib.asynccontextmanager
+async def starved_replay(gpu):
+    """Yield a scope whose long replay cannot get past the context's own launches, and the event."""
+
+    async def step(scope):
+        scope.launch(gpu.kernels.add, gpu.x, gpu.x, 1, over=gpu.x)
+
+    recording = await gpu.ctx.record(step)
+    with gpu.fake.hold("bump"):
+        await flood(gpu, gpu.ctx, 2)
+        async with gpu.ctx.open_scope(priority=-1) as idle:
+            event = idle.replay(recording, times=20)
+            await settled()
+            assert launches(gpu) == 2
+            yield event
+
+
+async def test_a_replay_stops_without_waiting_for_its_turn(gpu):
+    with pytest.raises(Boom):
+        async with starved_replay(gpu) as event:
+            raise Boom
+    assert launches(gpu) == 2
+    with pytest.raises(InvalidObjectStateError, match="stopped"):
+        await event
+
+
+async def test_replays_that_wait_for_the_backlog_can_be_withdrawn(gpu):
+    async def step(scope, x):
+        for _ in range(3):
+            scope.launch(gpu.kernels.add, x, x, 1, over=x)
+
+    recording = await gpu.ctx.record(step, gpu.x)
+    with gpu.fake.hold("bump"):
+        await flood(gpu, gpu.ctx, 2)
+        with pytest.raises(Boom):
+            async with gpu.ctx.open_scope() as scope:
+                events = [scope.replay(recording, await scope.upload(START)) for _ in range(5)]
+                await settled()
+                raise Boom
+    await gpu.ctx.finish()
+    assert launches(gpu) == 2
+    for event in events:
+        with pytest.raises(InvalidObjectStateError, match="withdrawn"):
+            await event
+
+
+async def test_a_lost_device_fails_all_that_waits_for_the_backlog(fake):
+    with pytest.raises(DeviceLostError), fake.hold("bump"):
+        async with open_gpu(fake, backlog=TINY) as gpu:
+
+            async def step(scope):
+                gpu.bump(gpu.x, 1, scope)
+
+            recording = await gpu.ctx.record(step)
+            events = [*await flood(gpu, gpu.ctx, 5), gpu.ctx.replay(recording, times=20)]
+            fake.lose()
+            await until(lambda: all(event.done for event in events))
+            await events[-1]
+
+
+async def test_what_waits_for_the_backlog_goes_on_once_a_slow_call_has_ended(gpu):
+    with gpu.fake.hold("bump") as hold:
+        events = await flood(gpu, gpu.ctx, 5)
+        async with gpu.stalled():
+            hold.release()
+            await events[0]
+            assert launches(gpu) == 2
+    await events[-1]
+
+
+async def test_each_device_has_its_own_backlog():
+    with fake_driver(devices=2) as fake:
+        async with open_gpu(fake, backlog=TINY) as gpu, gpu.ctx.open_scope(device=1) as second:
+            y = await second.upload(START)
+            await gpu.bump(gpu.x)
+            await second.launch(gpu.kernels.add, y, y, 0, over=y)
+            with fake.hold("bump"):
+                await flood(gpu, gpu.ctx, 5)
+                await second.launch(gpu.kernels.add, y, y, 1, over=y)
+            assert await equals(y, START + 1)
+
+
+async def test_a_running_replay_becomes_as_urgent_as_what_follows_it(gpu):
+    async with starved_replay(gpu), gpu.ctx.open_scope(priority=1):
+        assert await equals(gpu.x, START + 20)
+
+
+async def test_many_idle_readers_become_as_urgent_as_the_next_writer(gpu):
+    async with gpu.ctx.open_scope(priority=-1) as idle:
+        copies = [await idle.empty(START.size, np.uint32) for _ in range(100)]
+        with gpu.fake.hold("bump"):
+            await flood(gpu, gpu.ctx, 2)
+            for y in copies:
+                idle.launch(gpu.kernels.add, gpu.x, y, 1, over=y)
+            assert "backlog with priority -1" in gpu.ctx.describe()
+            gpu.ctx.fill(gpu.x, 0)
+            assert "backlog with priority -1" not in gpu.ctx.describe()
+        assert await equals(copies[0], START + 1)
+
+
+async def test_calls_behind_a_users_own_work_leave_the_backlog_to_others():
+    async with Context(backlog=TINY, mode="fast_start") as ctx:
+        kernels, exposed, other = await ctx.build(SOURCE), await ctx.queue(), await ctx.queue()
+        x, y = await ctx.upload(START), await ctx.upload(START)
+        await ctx.launch(kernels.add, x, x, 0, over=x)
+        user = cl.UserEvent(ctx.cl_context)
+        cl.enqueue_barrier(exposed.cl_queue, wait_for=[user])
+        try:
+            for queue in (exposed, ctx, ctx):
+                queue.launch(kernels.add, x, x, 1, over=x)
+            event = other.launch(kernels.add, y, y, 1, over=y)
+            await until(lambda: event.done)
+        finally:
+            user.set_status(cl.command_execution_status.COMPLETE)
+        assert await equals(x, START + 3)
 
 
 async def test_known_calls_fill_a_backlog_and_new_ones_go_two_at_a_time(fake):
