@@ -193,7 +193,7 @@ _BUGS = {
     "_memory/line.py": [
         (
             "the last to ask is served first",
-            "(request.rank, next(self._arrivals),",
+            "(_place_of(request), next(self._arrivals),",
             "((), -next(self._arrivals),",
         ),
     ],
