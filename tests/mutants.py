@@ -147,7 +147,7 @@ _BUGS = {
     ],
     "_engine/backlog.py": [
         (
-            "a backlog has no limit",
+            "quick calls flood the driver",
             "return count < _FEWEST or self.limit == math.inf",
             "return True",
         ),

@@ -273,6 +273,16 @@ async def test_known_calls_fill_a_backlog_and_new_ones_go_two_at_a_time(fake):
             await events[-1]
 
 
+async def test_the_driver_has_at_most_32_calls_however_quick_they_were(fake):
+    async with open_gpu(fake, backlog=1000) as gpu:
+        await gpu.bump(gpu.x)
+        fake.calls.clear()
+        with fake.hold("bump"):
+            for _ in range(40):
+                gpu.bump(gpu.x)
+            assert launches(gpu) == 32
+
+
 async def test_the_first_priority_sets_a_backlog_unless_one_was_given(fake):
     for backlog, wanted in [(None, 2), (math.inf, 10)]:
         async with open_gpu(fake, backlog=backlog) as gpu, gpu.ctx.open_scope(priority=0):
