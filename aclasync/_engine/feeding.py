@@ -123,7 +123,7 @@ class Feeder:
         ):
             return False
         backlog.waiting.add(command)
-        command.waits_for_backlog = True
+        command.waits_for_backlog, lane.backlogged = True, command
         if self._books.trace is not None:
             self._books.trace.backlogged(command)
         self._watcher.hurry(perf_counter())

@@ -10,6 +10,7 @@ from weakref import ref
 from .._backend.protocol import Driver, Handle
 from .._core.command import Command, Completion, Point, Timeline
 from .._core.lifetime import Lifetime
+from .._core.states import HELD
 
 # How many driver calls one queue may have. NVIDIA's enqueue blocks at the 341st.
 SHARE = 128
@@ -69,6 +70,7 @@ class Lane(Timeline):
         self.is_released = False  # Its queue was a user's, and has been given back.
         self.users = 0
         self.waiting: deque[Command] = deque()
+        self.backlogged: Command | None = None  # The last of its commands to wait for a backlog.
 
         self.share = share  # The driver may have this many of its calls at once.
         self.sent = 0  # The driver has had this many calls, markers included.
@@ -108,6 +110,13 @@ class Lane(Timeline):
         if not self.is_open:
             self.take_queue(self.driver.create_queue(*self.kind))
         return self.queue
+
+    def held_up_by(self) -> Point | None:
+        """If its commands wait for room, here or in a backlog, return a call whose end helps."""
+        last = self.backlogged
+        if last is not None and last.waits_for_backlog and last.state == HELD:
+            return self.calls[0] if self.calls else last
+        return self.calls[0] if self.waiting and self.calls else None
 
     def mark_behind(self, point: Point) -> Mark:
         """Return the first mark from ``point`` on. There must be one."""

@@ -214,8 +214,8 @@ class Runtime(Supervisor):
         lane. A loop that runs far ahead of the device would otherwise take all memory.
         """
         check = partial(self._check_may_make, owner, self.backend)
-        while lane and lane.waiting and lane.calls and self.context.closing and not lane.exposures:
-            await self.waiter.wait(lane.calls[0])
+        while lane and self.context.closing and not lane.exposures and (call := lane.held_up_by()):
+            await self.waiter.wait(call)
             check()
         return await self.allocator.allocate(
             owner.account, nbytes, what, check, key=key, lane=lane, priority=owner.priority

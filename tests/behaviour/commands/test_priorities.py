@@ -313,6 +313,23 @@ async def test_the_most_urgent_gets_memory_first(reserve):
     assert served == ([5, 2, 1, 0, -1] if reserve else [5, 2])
 
 
+async def test_a_loop_that_runs_ahead_of_the_backlog_takes_no_more_memory(gpu):
+    async def chain():
+        x = await gpu.ctx.upload(START)
+        for _ in range(100):
+            y = await gpu.ctx.empty(x.shape, x.dtype)
+            gpu.ctx.launch(gpu.kernels.add, x, y, 1, over=x)
+            x.close_soon()
+            x = y
+        assert await equals(x, START + 100)
+
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("add"):
+            tasks.start_soon(chain)
+            await settled()
+            assert gpu.ctx.statistics().bytes_in_use <= 8 * START.nbytes
+
+
 async def test_the_timeline_shows_what_was_held_for_the_backlog(fake, tmp_path):
     async with open_gpu(fake, backlog=TINY, trace=tmp_path / "trace.json") as gpu:
         await gpu.bump(gpu.x)
