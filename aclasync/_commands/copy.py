@@ -54,6 +54,11 @@ def make_copy(queue: QueueState, dst: object, src: object) -> Action:
             f"{target.life.label}, {to.shape} of {to.dtype}: copyto converts nothing, "
             "but reshape() and view() can make them agree"
         )
+    if not (to.is_ordered and at.is_ordered):
+        raise InvalidArgumentError(
+            f"cannot copy {source.life.label} to {target.life.label}: no driver copies a region "
+            'that is reversed or transposed, but ops.elementwise(scope, "y = x", x=src, y=dst) does'
+        )
     if runtime.driver is None or not to.nbytes:
         return _HostCopy(target, source, uses)
     if not (target.storage.memory.is_copyable and source.storage.memory.is_copyable):

@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from .errors import InvalidArgumentError
 from .types import DType, NDArray, Shape
+
+_Axes: TypeAlias = tuple[tuple[int, int], ...]  # Each has its count and its stride.
+_OVERLAP_EFFORT = 100_000  # It bounds NumPy's search for a shared byte.
 
 
 class Box(NamedTuple):
@@ -44,20 +48,40 @@ class Box(NamedTuple):
 
 
 class Layout:
-    """An array within a block of memory. Its strides are positive and in C order."""
+    """An array within a block of memory, from the byte ``offset`` up to ``end``.
 
-    __slots__ = ("_strides", "dense", "dtype", "end", "nbytes", "offset", "run", "shape")
+    It is *ordered* if its elements lie in C order, perhaps with gaps. Only then can a driver move
+    it. One that is reversed or transposed has its first element at ``first``.
+    """
+
+    __slots__ = (
+        "_strides",
+        "dense",
+        "dtype",
+        "end",
+        "first",
+        "is_ordered",
+        "nbytes",
+        "offset",
+        "run",
+        "shape",
+    )
 
     def __init__(self, shape: Shape, dtype: DType, offset: int = 0, strides: Shape | None = None):
         self.shape = shape
         self.dtype = dtype
-        self.offset = offset
+        self.offset = self.first = offset
+        self.is_ordered = True
         self._strides = strides
         self.nbytes = span = math.prod(shape) * dtype.itemsize
         if strides is not None and span:
-            span = dtype.itemsize + sum([(n - 1) * s for n, s in zip(shape, strides, strict=True)])
+            span = dtype.itemsize
+            for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+                self.is_ordered &= length == 1 or stride >= span
+                self.first -= min(stride, 0) * (length - 1)
+                span += abs(stride) * (length - 1)
         self.end = offset + span
-        self.dense = span == self.nbytes
+        self.dense = span == self.nbytes and self.is_ordered
         self.run = Box(offset, span)  # It goes from the first byte to the last.
 
     @property
@@ -71,37 +95,71 @@ class Layout:
 
     def over(self, memory: NDArray) -> NDArray:
         """Return the NumPy view of these elements in ``memory``, an array of bytes."""
-        offset = self.offset if self.nbytes else 0
+        offset = self.first if self.nbytes else 0
         return np.ndarray(self.shape, self.dtype, memory, offset, self._strides)
 
     def row(self, index: int) -> Layout:
         """Return one entry of the first axis of a dense layout, as `select` would, but sooner."""
-        start, _ = _index(index, self.shape[0])
+        start, _, _ = _index(index, self.shape[0])
         return Layout(self.shape[1:], self.dtype, self.offset + start * self.strides[0])
 
     def select(self, key: object) -> Layout:
-        """Index as NumPy does, with integers, slices of step 1 and an ellipsis."""
+        """Index as NumPy does, with integers, slices and an ellipsis."""
         keys: list[object] = list(key) if isinstance(key, tuple) else [key]
         dots = next((i for i, k in enumerate(keys) if k is Ellipsis), len(keys))
         del keys[dots : dots + 1]
         if len(keys) > len(self.shape):
             raise _BadIndexError(f"{len(keys)} indices are too many for shape {self.shape}")
         keys[dots:dots] = [slice(None)] * (len(self.shape) - len(keys))
-        offset, shape, strides = self.offset, [], []
+        first, shape, strides = self.first, [], []
         for item, length, stride in zip(keys, self.shape, self.strides, strict=True):
-            start, count = _index(item, length)
-            offset += start * stride
+            start, count, step = _index(item, length)
+            first += start * stride
             if count is not None:
                 shape.append(count)
-                strides.append(stride)
-        return Layout(tuple(shape), self.dtype, offset, tuple(strides))
+                strides.append(stride * step if count > 1 else stride)
+        if 0 in shape:
+            return Layout(tuple(shape), self.dtype, max(first, self.offset), tuple(strides))
+        below = sum([min(s, 0) * (n - 1) for n, s in zip(shape, strides, strict=True)])
+        return Layout(tuple(shape), self.dtype, first + below, tuple(strides))
+
+    def transposed(self, axes: Sequence[int]) -> Layout:
+        shape, strides = [
+            tuple([each[axis] for axis in axes]) for each in (self.shape, self.strides)
+        ]
+        return Layout(shape, self.dtype, self.offset, strides)
+
+    def in_order(self, array: NDArray) -> tuple[Layout, NDArray]:
+        """Return the same elements as an ordered layout, and the like view of an array's."""
+        axes = sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+        turned = self.transposed(axes)
+        flips = [slice(None, None, -1 if stride < 0 else 1) for stride in turned.strides]
+        return turned.select((*flips, ...)), array.transpose(axes)[(*flips, ...)]  # type: ignore[arg-type]
+
+    def shares_bytes_with(self, other: Layout) -> bool:
+        """Whether two layouts in one memory have a byte in common, or that is too hard to tell."""
+        has_common_span = max(self.offset, other.offset) < min(self.end, other.end)
+        if not has_common_span or (self.dense and other.dense):
+            return has_common_span
+        try:
+            return np.shares_memory(self._outline(), other._outline(), _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> NDArray:
+        """Return an array that has its addresses, and no memory behind them."""
+        place = {"data": (self.first + 4096, True), "shape": self.shape, "strides": self.strides}
+        interface = {"version": 3, "typestr": f"|V{self.dtype.itemsize}", **place}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def box(self, row: int | None = None) -> Box | None:
         """Return the one of `boxes` that covers all the elements, if there is one."""
         if row is None and self.dense:
             return self.run
-        width, axes = self._runs(row)
-        return Box(self.offset, width, tuple(axes)) if len(axes) <= 2 else None
+        if not self.is_ordered:
+            return None
+        width, outer, inner = self._runs(row)
+        return None if outer else Box(self.offset, width, inner)
 
     def boxes(self, row: int | None = None) -> Iterator[Box]:
         """Cover the elements, in order, with as few boxes as possible.
@@ -111,18 +169,21 @@ class Layout:
         if row is None and self.dense:
             yield self.run
             return
-        width, axes = self._runs(row)
-        outer, inner = axes[:-2], tuple(axes[-2:])
+        assert self.is_ordered
+        width, outer, inner = self._runs(row)
         for steps in itertools.product(*[range(0, n * s, s) for n, s in outer]):
             yield Box(self.offset + sum(steps), width, inner)
 
-    def _runs(self, row: int | None) -> tuple[int, list[tuple[int, int]]]:
-        """Return the bytes of the longest run, and the count and stride of each axis around it."""
+    def _runs(self, row: int | None) -> tuple[int, _Axes, _Axes]:
+        """Return the bytes of the longest run, the axes around a box, and those within one."""
         width = self.dtype.itemsize
         axes = [axis for axis in zip(self.shape, self.strides) if axis[0] > 1]  # noqa: B905
         while axes and axes[-1][1] == width and width != row:
             width *= axes.pop()[0]
-        return width, axes
+        # A driver takes two axes only if the outer stride is a whole number of the inner ones.
+        is_nested = len(axes) > 1 and not axes[-2][1] % axes[-1][1]
+        split = max(len(axes) - (2 if is_nested else 1), 0)
+        return width, tuple(axes[:split]), tuple(axes[split:])
 
     def pieces(self, array: NDArray, limit: int) -> Iterator[tuple[Layout, NDArray]]:
         """Cut this layout and ``array``, of the same shape, into parts of ``limit`` bytes."""
@@ -149,19 +210,20 @@ class _BadIndexError(InvalidArgumentError, IndexError):
     """An index is out of range, which also ends a ``for`` loop over a tensor."""
 
 
-def _index(item: object, length: int) -> tuple[int, int | None]:
-    """Return where ``item`` starts on an axis, and how many it takes if it keeps the axis."""
+def _index(item: object, length: int) -> tuple[int, int | None, int]:
+    """Return where ``item`` starts on an axis, how many it takes if it keeps that, and its step."""
+    if isinstance(item, slice) and item.step == 0:
+        raise InvalidArgumentError("a slice cannot have a step of 0")
     try:
         if type(item) is int:
-            return range(length)[item], None
+            return range(length)[item], None, 1
         if isinstance(item, slice):
             chosen = range(length)[item]
-            if chosen.step == 1:
-                return chosen.start, len(chosen)
-        elif not isinstance(item, bool) and hasattr(item, "__index__"):
-            return range(length)[operator.index(item)], None
+            return max(chosen.start, 0), len(chosen), chosen.step
+        if not isinstance(item, bool) and hasattr(item, "__index__"):
+            return range(length)[operator.index(item)], None, 1
     except IndexError:
         raise _BadIndexError(f"index {item} is outside an axis of length {length}") from None
     except (TypeError, ValueError):
         pass
-    raise InvalidArgumentError(f"an index must be an integer or a slice of step 1, not {item!r}")
+    raise InvalidArgumentError(f"an index must be an integer or a slice, not {item!r}")

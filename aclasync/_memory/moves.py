@@ -60,6 +60,9 @@ class ThreadedMoves:
         memory = storage.memory
         if not layout.nbytes:
             return
+        if not layout.is_ordered:
+            layout, array = layout.in_order(array)
+            move.layout, move.array, move.is_pinned = layout, array, False
         if move.checked:
             source = array if up else np.empty(layout.shape, layout.dtype)
             if not up:

@@ -92,7 +92,7 @@ def follow(action: Action) -> None:
 def _bytes_of(layout: Layout, mask: Mask) -> Mask:
     """Return the part of a span's mask that the elements have, with a last axis for their bytes."""
     shape = (*layout.shape, layout.dtype.itemsize)
-    return np.ndarray(shape, bool, mask, 0, (*layout.strides, 1))
+    return np.ndarray(shape, bool, mask, layout.first - layout.offset, (*layout.strides, 1))
 
 
 def _mask_of(elements: Elements) -> tuple[Unwritten, Mask] | None:

@@ -10,8 +10,8 @@ import numpy as np
 from .._backend.protocol import address_of
 from .._core.errors import InvalidArgumentError
 from .._core.types import NDArray
+from .._resources.array import Region
 from .._resources.host_arrays import writable_memory
-from .._resources.tensor import Tensor
 from .._resources.view import View
 from .._runtime.runtime import Runtime
 from .arguments import ExpectedNumber, Parameters, first_positions
@@ -156,7 +156,7 @@ def check_overlaps(label: str, recorded: Recorded, tensors: Mapping[int, View]) 
     """Refuse tensors for which `Tensor.overlaps` would tell the function something else."""
     for one, other, answer in recorded.overlaps:
         first, second = one.among(tensors), other.among(tensors)
-        if Tensor(first).overlaps(Tensor(second)) != answer:
+        if Region(first).overlaps(Region(second)) != answer:
             names = " and ".join(dict.fromkeys([first.life.label, second.life.label]))
             then, now = ("overlap", "do not") if answer else ("do not overlap", "do")
             raise Misfit(

@@ -213,6 +213,15 @@ class Recorder(Interceptor):
             self._first_uses[origin.position] = recorded_line()
         return Part(place, view.layout, view.readonly, view.image)
 
+    def _moved_part(self, view: View) -> Part:
+        """Return the part that a driver is to read, write or fill."""
+        if not view.layout.is_ordered:
+            raise self.refuse(
+                "reads, writes or fills a region that is reversed or transposed, which takes a "
+                "thread: use ops.elementwise with it"
+            )
+        return self._part(view)
+
     def note_identity(self, view: View) -> None:
         self.saw_identity |= self._is_argument(view.storage)
 
@@ -297,7 +306,7 @@ class Recorder(Interceptor):
     def fill(self, tensor: object, value: object) -> None:
         number = self._number(value)
         make_fill(self.runtime, tensor, number.get(self._examples))
-        self._operations.append(Filling(self._part(view_of(tensor)), number))
+        self._operations.append(Filling(self._moved_part(view_of(tensor)), number))
 
     def zero(self, view: View) -> None:
         self.fill(Tensor(view.derive(Layout((view.layout.nbytes,), _BYTE))), 0)
@@ -349,7 +358,9 @@ class Recorder(Interceptor):
 
     def _write(self, view: View, array: ArrayStandIn | NDArray, *, checked: bool) -> None:
         if not isinstance(array, ArrayStandIn):
-            self._operations.append(Writing(self._part(view), partial(_constant, array), checked))
+            self._operations.append(
+                Writing(self._moved_part(view), partial(_constant, array), checked)
+            )
             return
         source = source_of(array, self.refuse)
         if self._outs and source.position < len(self._examples):
@@ -357,7 +368,7 @@ class Recorder(Interceptor):
         if source.position in self._reads:
             self._write_back(view, array, source)
         else:
-            self._operations.append(Writing(self._part(view), _getter(source), checked))
+            self._operations.append(Writing(self._moved_part(view), _getter(source), checked))
 
     def _write_back(self, view: View, array: ArrayStandIn, source: Source) -> None:
         """Write what was read before. It comes from a copy that is made beside that read."""
@@ -370,7 +381,7 @@ class Recorder(Interceptor):
             )
         kept = self._part(self.new_tensor(self._child, layout, None, True))
         self._copies.setdefault(reading, []).append(Copying(kept, reading.source))
-        self._operations.append(Copying(self._part(view), kept))
+        self._operations.append(Copying(self._moved_part(view), kept))
 
     def read(self, view: View, out: object) -> NDArray:
         view.use(self.runtime, READ)
@@ -394,7 +405,7 @@ class Recorder(Interceptor):
                 "what read() gives"
             )
         self._count += 1
-        self._operations.append(reading := Reading(self._part(view), position, get, checked))
+        self._operations.append(reading := Reading(self._moved_part(view), position, get, checked))
         self._reads[source.position] = (reading, out)
         return cast("NDArray", out)
 

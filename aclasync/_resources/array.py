@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NoReturn, TypeGuard, TypeVar, overload
+from typing import TYPE_CHECKING, NoReturn, TypeGuard, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from .._core.command import READ, REPLACE, Action, Command, Step, Use
 from .._core.errors import InvalidArgumentError
 from .._core.failures import Refusal
 from .._core.layout import Layout
-from .._core.types import NDArray, Shape
+from .._core.types import NDArray, Shape, as_ints
 from .._core.values import cast_may_overflow, check_fit
 from .._engine.loop import atomic
 from .._engine.steps import Job
@@ -27,15 +27,19 @@ from .host_arrays import (
     as_array,
     is_lazy,
     is_store,
+    type_name,
     with_upload_hint,
     writable_form,
     writable_memory,
 )
 from .interception import interceptor_of
-from .public import HostArray, HostDType, Mode, Store
+from .public import HostArray, HostDType, Mode, ShapeLike, Store
 from .resource import Resource
 from .transferring import see_through
 from .view import View
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
 
 OutT = TypeVar("OutT", bound=ArrayLike | Store)
 
@@ -77,9 +81,24 @@ class Array(Resource):
         return len(self._view.layout.shape)
 
     @property
+    def strides(self) -> Shape:
+        """How many bytes apart neighbours are along each axis, as in NumPy."""
+        return self._view.layout.strides
+
+    @property
     def region(self) -> _Regions:
-        """Index this, as in ``t.region[10:20, 30:40]``, for a rectangular `Region`."""
+        """Index this, as in ``t.region[10:20, ::2]``, for a `Region`."""
         return _Regions(self)
+
+    def overlaps(self, other: Array) -> bool:
+        """Whether the two are, or are parts of, the same tensor, and have a byte in common."""
+        if not isinstance(other, Array):
+            raise InvalidArgumentError(
+                f"overlaps takes a tensor or a region, not {type_name(other)}"
+            )
+        if self._runtime.recorders and (recorder := interceptor_of(self._runtime)):
+            return recorder.overlaps(self._view, other._view)
+        return self._view.overlaps(other._view)
 
     @overload
     async def read(self, out: None = None) -> HostArray: ...
@@ -186,6 +205,10 @@ class Array(Resource):
     def _root(self) -> Array:
         return self if self._base is None else self._base
 
+    def _like(self, view: View) -> Tensor:
+        """Return a view of it as a tensor, which this module cannot import."""
+        raise NotImplementedError
+
     def _details(self) -> tuple[str, ...]:
         return (f"shape={self.shape}", f"dtype={self.dtype}")
 
@@ -221,13 +244,40 @@ class Array(Resource):
 
 
 class Region(Array):
-    """A rectangular part of a tensor or an image, which shares its refcount and lifetime.
+    """Any slices of a tensor, or a rectangle of an image. It shares their refcount and lifetime.
 
-    It can be read, written, mapped, filled, copied and given to host tasks, but not to kernels.
-    For ordering it counts as every byte from its first element to its last.
+    It can be read, written, mapped, filled, copied, and given to host tasks and to ``ops``. A
+    kernel takes its `span`. For ordering it counts as every byte from its lowest to its highest.
     """
 
     __slots__ = ()
+
+    @property
+    def T(self) -> Region:
+        """The same elements with the axes reversed."""
+        return self.transpose()
+
+    def transpose(self, *axes: ShapeLike) -> Region:
+        """Return the same elements with the axes in that order, or else reversed."""
+        order = as_ints(axes[0] if len(axes) == 1 else axes, "axes", minimum=-self.ndim)
+        order = tuple([axis + self.ndim * (axis < 0) for axis in order])
+        if axes and sorted(order) != list(range(self.ndim)):
+            raise InvalidArgumentError(f"{axes} is no order of the axes of shape {self.shape}")
+        return _region(self, self._view.layout.transposed(order or range(self.ndim)[::-1]))
+
+    def span(self) -> tuple[Tensor, int]:
+        """Return a flat tensor that has all its elements, and the index in it of the first.
+
+        With `strides`, a kernel can find any other. The tensor starts where it needs no copy.
+        """
+        view, layout = self._view, self._view.layout
+        if view.image is not None or view.storage.memory.row is not None:
+            raise InvalidArgumentError("a region of an image is in no tensor: copyto() one first")
+        itemsize, start = layout.dtype.itemsize, layout.offset
+        if layout.nbytes and not (gap := start % view.runtime.alignment) % itemsize:
+            start -= gap
+        flat = Layout(((layout.end - start) // itemsize,), layout.dtype, start)
+        return self._root()._like(view.derive(flat)), (layout.first - start) // itemsize
 
 
 class _Regions:
@@ -239,12 +289,18 @@ class _Regions:
     def __getitem__(self, key: object) -> Region:
         view = self._array._view
         view.runtime.check_open(view.life)
-        layout, memory = view.layout.select(key), view.storage.memory
-        if memory.row is not None and layout.nbytes:
-            box = next(layout.boxes(memory.row))
-            if box.width % memory.pixel or any(step < memory.row for _, step in box.repeats):
-                raise InvalidArgumentError("a region of an image must take all of its channels")
-        return Region(view.derive(layout), self._array._root())
+        return _region(self._array, view.layout.select(key))
+
+
+def _region(array: Array, layout: Layout) -> Region:
+    view = array._view
+    if (row := view.storage.memory.row) is not None and layout.nbytes:
+        box = next(layout.boxes(row)) if layout.is_ordered else None
+        if box is None or any(stride not in view.layout.strides for _, stride in box.repeats):
+            raise InvalidArgumentError("a region of an image takes no steps, and is not transposed")
+        if box.width % view.storage.memory.pixel or any(step < row for _, step in box.repeats):
+            raise InvalidArgumentError("a region of an image must take all of its channels")
+    return Region(view.derive(layout), array._root())
 
 
 def view_of(value: object, what: str = "it") -> View:

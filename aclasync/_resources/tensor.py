@@ -24,10 +24,10 @@ from .._memory.pool import NO_MEMORY
 from .._memory.staging import INLINE
 from .._memory.storage import Storage
 from .._runtime.runtime import Runtime
-from .array import Array, view_behind
+from .array import Array
 from .borrow import Borrowing
 from .caller import caller
-from .host_arrays import MAX_NDIM, type_name
+from .host_arrays import MAX_NDIM
 from .importing import import_into
 from .interception import interceptor_of, refuse_if_recorded
 from .public import Mode, ShapeLike
@@ -130,14 +130,6 @@ class Tensor(Array):
         """Return a view that kernels are trusted only to read, though they don't say ``const``."""
         return Tensor(self._view.derive(self._view.layout, readonly=True), self._root())
 
-    def overlaps(self, other: Tensor) -> bool:
-        """Whether the two are, or are views of, the same tensor, and have a byte in common."""
-        if not isinstance(other, Tensor):
-            raise InvalidArgumentError(f"overlaps takes a tensor, not {type_name(other)}")
-        if self._runtime.recorders and (recorder := interceptor_of(self._runtime)):
-            return recorder.overlaps(self._view, view_behind(other))
-        return self._view.overlaps(view_behind(other))
-
     def reshape(self, *shape: ShapeLike) -> Tensor:
         """Return a view of another shape. One length may be -1."""
         lengths = as_ints(shape[0] if len(shape) == 1 else shape, "shape", minimum=-1)
@@ -172,7 +164,7 @@ class Tensor(Array):
         if not layout.dense:
             raise InvalidArgumentError(
                 f"the index {key!r} of shape {self.shape} is not contiguous, as a view must be: "
-                "tensor.region[...] takes any rectangle"
+                "tensor.region[...] takes any slices"
             )
         return self._derive(Layout(layout.shape, layout.dtype, layout.offset))
 
@@ -183,6 +175,9 @@ class Tensor(Array):
                 "read() first"
             )
         return self.shape[0]
+
+    def _like(self, view: View) -> Tensor:
+        return Tensor(view, self)
 
     def _derive(self, layout: Layout) -> Tensor:
         return Tensor(self._view.derive(layout), self._root())

@@ -83,10 +83,8 @@ class View(Part):
         return PATCH if mode == REPLACE and not self.layout.dense else mode
 
     def overlaps(self, other: View) -> bool:
-        """Whether two dense views have a byte in common."""
-        ours, theirs = self.layout, other.layout
-        has_common_offset = max(ours.offset, theirs.offset) < min(ours.end, theirs.end)
-        return has_common_offset and self.storage is other.storage
+        """Whether two views have a byte in common."""
+        return self.storage is other.storage and self.layout.shares_bytes_with(other.layout)
 
     def move(self, array: NDArray, *, up: bool) -> Move:
         return Move(self.storage, self.layout, array, up)

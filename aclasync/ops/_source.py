@@ -1,28 +1,16 @@
-"""The two kernels, which apply a translated text to each element."""
+"""The three kernels: one that maps elements, one that reduces them, and one that scans them.
+
+Their text has G(name) for a number of the geometry. In the last two, the axes are in two groups:
+the `kept` ones make the rows, and each row has the `along` ones.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._types import (
-    HALF,
-    AxisIndex,
-    DType,
-    Function,
-    Index,
-    Input,
-    Signature,
-    c_type,
-    value_type,
-    widened,
-)
-
-_PREAMBLE = """\
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
-"""
+from ._addresses import Operands, Source, formals, load, places, store
+from ._geometry import Pattern
+from ._types import DType, Function, Signature, stored_type, value_type, widened
 
 # An item loads all its elements before it stores any. The loads are then under way together,
 # though the compiler must assume that an output may also be an input. The pragma rounds each
@@ -34,28 +22,33 @@ void acl_apply({formals})
 {code}
 }}
 
-__kernel void elementwise({parameters}, ulong n)
+__kernel void elementwise(PARAMETERS)
 {{
-    const size_t width = get_local_size(0);
-    const size_t first = get_group_id(0) * width * {each} + get_local_id(0);
+    const acl_at width = get_local_size(0);
+    const acl_at start = (acl_at)get_group_id(0) * width * {each} + get_local_id(0);
     {variables}
     #pragma unroll
     for (int k = 0; k < {each}; k++) {{
-        const size_t i = first + k * width;
-        if (i < n) {{ {loads} }}
+        const acl_at i = start + k * width;
+        {places}
+        if ({is_inside}) {{ {loads} }}
     }}
     #pragma unroll
     for (int k = 0; k < {each}; k++) {{
-        const size_t i = first + k * width;
-        if (i < n) {{ acl_apply({arguments}); {stores} }}
+        const acl_at i = start + k * width;
+        {places}
+        if ({is_inside}) {{ acl_apply({arguments}); {stores} }}
     }}
 }}
 """
+# The last two axes count tiles of 32 x 32. Within one, 32 neighbouring items take 4 x 8 elements,
+# so that they use whole lines of memory in both directions.
+_TILED = """{places}
+        const acl_at all_at{row} = tiles_at{row} * 32 + (i >> 3 & 3) + (i >> 7 & 7) * 4;
+        const acl_at all_at{column} = tiles_at{column} * 32 + (i & 7) + (i >> 5 & 3) * 8;
+        {others}"""
 
-# An item keeps 16 running values, each over at most 16 terms, as NumPy's pairwise sum does at its
-# leaves. All the rest is a fixed binary tree: first within the item, and then within the group.
-_LANES = 16
-_REDUCE = """
+_FUNCTIONS = """
 {kind} acl_term({formals})
 {{
 #pragma OPENCL FP_CONTRACT OFF
@@ -67,37 +60,154 @@ _REDUCE = """
 #pragma OPENCL FP_CONTRACT OFF
     return {combine};
 }}
+"""
 
-__kernel void reduce({parameters}, __global {stored} *out, {carried} neutral, ulong n)
+# A group reduces one chunk of some rows, with `across` items for each row. An item takes up to 16
+# turns of 16 terms. Those of a turn are combined as a binary tree, and so are the items' results,
+# so no more than 16 values are ever combined in a row, as in NumPy's pairwise sum. Rows that are
+# shorter than a turn go whole to one item, which takes several.
+TURN = 16
+SHORT_ROWS = 4
+_REDUCE = """
+__kernel void reduce(PARAMETERS)
 {{
     __local {carried} tree[{group}];
-    const size_t width = get_local_size(0), item = get_local_id(0), stride = {stride};
-    size_t at = get_group_id(0) * width * {each} + {start};
-    {carried} lane[{lanes}];
-    #pragma unroll
-    for (int k = 0; k < {lanes}; k++) lane[k] = neutral;
-    for (int turn = 0; turn < {each} / {lanes} && at < n; turn++, at += {lanes} * stride) {{
-        if (at + ({lanes} - 1) * stride < n) {{
+    const int width = get_local_size(0), item = get_local_id(0);
+    const int across = G(across), rows = width >> G(across_bits);
+    const int lane = item >> G(lane_shift) & (across - 1);
+    const acl_at group = get_group_id(0);
+    const acl_at chunk = ACL_DIVIDE(group, G(blocks_length), G(blocks_magic), G(blocks_shift));
+    const acl_at block = group - chunk * G(blocks_length);
+    const acl_at row = block * rows + (item >> G(row_shift) & (rows - 1));
+    {carried} total = neutral;
+    if (G(turns) == 0) {{
+        {carried} totals[{short}];
+        #pragma unroll
+        for (int k = 0; k < {short}; k++) totals[k] = neutral;
+        for (acl_at at = 0; at < G(along_size); at++) {{
+            {along}
             #pragma unroll
-            for (int k = 0; k < {lanes}; k++) {{
-                const size_t i = at + k * stride;
-                lane[k] = acl_combine(lane[k], acl_term({arguments}));
-            }}
-        }} else {{
-            #pragma unroll
-            for (int k = 0; k < {lanes}; k++) {{
-                const size_t i = at + k * stride;
-                if (i < n) lane[k] = acl_combine(lane[k], acl_term({arguments}));
+            for (int k = 0; k < {short}; k++) {{
+                const acl_at own = min((block * {short} + k) * width + item, G(kept_size) - 1);
+                {own}
+                totals[k] = acl_combine(totals[k], acl_term({arguments}));
             }}
         }}
+        #pragma unroll
+        for (int k = 0; k < {short}; k++) {{
+            const acl_at own = (block * {short} + k) * width + item;
+            {own}
+            total = totals[k];
+            if (own < G(kept_size)) {store}
+        }}
+    }} else if (row < G(kept_size)) {{
+        {kept}
+        const acl_at step = {step};
+        acl_at start = chunk * across * G(turns) * {turn} + {start};
+        for (int turn = 0; turn < G(turns) && start < G(along_size); turn++) {{
+            {carried} terms[{turn}];
+            if (start + ({turn} - 1) * step < G(along_size)) {{
+                #pragma unroll
+                for (int k = 0; k < {turn}; k++) {{
+                    const acl_at at = start + k * step;
+                    {along}
+                    terms[k] = acl_term({arguments});
+                }}
+            }} else {{
+                #pragma unroll
+                for (int k = 0; k < {turn}; k++) {{
+                    const acl_at at = start + k * step;
+                    {along}
+                    terms[k] = neutral;
+                    if (at < G(along_size)) terms[k] = acl_term({arguments});
+                }}
+            }}
+            {fold}
+            total = acl_combine(total, terms[0]);
+            start += {turn} * step;
+        }}
     }}
-    {fold}
-    tree[item] = lane[0];
-    for (size_t span = width / 2; span; span /= 2) {{
+    tree[item] = total;
+    for (int span = across / 2; span; span /= 2) {{
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (item < span) tree[item] = acl_combine(tree[item], tree[item + span]);
+        if (lane < span) tree[item] = acl_combine(tree[item], tree[item + (span << G(lane_shift))]);
     }}
-    if (item == 0) {store}
+    if (G(turns) && lane == 0 && row < G(kept_size)) {{
+        {kept}
+        total = tree[item];
+        {store}
+    }}
+}}
+"""
+
+# A group scans a tile: one chunk of some rows. The tile passes through local memory, so that
+# neighbouring items can load and store neighbouring elements, and yet each scan a stretch of a row.
+# A gap after each stretch keeps the items out of each other's banks.
+_SCAN = """
+#define ACL_FIND(k) \\
+    const int spot = k * width + item; \\
+    const int down = spot >> G(row_shift) & (rows - 1); \\
+    const int right = spot >> G(lane_shift) & (length - 1); \\
+    const acl_at row = block * rows + down, at = chunk * length + right; \\
+    const int slot = (down * length + right) + (down * length + right) / {each}; \\
+    const bool is_inside = row < G(kept_size) && at < G(along_size); \\
+    {kept} {along}
+
+__kernel void scan(PARAMETERS)
+{{
+    __local {carried} tile[{group} * ({each} + 1)], ends[{group}];
+    const int width = get_local_size(0), item = get_local_id(0);
+    const int length = G(length), rows = width * {each} >> G(length_bits);
+    const acl_at group = get_group_id(0);
+    const acl_at chunk = ACL_DIVIDE(group, G(blocks_length), G(blocks_magic), G(blocks_shift));
+    const acl_at block = group - chunk * G(blocks_length);
+    {carried} values[{each}];
+    #pragma unroll
+    for (int k = 0; k < {each}; k++) {{
+        ACL_FIND(k)
+        values[k] = neutral;
+        if (is_inside) values[k] = acl_term({arguments});
+    }}
+    #pragma unroll
+    for (int k = 0; k < {each}; k++) {{
+        ACL_FIND(k)
+        tile[slot] = values[k];
+    }}
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    {carried} sums[{each}], total = neutral;
+    #pragma unroll
+    for (int k = 0; k < {each}; k++) {{
+        const {carried} value = tile[item * ({each} + 1) + k];
+        sums[k] = total = k & (length - 1) ? acl_combine(total, value) : value;
+    }}
+    const int across = max(length / {each}, 1), lane = item & (across - 1);
+    ends[item] = total;
+    for (int span = 1; span < across; span *= 2) {{
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (lane >= span) total = acl_combine(ends[item - span], total);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        ends[item] = total;
+    }}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const acl_at own = block * rows + (item * {each} >> G(length_bits));
+    const bool has_carry = chunk > 0 && own < G(kept_size);
+    {carried} before = neutral;
+    if (has_carry) before = carries[(chunk - 1) * G(kept_size) + own];
+    if (lane) before = has_carry ? acl_combine(before, ends[item - 1]) : ends[item - 1];
+    #pragma unroll
+    for (int k = 0; k < {each}; k++)
+        tile[item * ({each} + 1) + k] = lane || has_carry ? acl_combine(before, sums[k]) : sums[k];
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    #pragma unroll
+    for (int k = 0; k < {each}; k++) {{
+        ACL_FIND(k)
+        if (is_inside) {{
+            total = tile[slot];
+            {store}
+        }}
+    }}
 }}
 """
 
@@ -108,119 +218,147 @@ class Device(NamedTuple):
     is_cpu: bool
     has_doubles: bool
 
-
-class Source(NamedTuple):
-    """A program of one kernel. Its parameters are the arguments, the axes, and then its own."""
-
-    code: str
-    group: int
-    """The best size of a work-group. Any smaller power of two works too."""
-    each: int
-    """How many elements a work-item takes."""
-    arguments: Sequence[Input]
-    """The tensors and the numbers."""
-    axes: Sequence[str]
-    """The operands that are places on an axis. Each takes that axis's stride and length."""
-    outputs: Sequence[str]
+    @property
+    def group(self) -> int:
+        """The best size of a work-group that shares a row. Any smaller power of two works too."""
+        return 64 if self.is_cpu else 256
 
 
-def _store(dtype: DType, pointer: str, index: str, value: str) -> str:
-    if dtype == HALF:
-        return f"vstore_half_rte({value}, {index}, {pointer});"
-    return f"{pointer}[{index}] = {value};"
+class Fold(NamedTuple):
+    """How terms are made and combined, and what is stored of a ``total``."""
+
+    term: Function
+    combine: Function
+    carried: DType
+    stored: DType
+    result: str = "total"
 
 
-class _Operands:
-    """How a kernel gets the inputs of ``function``."""
-
-    def __init__(self, function: Function, signature: Signature) -> None:
-        forms = {name: (kind, has_axes) for name, kind, has_axes in signature}
-        self.arguments: list[Input] = []
-        self.axes: list[str] = []
-        self.loads: dict[str, str] = {}  # Each variable has the expression for its element i.
-        parameters, extents = [], []
-        for each in function.inputs:
-            name, variable, dtype = each
-            kind, has_axes = forms[name]
-            if kind is Index:
-                self.loads[variable] = "i"
-            elif kind is AxisIndex:
-                self.axes.append(name)
-                extents += [f"ulong stride_{name}", f"ulong length_{name}"]
-                self.loads[variable] = f"i / stride_{name} % length_{name}"
-            elif has_axes is None:
-                repeats = sum(earlier.name == name for earlier in self.arguments)
-                self.arguments.append(each)
-                self.loads[variable] = parameter = f"op{repeats or ''}_{name}"
-                parameters.append(f"{c_type(widened(dtype))} {parameter}")
-            else:
-                self.arguments.append(each)
-                const = "" if name in function.outputs else "const "  # Launches may share these.
-                parameters.append(f"__global {const}{c_type(dtype)} *op_{name}")
-                at = "i" if has_axes else "0"
-                load = f"vload_half({at}, op_{name})" if dtype == HALF else f"op_{name}[{at}]"
-                self.loads[variable] = load
-        self.parameters = ", ".join(parameters + extents)
-
-
-def _formals(inputs: Sequence[Input], outputs: Sequence[str] = ()) -> str:
-    return ", ".join(
-        f"{value_type(dtype)} {'*acl_' * (name in outputs)}{variable}"
-        for name, variable, dtype in inputs
+def elements_for_each(device: Device, function: Function) -> int:
+    """A CPU's compiler makes vectors of neighbouring items. A GPU needs many bytes under way."""
+    narrowest = min(
+        dtype.itemsize for name, _, dtype in function.inputs if name in function.outputs
     )
+    return 1 if device.is_cpu else 4 if narrowest >= 4 else 8
 
 
-def elementwise(device: Device, function: Function, signature: Signature) -> Source:
-    operands, inputs = _Operands(function, signature), function.inputs
+def stretch_for(carried: DType) -> int:
+    """Return how many elements an item scans, such that a tile fits any device's local memory."""
+    return min(64 // carried.itemsize, 16)
+
+
+def elementwise(
+    device: Device,
+    function: Function,
+    signature: Signature,
+    pattern: Pattern,
+    tiled: bool,
+    wide: bool,
+) -> Source:
+    operands, inputs = Operands(function, signature, {"all": pattern}), function.inputs
     outputs = [output for output in inputs if output.name in function.outputs]
-    # A CPU's compiler makes vectors of neighbouring items. A GPU needs many bytes under way.
-    narrowest = min(output.dtype.itemsize for output in outputs)
-    each = 1 if device.is_cpu else 4 if narrowest >= 4 else 8
+    each, count = elements_for_each(device, function), len(pattern)
+    declarations, is_inside = places("all", count, "i"), "i < G(all_size)"
+    if tiled:
+        row, column = count - 2, count - 1
+        others = " ".join(f"const acl_at all_at{n} = tiles_at{n};" for n in range(row))
+        tiles = places("tiles", count, "i >> 10")
+        declarations = _TILED.format(places=tiles, row=row, column=column, others=others)
+        is_inside = " && ".join(
+            ["i >> 10 < G(tiles_size)", *[f"all_at{n} < G(all{n}_length)" for n in (row, column)]]
+        )
     lines = [f"{value_type(dtype)} {v} = *acl_{v};" for _, v, dtype in outputs]
     lines += [function.code, *(f"*acl_{v} = {v};" for _, v, _ in outputs)]
     kernel = _ELEMENTWISE.format(
-        formals=_formals(inputs, function.outputs),
+        formals=formals(inputs, function.outputs),
         code="\n".join(lines),
-        parameters=operands.parameters,
         each=each,
+        places=declarations,
+        is_inside=is_inside,
         variables=" ".join(f"{value_type(dtype)} v_{v}[{each}];" for _, v, dtype in inputs),
         loads=" ".join(f"v_{v}[k] = {load};" for v, load in operands.loads.items()),
         arguments=", ".join(f"{'&' * (n in function.outputs)}v_{v}[k]" for n, v, _ in inputs),
-        stores=" ".join(_store(dtype, f"op_{n}", "i", f"v_{v}[k]") for n, v, dtype in outputs),
+        stores=" ".join(
+            store(dtype, f"op_{n}", operands.address(n), f"v_{v}[k]") for n, v, dtype in outputs
+        ),
     )
-    code = "".join([_PREAMBLE, *function.helpers.values(), kernel])
-    return Source(code, 256, each, operands.arguments, operands.axes, function.outputs)
+    return operands.source([*function.helpers.values()], kernel, (), wide)
+
+
+def _functions(fold: Fold) -> list[str]:
+    term, combine = fold.term, fold.combine
+    functions = _FUNCTIONS.format(
+        kind=value_type(fold.carried),
+        formals=formals(term.inputs),
+        term=term.code,
+        pair=formals(combine.inputs),
+        combine=combine.code,
+    )
+    return [*{**term.helpers, **combine.helpers}.values(), functions]
 
 
 def reduce(
-    device: Device, term: Function, combine: Function, dtype: DType, signature: Signature
+    device: Device, fold: Fold, signature: Signature, kept: Pattern, along: Pattern, wide: bool
 ) -> Source:
-    """Return a kernel in which each group reduces its own elements to one of ``out``."""
-    operands = _Operands(term, signature)
-    # Neighbouring items read neighbouring elements on a GPU. On a CPU each reads one stretch.
-    group, each = (64, 256) if device.is_cpu else (256, 64)
-    spans = [_LANES >> level for level in range(1, _LANES.bit_length())]
+    """Return a kernel that stores a total for each row and chunk. The last operand is ``out``."""
+    operands = Operands(fold.term, signature, {"kept": kept, "along": along})
+    spans = [TURN >> level for level in range(1, TURN.bit_length())]
+    address = f"{operands.address(len(signature), 'kept')} + chunk * G(kept_size)"
     kernel = _REDUCE.format(
-        kind=value_type(dtype),
-        formals=_formals(term.inputs),
-        term=term.code,
-        pair=_formals(combine.inputs),
-        combine=combine.code,
-        parameters=operands.parameters,
-        stored=c_type(dtype),
-        carried=c_type(widened(dtype)),
-        group=group,
-        each=each,
-        lanes=_LANES,
-        stride="1" if device.is_cpu else "width",
-        start=f"item * {each}" if device.is_cpu else "item",
+        carried=(carried := stored_type(widened(fold.carried))),
+        group=device.group,
+        turn=TURN,
+        short=SHORT_ROWS,
+        kept=places("kept", len(kept), "row"),
+        own=places("kept", len(kept), "own"),
+        along=places("along", len(along), "at"),
+        # Neighbouring items read neighbouring elements on a GPU. On a CPU each reads one stretch.
+        step="1" if device.is_cpu else "across",
+        start=f"lane * G(turns) * {TURN}" if device.is_cpu else "lane",
         arguments=", ".join(operands.loads.values()),
-        fold="\n    ".join(
-            f"lane[{k}] = acl_combine(lane[{k}], lane[{k + span}]);"
+        fold=" ".join(
+            f"terms[{k}] = acl_combine(terms[{k}], terms[{k + span}]);"
             for span in spans
             for k in range(span)
         ),
-        store=_store(dtype, "out", "get_group_id(0)", "tree[0]"),
+        store=store(fold.stored, "out", address, fold.result),
     )
-    code = "".join([_PREAMBLE, *{**term.helpers, **combine.helpers}.values(), kernel])
-    return Source(code, group, each, operands.arguments, operands.axes, ())
+    own = [f"__global {stored_type(fold.stored)} *out", f"{carried} neutral"]
+    return operands.source(_functions(fold), kernel, own, wide)
+
+
+def scan(
+    device: Device,
+    fold: Fold,
+    signature: Signature,
+    kept: Pattern,
+    along: Pattern,
+    wide: bool,
+    compresses: bool,
+) -> Source:
+    """Return a kernel that stores each running total. The last operand is ``out``.
+
+    If it ``compresses``, the terms are 0 or 1. It then stores, at their total, the elements of the
+    signature's last operand for which they are 1.
+    """
+    operands, out = Operands(fold.term, signature, {"kept": kept, "along": along}), len(signature)
+    carried = stored_type(widened(fold.carried))
+    own = [f"__global {stored_type(fold.stored)} *out", f"{carried} neutral"]
+    own.append(f"__global const {carried} *carries")
+    stored = store(fold.stored, "out", operands.address(out), "total")
+    if compresses:
+        own += [f"__global const {stored_type(fold.stored)} *x", "__global long *count"]
+        chosen = store(
+            fold.stored, "out", "total - 1", load(fold.stored, "x", operands.address(out - 1))
+        )
+        stored = f"if (values[k]) {chosen} if (at == G(along_size) - 1) *count = total;"
+    kernel = _SCAN.format(
+        carried=carried,
+        group=device.group,
+        each=stretch_for(fold.carried),
+        kept=places("kept", len(kept), "row"),
+        along=places("along", len(along), "at"),
+        arguments=", ".join(operands.loads.values()),
+        store=stored,
+    )
+    return operands.source(_functions(fold), kernel, own, wide)

@@ -11,6 +11,7 @@ import numpy as np
 from .. import InvalidArgumentError
 
 DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
 
 # An operand's name, its dtype or its class if it is no tensor, and whether it has any axes. The
 # last is None if it is no tensor.
@@ -93,6 +94,11 @@ def c_type(dtype: DType) -> str:
     if dtype.shape or held_as(dtype) not in _NAMES:
         raise InvalidArgumentError(f"ops works on bools and numbers, not on {dtype}")
     return "half" if dtype == HALF else "uchar" if dtype == BOOL else value_type(dtype)
+
+
+def stored_type(dtype: DType) -> str:
+    """The same for the totals that a reduction passes on, which may be vectors."""
+    return value_type(dtype) if dtype.shape else c_type(dtype)
 
 
 def widened(dtype: DType) -> DType:

@@ -19,7 +19,7 @@ def lane_share():
 def set_turn(monkeypatch, seconds):
     """Set how long a task runs before its next async call yields."""
     monkeypatch.setattr("aclasync._engine.loop.TURN", seconds)
-    monkeypatch.setattr("aclasync.ops._TURN", seconds)
+    monkeypatch.setattr("aclasync.ops._kernels.TURN", seconds)
 
 
 def set_long_wait_patience(monkeypatch, seconds):
@@ -114,7 +114,7 @@ def set_trusted_file_age(monkeypatch, nanoseconds):
 
 def set_ops_device(monkeypatch, **facts):
     """Have `aclasync.ops` write its kernels for a device with other facts, such as ``is_cpu``."""
-    describe = resolve_name(name := "aclasync.ops._describe")
+    describe = resolve_name(name := "aclasync.ops._kernels.describe")
     monkeypatch.setattr(name, lambda device: describe(device)._replace(**facts))
 
 

@@ -66,9 +66,9 @@ async def test_a_view_shows_and_changes_what_numpys_would(scope, derive):
     ("derive", "match"),
     [
         (lambda t: t[:, 1], "region"),
-        (lambda t: t[::2], "step 1"),
-        (lambda t: t[::-1], "step 1"),
-        (lambda t: t[::0], "step 1"),
+        (lambda t: t[::2], "not contiguous.*region"),
+        (lambda t: t[::-1], "not contiguous.*region"),
+        (lambda t: t[::0], "step of 0"),
         (lambda t: t[[0, 1]], "integer"),
         (lambda t: t[True], "integer"),
         (lambda t: t[1.0], "integer"),

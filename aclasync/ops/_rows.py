@@ -1,0 +1,208 @@
+"""Reductions and scans: how rows are shared among work-groups, and the passes that they take.
+
+A row that is too long for one group is cut into chunks. A first pass then gives each chunk's total,
+and those are reduced or scanned in their turn. No step depends on timing, so results repeat.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .. import Scope, Tensor
+from . import _source
+from ._folds import later_fold
+from ._geometry import Axis, divisor, is_wide, joined, numbers_of, pattern_of, power_of_two, size_of
+from ._kernels import Launch, Shelf, with_geometry
+from ._source import SHORT_ROWS, TURN, Fold
+from ._types import DType, Signature
+
+_MOST_TURNS = 16
+_USUAL_TURNS = 4
+_NEIGHBOURS = 64  # Where rows lie side by side, a group takes this many, to use whole lines.
+
+
+class Rows(NamedTuple):
+    """The axes of a pass, with the strides of the signature's operands and then of ``out``."""
+
+    kept: Sequence[Axis]
+    along: Sequence[Axis]
+    firsts: Sequence[int]
+    main: int  # This is the largest operand, whose order in memory decides.
+
+    @property
+    def lie_side_by_side(self) -> bool:
+        """Whether the main operand's nearest neighbour is in the next row, and not in its own."""
+        down, right = [
+            abs(axes[-1].strides[self.main]) or math.inf if axes else math.inf
+            for axes in (self.kept, self.along)
+        ]
+        return down < right
+
+    @property
+    def is_wide(self) -> bool:
+        # Rounded up to whole groups, either count may double.
+        items = 2 * max(size_of(self.kept), size_of(self.along))
+        return is_wide([*self.kept, *self.along], self.firsts, items)
+
+    def numbers(self, blocks: int) -> dict[str, int]:
+        wide = self.is_wide
+        numbers = numbers_of("kept", self.kept, wide=wide) | numbers_of(
+            "along", self.along, wide=wide
+        )
+        numbers |= {f"first{n}": first for n, first in enumerate(self.firsts)}
+        return numbers | divisor("blocks", blocks, wide=wide)
+
+    def into_totals(self) -> Rows:
+        """Return the same rows with a table as ``out``, which has a line for each chunk."""
+        kept, stride = list[Axis](), 1
+        for length, strides in reversed(self.kept):
+            kept.insert(0, Axis(length, (*strides[:-1], stride)))
+            stride *= length
+        along = [Axis(length, (*strides[:-1], 0)) for length, strides in self.along]
+        return Rows(kept, along, (*self.firsts[:-1], 0), self.main)
+
+    def of_totals(self, chunks: int, *, into_itself: bool) -> Rows:
+        """Return the rows with that table as the operand, and perhaps as ``out`` too."""
+        count, table = size_of(self.kept), self.into_totals().kept
+        kept = [
+            Axis(ours.length, (theirs.strides[-1], (theirs if into_itself else ours).strides[-1]))
+            for ours, theirs in zip(self.kept, table, strict=True)
+        ]
+        along = [Axis(chunks, (count, count * into_itself))]
+        return Rows(joined(kept, by=None), along, (0, 0 if into_itself else self.firsts[-1]), 0)
+
+
+class Pass(NamedTuple):
+    """One launch, and what must come before or after it."""
+
+    launch: Launch
+    totals: int = 0  # It needs a table of this many,
+    carried: DType | None = None  # of this dtype,
+    of_totals: Pass | None = None  # which this pass takes on.
+    to_totals: Launch | None = None  # For a scan, this fills the table first.
+
+    async def tables(self, scope: Scope, made: list[Tensor]) -> None:
+        """Make the tables of all passes, so that nothing is awaited between those."""
+        if self.carried is not None and self.of_totals is not None:
+            shape = (self.totals, *self.carried.shape)
+            made.append(await scope.empty(shape, self.carried.base))
+            await self.of_totals.tables(scope, made)
+
+    def reduce(
+        self,
+        scope: Scope,
+        operands: Mapping[str, Any],
+        out: Tensor,
+        neutral: Any,
+        tables: Sequence[Tensor],
+    ) -> None:
+        self.launch.run(scope, operands, tables[0] if tables else out, neutral)
+        if self.of_totals is not None:
+            self.of_totals.reduce(scope, {"x": tables[0]}, out, neutral, tables[1:])
+
+    def scan(
+        self,
+        scope: Scope,
+        operands: Mapping[str, Any],
+        out: Tensor,
+        neutral: Any,
+        tables: Sequence[Tensor],
+        *more: Tensor,
+    ) -> None:
+        if self.to_totals is not None and self.of_totals is not None:
+            self.to_totals.run(scope, operands, tables[0], neutral)
+            self.of_totals.scan(scope, {"x": tables[0]}, tables[0], neutral, tables[1:])
+        self.launch.run(scope, operands, out, neutral, tables[0] if tables else None, *more)
+
+
+class Planner(NamedTuple):
+    """``texts`` are the user's, for an error."""
+
+    scope: Scope
+    shelf: Shelf
+    texts: Sequence[str]
+
+    async def reduction(self, fold: Fold, signature: Signature, rows: Rows) -> Pass:
+        length, group = size_of(rows.along), self.shelf.device.group
+        if rows.lie_side_by_side:
+            across = group // min(power_of_two(size_of(rows.kept)), _NEIGHBOURS)
+        else:
+            across = group
+        across = min(across, power_of_two(-(-length // TURN)))
+        turns = -(-length // (across * TURN))
+        if turns <= (_MOST_TURNS if size_of(rows.kept) * across >= 1 << 18 else _USUAL_TURNS):
+            launch, chunks = await self._reducing(
+                fold, signature, rows, across, turns * (length >= TURN)
+            )
+            if chunks == 1:
+                return Pass(launch)
+        partial = fold._replace(stored=fold.carried, result="total")
+        launch, chunks = await self._reducing(
+            partial, signature, rows.into_totals(), across, _USUAL_TURNS
+        )
+        rest = await self.reduction(*later_fold(fold), rows.of_totals(chunks, into_itself=False))
+        return Pass(launch, chunks * size_of(rows.kept), fold.carried, rest)
+
+    async def _reducing(
+        self, fold: Fold, signature: Signature, rows: Rows, across: int, turns: int
+    ) -> tuple[Launch, int]:
+        """Return a launch and its chunks. With no ``turns``, each item takes several whole rows."""
+        device, patterns = self.shelf.device, (pattern_of(rows.kept), pattern_of(rows.along))
+        source = _source.reduce(device, fold, signature, *patterns, rows.is_wide)
+        built = await self.shelf.build(self.scope, source, device.group, self.texts)
+        if across > built.group:  # The device has smaller groups, whose items take more turns.
+            across, turns = built.group, turns * across // built.group
+        across = across if turns else 1
+        in_a_group = built.group // across
+        blocks = -(-size_of(rows.kept) // (in_a_group if turns else built.group * SHORT_ROWS))
+        chunks = max(-(-size_of(rows.along) // (across * turns * TURN)), 1) if turns else 1
+        numbers = rows.numbers(blocks) | _shifts(rows, in_a_group, across)
+        numbers |= {"across": across, "across_bits": across.bit_length() - 1, "turns": turns}
+        return with_geometry(built, numbers, blocks * chunks), chunks
+
+    async def scan(
+        self, fold: Fold, signature: Signature, rows: Rows, compresses: bool = False
+    ) -> Pass:
+        device, patterns = self.shelf.device, (pattern_of(rows.kept), pattern_of(rows.along))
+        source = _source.scan(device, fold, signature, *patterns, rows.is_wide, compresses)
+        built = await self.shelf.build(self.scope, source, device.group, self.texts)
+        tile, count = built.group * _source.stretch_for(fold.carried), size_of(rows.kept)
+        neighbours = min(power_of_two(count), _NEIGHBOURS // 2) if rows.lie_side_by_side else 1
+        length = min(max(tile // neighbours, TURN), power_of_two(size_of(rows.along)))
+        blocks, chunks = -(-count // (tile // length)), -(-size_of(rows.along) // length)
+        numbers = rows.numbers(blocks) | _shifts(rows, tile // length, length)
+        numbers |= {"length": length, "length_bits": length.bit_length() - 1}
+        launch = with_geometry(built, numbers, blocks * chunks)
+        if chunks <= 1 or not count:
+            return Pass(launch)
+        partial = fold._replace(stored=fold.carried)
+        across = max(length // (TURN * _USUAL_TURNS), 1)
+        turns = length // (across * TURN)
+        to_totals, _ = await self._reducing(partial, signature, rows.into_totals(), across, turns)
+        rest = await self.scan(*later_fold(partial), rows.of_totals(chunks, into_itself=True))
+        return Pass(launch, chunks * count, fold.carried, rest, to_totals)
+
+
+def _shifts(rows: Rows, count: int, across: int) -> dict[str, int]:
+    """Neighbouring items take neighbouring rows, or else neighbouring places in one row."""
+    if rows.lie_side_by_side:
+        return {"row_shift": 0, "lane_shift": count.bit_length() - 1}
+    return {"row_shift": across.bit_length() - 1, "lane_shift": 0}
+
+
+def rows_of(
+    axes: Sequence[Axis],
+    chosen: Sequence[int],
+    firsts: Sequence[int],
+    main: int,
+    *,
+    keeps_order: bool,
+) -> Rows:
+    """Split the axes. Unless it ``keeps_order``, a row is walked as it lies in memory."""
+    kept = [axis for n, axis in enumerate(axes) if n not in chosen]
+    along = [axes[n] for n in chosen]
+    return Rows(
+        joined(kept, by=main), joined(along, by=None if keeps_order else main), firsts, main
+    )
