@@ -25,7 +25,7 @@ _CHECKED = 1024  # This many elements at the end of a result are compared.
 _LEAST_BANDWIDTH = {"elementwise": 0.8, "sum": 0.8, "dot": 0.8}
 
 
-def _ours(scope: Scope, call: Callable[[], Awaitable[object]], count: int) -> Contestant:
+def repeating(scope: Scope, call: Callable[[], Awaitable[object]], count: int) -> Contestant:
     """Each result is dropped at once, as the peer's is."""
 
     async def run() -> float:
@@ -39,7 +39,7 @@ def _ours(scope: Scope, call: Callable[[], Awaitable[object]], count: int) -> Co
     return run
 
 
-def _blocking(call: Callable[[], object], finish: Callable[[], object], count: int) -> Contestant:
+def blocking(call: Callable[[], object], finish: Callable[[], object], count: int) -> Contestant:
     async def run() -> float:
         began = perf_counter()
         for _ in range(count):
@@ -58,7 +58,7 @@ async def _calls(rig: Rig, size: int, count: int) -> AsyncIterator[Row]:
     async with rig.ctx.open_scope() as scope:
         x, y, z = [await scope.upload(data[n]) for n in (0, 1, 1)]
         spare = cla.empty_like(u)
-        copy = _blocking(lambda: cl.enqueue_copy(queue, spare.data, u.data), queue.finish, count)
+        copy = blocking(lambda: cl.enqueue_copy(queue, spare.data, u.data), queue.finish, count)
         for name, form in FORMS.items():
             ours, theirs = partial(form.ours, scope, x, y, z), partial(form.theirs, u, v)
             result = await ours()
@@ -66,8 +66,8 @@ async def _calls(rig: Rig, size: int, count: int) -> AsyncIterator[Row]:
             wanted = theirs().reshape(-1)[-got.size :].get()
             check(np.allclose(got, wanted, rtol=1e-3), f"ops.{name}")
             peers = {
-                OURS: _ours(scope, ours, count),
-                _ARRAY: _blocking(theirs, queue.finish, count),
+                OURS: repeating(scope, ours, count),
+                _ARRAY: blocking(theirs, queue.finish, count),
                 _COPY: copy,
             }
             row = await compare(f"ops.{name} of {4 * size // MIB:,} MiB", "ms", 3, peers, warm_up=1)
