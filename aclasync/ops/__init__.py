@@ -113,7 +113,7 @@ async def reduce(
     """
     check_text(term)
     check_text(combine)
-    how = Reduction(term, combine, as_dtype(dtype)), neutral
+    how = Reduction(term, combine, kind := as_dtype(dtype)), _complex.neutral_for(kind, neutral)
     return await _reducing.reduce(scope, *how, operands, as_axes(axis), keepdims, out)
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import UnsupportedConfigError
 from ._helpers import define
 from ._text import COMPARISONS
 from ._types import (
@@ -81,12 +82,16 @@ class Value(NamedTuple):
     def is_integer(self) -> bool:
         return self.dtype.kind in "biu"
 
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
 
 def typed(code: str, dtype: DType) -> Value:
     """Return an expression of which only the dtype is known."""
     held = held_as(dtype)
     limit = int(np.iinfo(held).max) + (held.kind == "i") if held.kind in "iu" else 1
-    return Value(code, held if held.shape else dtype, held, limit)
+    return Value(code, dtype, held, limit)
 
 
 def fits(number: float, dtype: DType) -> bool:
@@ -120,6 +125,10 @@ class Arithmetic:
         self._whole = whole
         self.inputs: dict[str, Input] = {}
         self.helpers: dict[str, str] = {}
+
+    def check_supported(self, dtype: DType) -> None:
+        if held_as(dtype).base == DOUBLE and self.real != DOUBLE:
+            raise UnsupportedConfigError("the device has no float64, which these dtypes need")
 
     # Numbers and operands
 

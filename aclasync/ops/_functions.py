@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from . import _complex
 from ._arithmetic import Arithmetic, Refusal, Value, typed
 from ._text import PYTHON_WORDS
 from ._types import BOOL, FLOAT, INT, LONG, SCALARS, TYPES, UINT, ULONG, DType, value_type
@@ -95,10 +96,14 @@ for _name, _dtype in SCALARS.items():
 
 _SPELLINGS = {
     "absolute": "abs(x)",
+    "angle": "atan2(z.imag, z.real)",
     "clip": "clamp(x, low, high)",
+    "complex": "cfloat_new(x, y) or cdouble_new(x, y)",
+    "conj": "cfloat_conj(z) or cdouble_conj(z)",
     "deg2rad": "radians(x)",
     "rad2deg": "degrees(x)",
     "divmod": "floor_divide(a, b) and a % b",
+    "imag": "z.imag",
     "inf": "INFINITY",
     "logical_and": "a && b",
     "logical_not": "!(a)",
@@ -109,6 +114,7 @@ _SPELLINGS = {
     "nan": "NAN",
     "pi": "M_PI",
     "power": "pow(a, b)",
+    "real": "z.real",
     "square": "x * x",
     "where": "c ? a : b",
 }
@@ -129,7 +135,8 @@ def constant(arithmetic: Arithmetic, name: str) -> Value | None:
 
 
 def is_function(name: str) -> bool:
-    return name in _FORMS or name in _COUNTS or bool(_CONVERSION.fullmatch(name))
+    is_listed = name in _FORMS or name in _COUNTS or name in _complex.FUNCTIONS
+    return is_listed or bool(_CONVERSION.fullmatch(name))
 
 
 def advice(name: str) -> str | None:
@@ -149,6 +156,11 @@ def addresses(name: str) -> list[int]:
 
 
 def call(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
+    if name in _complex.FUNCTIONS:
+        return _complex.call(arithmetic, name, args)
+    for arg in args:
+        if arg.is_complex:
+            raise _complex.no_real(arg, f"{name} takes reals", name)
     if name in ("min", "max"):
         if len(args) < 2:
             raise Refusal(f"{name} takes two arguments or more, since {ONE_ELEMENT}")

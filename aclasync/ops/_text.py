@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from pycparser import c_ast, c_lexer, c_parser
 
 from .. import BuildError, InvalidArgumentError
-from ._types import TYPES
+from ._types import COMPLEX_TYPES, TYPES
 
 Node: TypeAlias = Any  # pycparser has no annotations.
 
@@ -42,7 +42,7 @@ _CONTROLS = frozenset(["if", "for", "while", "switch"])
 _BITWISE = frozenset("&|^")
 _SEPARATORS = frozenset([",", ";", "?", ":", "&&", "||", "else"])
 _C_TYPES = frozenset(["char", "short", "int", "long", "float", "double"])
-_TYPEDEFS = frozenset([*TYPES, "size_t", "ptrdiff_t"]) - _C_TYPES
+_TYPEDEFS = frozenset([*TYPES, *COMPLEX_TYPES, "size_t", "ptrdiff_t"]) - _C_TYPES
 _QUALIFIERS = frozenset(["const", "signed", "unsigned"])
 _KEYWORDS = _CONTROLS | _C_TYPES | _QUALIFIERS | {"else", "do", "case", "sizeof"}
 

@@ -17,14 +17,15 @@ from dataclasses import dataclass
 import numpy as np
 from pycparser import c_ast
 
-from .. import InvalidArgumentError, UnsupportedConfigError
-from . import _functions
-from ._arithmetic import Arithmetic, Refusal, Value, fits, typed
+from .. import InvalidArgumentError
+from . import _complex, _functions
+from ._arithmetic import Refusal, Value, fits, typed
+from ._complex import ComplexArithmetic
 from ._functions import ONE_ELEMENT, USE_INDEX
 from ._text import NO_POINTERS, Node, Text
 from ._types import (
     BOOL,
-    DOUBLE,
+    COMPLEX_TYPES,
     FLOAT,
     LONG,
     TYPES,
@@ -70,7 +71,7 @@ def expression(
 
 
 def _dtypes(signature: Signature) -> dict[str, DType]:
-    """Return the dtype of each operand that has one, which a Python int or float has not."""
+    """Return the dtype of each operand that has one, which a Python number has not."""
     dtypes = {}
     for name, kind, _ in signature:
         if not isinstance(kind, type) or issubclass(kind, (np.number, np.bool_, bool)):
@@ -78,10 +79,10 @@ def _dtypes(signature: Signature) -> dict[str, DType]:
             c_type(dtypes[name])
         elif issubclass(kind, Index):
             dtypes[name] = LONG
-        elif not issubclass(kind, (int, float)):
+        elif not issubclass(kind, (int, float, complex)):
             hint = "; upload() it first" if kind is np.ndarray else ""
             raise InvalidArgumentError(
-                f"{name} must be a tensor, a real number or ops.index(), not {kind.__name__}{hint}"
+                f"{name} must be a tensor, a number or ops.index(), not {kind.__name__}{hint}"
             )
     return dtypes
 
@@ -103,9 +104,9 @@ class _Translator:
         dtypes = _dtypes(signature)
         every = [*dtypes.values(), *([] if result is None else [result])]
         common = np.result_type(BOOL, *every)
-        self._arithmetic = Arithmetic(has_doubles, common if common.kind in "iu" else LONG)
+        self._arithmetic = ComplexArithmetic(has_doubles, common if common.kind in "iu" else LONG)
         for dtype in every:
-            self._check_supported(dtype)
+            self._arithmetic.check_supported(dtype)
         self._has_axes = {name: has_axes for name, _, has_axes in signature}
         self.text = Text(role, text, self._has_axes)
         self._is_expression = result is not None
@@ -113,6 +114,8 @@ class _Translator:
         for name, kind, _ in signature:
             if name in dtypes:
                 value = self._arithmetic.input(name, dtypes[name])
+            elif isinstance(kind, type) and issubclass(kind, complex):
+                value = self._arithmetic.python_complex(name)
             else:
                 is_integer = isinstance(kind, type) and issubclass(kind, int)
                 value = self._arithmetic.python_number(name, is_integer)
@@ -153,10 +156,6 @@ class _Translator:
         self._variables = self._variables.new_child()
         yield
         self._variables = self._variables.parents
-
-    def _check_supported(self, dtype: DType) -> None:
-        if held_as(dtype).base == DOUBLE and self._arithmetic.real != DOUBLE:
-            raise UnsupportedConfigError("the device has no float64, which these dtypes need")
 
     # Statements
 
@@ -331,7 +330,7 @@ class _Translator:
         return length
 
     def _initial(self, node: Node, dtype: DType, shape: list[int]) -> str:
-        sizes = [*shape, *dtype.shape]
+        sizes = [*shape, *held_as(dtype).shape]
         if not isinstance(node, c_ast.InitList):
             if shape and self._value(node).literal == 0:  # As in float t[2][2] = {0}.
                 return "{0}"
@@ -340,8 +339,9 @@ class _Translator:
             return self._arithmetic.stored(self._value(node, dtype == BOOL), dtype)
         if not sizes or len(node.exprs) > sizes[0]:
             raise Refusal("these braces have more values than there is room for")
-        inner = dtype if shape else dtype.base
+        inner = dtype if shape else held_as(dtype).base
         parts = [self._initial(each, inner, shape[1:]) for each in node.exprs]
+        parts += ["0"] * (0 if shape else sizes[0] - len(parts))  # A vector needs them all.
         return f"{{{', '.join(parts) or 0}}}"
 
     def _type(self, node: Node) -> DType:
@@ -351,9 +351,10 @@ class _Translator:
         name = " ".join(word for word in words if word not in ("signed", "unsigned")) or "int"
         name = re.sub(r"^(short|long)(?: long)?(?: int)?$", r"\1", name)
         name = {"size_t": "ulong", "ptrdiff_t": "long"}.get(name, name)
-        if (dtype := TYPES.get("u" * ("unsigned" in words) + name)) is None or not words:
+        dtype = (TYPES | COMPLEX_TYPES).get("u" * ("unsigned" in words) + name)
+        if dtype is None or not words:
             raise Refusal(f"the type {' '.join(words)} is not allowed")
-        self._check_supported(dtype)
+        self._arithmetic.check_supported(dtype)
         return dtype
 
     # Expressions
@@ -435,7 +436,8 @@ class _Translator:
             convert = float.fromhex if "x" in word.lower() else float
             value = arithmetic.literal(convert(digits))
         except (ValueError, OverflowError):
-            raise Refusal("this is not a real number that C knows") from None
+            hint = f": write cfloat_new(0, {word[:-1]})" if word[-1] in "jJ" else ""
+            raise Refusal(f"this is not a real number that C knows{hint}") from None
         return value if digits == word else arithmetic.cast(value, FLOAT)
 
     def _element(self, node: Node) -> Value:
@@ -499,7 +501,8 @@ class _Translator:
             name = node.expr.name if isinstance(node.expr, c_ast.ID) else None
             if name in self._has_axes or self._mentions[name or ""] != 1:
                 raise Refusal(f"{node.op[-2:]} changes a value in C: make it a statement by itself")
-            self._value(node.expr)
+            if (value := self._value(node.expr)).is_complex:
+                raise _complex.no_real(value, f"{node.op[-2:]} takes reals", "addr")
             target = self._target(node.expr)
             step = f"{target.code}{node.op[1:]}" if node.op[0] == "p" else node.op + target.code
             return target._replace(code=f"({step})")
@@ -511,7 +514,7 @@ class _Translator:
         if not (dtype.shape and isinstance(node, c_ast.ExprList)):
             return self._arithmetic.cast(self._value(node, dtype == BOOL), dtype)
         parts = [self._value(each) for each in node.exprs]
-        codes = [p.code if p.held.shape else self._arithmetic.code(p, dtype.base) for p in parts]
+        codes = [p.code if p.dtype.shape else self._arithmetic.code(p, dtype.base) for p in parts]
         return typed(f"(({value_type(dtype)})({', '.join(codes)}))", dtype)
 
     def _call(self, node: Node) -> Value:
@@ -536,6 +539,8 @@ class _Translator:
             plain = f"write {field}" if _functions.is_function(field) else f"C has no {field}"
             raise Refusal(_functions.advice(field) or f"{plain}, with no {module}. before it")
         vector, swizzle = self._value(node.name), _SWIZZLE.fullmatch(field)
+        if vector.is_complex:
+            return _complex.component(vector, field)
         width = len(swizzle[1] or swizzle[2]) if swizzle else 0
         dtype = TYPES.get(f"{value_type(vector.held.base)}{'' if width == 1 else width}")
         if dtype is None or not vector.held.shape:

@@ -20,6 +20,7 @@ Signature: TypeAlias = tuple[Operand, ...]
 
 BOOL, INT, UINT, LONG, ULONG = [np.dtype(code) for code in ("?", "i4", "u4", "i8", "u8")]
 HALF, FLOAT, DOUBLE = [np.dtype(code) for code in ("f2", "f4", "f8")]
+CFLOAT, CDOUBLE = [np.dtype(code) for code in ("c8", "c16")]
 
 # These are the types that a variable can have. A vector's dtype is one with a shape.
 SCALARS: dict[str, DType] = {
@@ -39,11 +40,12 @@ TYPES: dict[str, DType] = {"bool": BOOL, **SCALARS} | {
     for name, dtype in SCALARS.items()
     for width in (2, 3, 4, 8, 16)
 }
+COMPLEX_TYPES: dict[str, DType] = {"cfloat_t": CFLOAT, "cdouble_t": CDOUBLE}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
 _HELD: dict[DType, DType] = {
     HALF: FLOAT,  # Few devices have arithmetic on halves.
-    np.dtype("c8"): TYPES["float2"],
-    np.dtype("c16"): TYPES["double2"],
+    CFLOAT: TYPES["float2"],
+    CDOUBLE: TYPES["double2"],
 }
 
 

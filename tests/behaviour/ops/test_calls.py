@@ -306,7 +306,7 @@ async def test_wrong_operands_are_refused_and_leave_no_tensor(root, scope):
         "no max of complex": ops.max(scope, z),
         "is not a dtype": ops.astype(scope, x, "real"),
         "dtype is None": ops.astype(scope, x, None),
-        "the result is complex": ops.reduce(scope, "x", "a + b", 0, "c8", x=x),
+        "b is complex": ops.reduce(scope, "x", "a + fabs(b)", 0, "c8", x=x),
         "needs a tensor among": ops.reduce(scope, "x", "a + b", 0, "f4", x=1),
         "one expression": ops.reduce(scope, "x;", "a + b", 0, "f4", x=x),
         "cannot assign to a": ops.reduce(scope, "x", "a += b", 0, "f4", x=x),
