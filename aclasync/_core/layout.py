@@ -50,8 +50,8 @@ class Box(NamedTuple):
 class Layout:
     """An array within a block of memory, from the byte ``offset`` up to ``end``.
 
-    It is *ordered* if its elements lie in C order, perhaps with gaps. Only then can a driver move
-    it. One that is reversed or transposed has its first element at ``first``.
+    It is *ordered* if its elements lie in C order, perhaps with gaps. Only then can one call of
+    a driver move it. One that is reversed or transposed has its first element at ``first``.
     """
 
     __slots__ = (
@@ -164,12 +164,12 @@ class Layout:
     def boxes(self, row: int | None = None) -> Iterator[Box]:
         """Cover the elements, in order, with as few boxes as possible.
 
-        For an image, ``row`` is the length of a row in bytes, which no run may cross.
+        No axis may be reversed. For an image, ``row`` is the length of a row in bytes, which no
+        run may cross.
         """
         if row is None and self.dense:
             yield self.run
             return
-        assert self.is_ordered
         width, outer, inner = self._runs(row)
         for steps in itertools.product(*[range(0, n * s, s) for n, s in outer]):
             yield Box(self.offset + sum(steps), width, inner)

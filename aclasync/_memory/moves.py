@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from .._backend.protocol import Backend, Memory
+from .._core.covering import is_scattered, order_for_few_boxes
 from .._core.errors import InvalidArgumentError, OutOfMemoryError
 from .._core.failures import Refusal
 from .._core.layout import Layout
@@ -36,11 +37,6 @@ class Move:
         self.array = array
         self.up = up
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the array's bytes are just those that the device has."""
-        return self.array.dtype == self.layout.dtype and self.array.flags.c_contiguous
-
 
 class ThreadedMoves:
     """Copies or stages moves on workers: in pieces, side by side."""
@@ -62,7 +58,6 @@ class ThreadedMoves:
             return
         if not layout.is_ordered:
             layout, array = layout.in_order(array)
-            move.layout, move.array, move.is_pinned = layout, array, False
         if move.checked:
             source = array if up else np.empty(layout.shape, layout.dtype)
             if not up:
@@ -80,7 +75,10 @@ class ThreadedMoves:
         direct = False
         if memory.host is None:
             self.staging.prepare()
-            if move.is_plain:
+            if not layout.dense and memory.row is None and is_scattered(layout):
+                axes = order_for_few_boxes(layout)
+                layout, array = layout.transposed(axes), array.transpose(axes)
+            if array.dtype == layout.dtype and array.flags.c_contiguous:
                 if not move.is_pinned:
                     self.pin_if_reused(array)
                 direct = move.is_pinned or self._host.is_pinned(array)

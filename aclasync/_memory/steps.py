@@ -11,6 +11,7 @@ from .._backend.calls import Call, CopyCall, FillCall
 from .._backend.protocol import Memory, NewEvents
 from .._core.budget import Account
 from .._core.command import Command, Point
+from .._core.covering import paired_boxes
 from .._core.layout import Box, Layout
 from .._engine.lanes import Lane
 from .._engine.steps import PUT_OFF, QUICK, SLOW, CutShort, DeviceAction, enqueue_all
@@ -156,10 +157,12 @@ def can_copy_directly(dst: Side, src: Side) -> bool:
         return False
     if _is_run(dst) or _is_run(src):
         return to_memory is not from_memory or (_is_run(dst) and _is_run(src))
+    if to_memory.row is None and from_memory.row is None:
+        return to_memory is not from_memory
     ours, theirs = next(to.boxes(to_memory.row)), next(at.boxes(from_memory.row))
     if to_memory.format != from_memory.format:
         return False
-    if to_memory.row is not None and [s for _, s in ours.repeats] != [s for _, s in theirs.repeats]:
+    if [s for _, s in ours.repeats] != [s for _, s in theirs.repeats]:
         return False  # One image's rows may be the other's slices.
     is_whole = ours.nbytes == to.nbytes and ours.extent == theirs.extent
     return is_whole and to_memory is not from_memory
@@ -177,7 +180,10 @@ def copy_calls(dst: Side, src: Side) -> Iterable[CopyCall]:
 
 def _copy_boxes(dst: Side, src: Side) -> Iterator[CopyCall]:
     (to_memory, to), (from_memory, at) = dst, src
-    if _is_run(src):
+    if to_memory.row is None and from_memory.row is None:
+        for ours, theirs in paired_boxes(to, at):
+            yield CopyCall(to_memory, ours, from_memory, theirs)
+    elif _is_run(src):
         offset = at.offset
         for box in to.boxes(to_memory.row):
             yield CopyCall(to_memory, box, from_memory, box.packed(offset))

@@ -83,6 +83,9 @@ def follow(action: Action) -> None:
         _refuse_to_show(action, elements, if_computed=True)
     if flow.target is not None:
         _copy(flow.target, flow.source)
+    elif flow.edited:
+        for elements in flow.edited:  # The gaps between a region's elements stay as they are.
+            _copy(elements, None)
     elif not flow.is_its_own:
         for storage, lo, hi, mode in action.uses:
             if mode & WRITES and storage.unwritten is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import cast
@@ -16,6 +16,7 @@ from .._commands.copy import make_copy, make_fill
 from .._commands.event import AnyEvent, Event, event_of, events_to_follow, has_succeeded
 from .._commands.launch import make_launch
 from .._core.command import NOTHING, READ, REPLACE, Command
+from .._core.covering import is_scattered
 from .._core.errors import InvalidObjectStateError
 from .._core.layout import Layout
 from .._core.lifetime import Lifetime, ScopeState
@@ -222,6 +223,21 @@ class Recorder(Interceptor):
             )
         return self._part(view)
 
+    def _packed_like(self, view: View) -> Part | None:
+        """Return a temporary for a region that the host would reach only by many driver calls."""
+        layout = view.layout
+        if layout.dense or view.storage.memory.row is not None or not is_scattered(layout):
+            return None
+        packed = Layout(layout.shape, layout.dtype)
+        return self._part(self.new_tensor(self._child, packed, None, True))
+
+    def _put(self, view: View, operation_on: Callable[[Part], Filling | Writing]) -> None:
+        """Note a fill or a write."""
+        target, packed = self._moved_part(view), self._packed_like(view)
+        self._operations.append(operation_on(packed or target))
+        if packed is not None:
+            self._operations.append(Copying(target, packed))
+
     def note_identity(self, view: View) -> None:
         self.saw_identity |= self._is_argument(view.storage)
 
@@ -306,7 +322,7 @@ class Recorder(Interceptor):
     def fill(self, tensor: object, value: object) -> None:
         number = self._number(value)
         make_fill(self.runtime, tensor, number.get(self._examples))
-        self._operations.append(Filling(self._moved_part(view_of(tensor)), number))
+        self._put(view_of(tensor), lambda target: Filling(target, number))
 
     def zero(self, view: View) -> None:
         self.fill(Tensor(view.derive(Layout((view.layout.nbytes,), _BYTE))), 0)
@@ -358,9 +374,7 @@ class Recorder(Interceptor):
 
     def _write(self, view: View, array: ArrayStandIn | NDArray, *, checked: bool) -> None:
         if not isinstance(array, ArrayStandIn):
-            self._operations.append(
-                Writing(self._moved_part(view), partial(_constant, array), checked)
-            )
+            self._put(view, lambda target: Writing(target, partial(_constant, array), checked))
             return
         source = source_of(array, self.refuse)
         if self._outs and source.position < len(self._examples):
@@ -368,7 +382,7 @@ class Recorder(Interceptor):
         if source.position in self._reads:
             self._write_back(view, array, source)
         else:
-            self._operations.append(Writing(self._moved_part(view), _getter(source), checked))
+            self._put(view, lambda target: Writing(target, _getter(source), checked))
 
     def _write_back(self, view: View, array: ArrayStandIn, source: Source) -> None:
         """Write what was read before. It comes from a copy that is made beside that read."""
@@ -405,7 +419,10 @@ class Recorder(Interceptor):
                 "what read() gives"
             )
         self._count += 1
-        self._operations.append(reading := Reading(self._moved_part(view), position, get, checked))
+        part, packed = self._moved_part(view), self._packed_like(view)
+        if packed is not None:
+            self._operations.append(Copying(packed, part))
+        self._operations.append(reading := Reading(packed or part, position, get, checked))
         self._reads[source.position] = (reading, out)
         return cast("NDArray", out)
 

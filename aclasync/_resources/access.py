@@ -53,8 +53,9 @@ class Access(Generic[A]):
         use = view.use(view.runtime, UPDATE if self._writes else READ)
         label = f'the "{mode}" {self.noun} of {view.life.label} at {caller()}'
         self.ticket = Command(turn := _Turn(label, (use,), view.lives))
-        if view.runtime.checks and self.noun == "map" and mode != "w":
-            turn.flow = Flow(edited=[view]) if self._writes else Flow(shown=[view])
+        if view.runtime.checks and self.noun == "map":
+            flows = {"r": Flow(shown=[view]), "w": Flow(target=view), "rw": Flow(edited=[view])}
+            turn.flow = flows[mode]
 
     async def _present(self) -> A:
         """Return the user's array."""

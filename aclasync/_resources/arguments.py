@@ -64,7 +64,7 @@ def bind_other(
     if parameter.kind == POINTER:
         if arg is None:
             return None
-        hint = "; copyto() it into one first" if isinstance(arg, Region) else ""
+        hint = "; copyto() it into one first, or pass its span()" if isinstance(arg, Region) else ""
         raise ValueError(f"it takes a tensor or None, not {with_upload_hint(arg)}{hint}")
     if parameter.kind == IMAGE:
         if not isinstance(arg, Image) or parameter.type_name not in (arg.kind, "image_t"):

@@ -206,8 +206,8 @@ class Array(Resource):
         return self if self._base is None else self._base
 
     def _like(self, view: View) -> Tensor:
-        """Return a view of it as a tensor, which this module cannot import."""
-        raise NotImplementedError
+        """Return a view of it as a tensor, which this module cannot import. An image has none."""
+        raise InvalidArgumentError("a region of an image is in no tensor: copyto() one first")
 
     def _details(self) -> tuple[str, ...]:
         return (f"shape={self.shape}", f"dtype={self.dtype}")
@@ -271,8 +271,6 @@ class Region(Array):
         With `strides`, a kernel can find any other. The tensor starts where it needs no copy.
         """
         view, layout = self._view, self._view.layout
-        if view.image is not None or view.storage.memory.row is not None:
-            raise InvalidArgumentError("a region of an image is in no tensor: copyto() one first")
         itemsize, start = layout.dtype.itemsize, layout.offset
         if layout.nbytes and not (gap := start % view.runtime.alignment) % itemsize:
             start -= gap
@@ -297,7 +295,10 @@ def _region(array: Array, layout: Layout) -> Region:
     if (row := view.storage.memory.row) is not None and layout.nbytes:
         box = next(layout.boxes(row)) if layout.is_ordered else None
         if box is None or any(stride not in view.layout.strides for _, stride in box.repeats):
-            raise InvalidArgumentError("a region of an image takes no steps, and is not transposed")
+            raise InvalidArgumentError(
+                "a region of an image takes no steps, and is not transposed: copyto() the image to "
+                "a tensor, whose regions take any slices and go into ops"
+            )
         if box.width % view.storage.memory.pixel or any(step < row for _, step in box.repeats):
             raise InvalidArgumentError("a region of an image must take all of its channels")
     return Region(view.derive(layout), array._root())
