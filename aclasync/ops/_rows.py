@@ -20,6 +20,8 @@ from ._types import DType, Signature
 
 _MOST_TURNS = 16
 _USUAL_TURNS = 4
+_ENOUGH_GROUPS = 4096  # These keep the largest devices busy to the end.
+_CACHED = 1 << 20  # So few elements are quick to read in any order.
 _NEIGHBOURS = 64  # Where rows lie side by side, a group takes this many, to use whole lines.
 
 
@@ -125,22 +127,25 @@ class Planner(NamedTuple):
     texts: Sequence[str]
 
     async def reduction(self, fold: Fold, signature: Signature, rows: Rows) -> Pass:
-        length, group = size_of(rows.along), self.shelf.device.group
-        if rows.lie_side_by_side:
-            across = group // min(power_of_two(size_of(rows.kept)), _NEIGHBOURS)
-        else:
-            across = group
+        length, count = size_of(rows.along), size_of(rows.kept)
+        across = group = self.shelf.device.group
+        if rows.lie_side_by_side and length * count > _CACHED:
+            across //= min(power_of_two(count), _NEIGHBOURS)
         across = min(across, power_of_two(-(-length // TURN)))
-        turns = -(-length // (across * TURN))
-        if turns <= (_MOST_TURNS if size_of(rows.kept) * across >= 1 << 18 else _USUAL_TURNS):
+        if (turns := -(-length // (across * TURN))) <= _MOST_TURNS:
             launch, chunks = await self._reducing(
                 fold, signature, rows, across, turns * (length >= TURN)
             )
             if chunks == 1:
                 return Pass(launch)
+        share = turns * -(-count * across // group) // _ENOUGH_GROUPS
         partial = fold._replace(stored=fold.carried, result="total")
         launch, chunks = await self._reducing(
-            partial, signature, rows.into_totals(), across, _USUAL_TURNS
+            partial,
+            signature,
+            rows.into_totals(),
+            across,
+            min(max(share, _USUAL_TURNS), _MOST_TURNS),
         )
         rest = await self.reduction(*later_fold(fold), rows.of_totals(chunks, into_itself=False))
         return Pass(launch, chunks * size_of(rows.kept), fold.carried, rest)
@@ -155,6 +160,8 @@ class Planner(NamedTuple):
         if across > built.group:  # The device has smaller groups, whose items take more turns.
             across, turns = built.group, turns * across // built.group
         across = across if turns else 1
+        busy = across * power_of_two(size_of(rows.kept))  # Any further items would have no row.
+        built = built._replace(group=min(built.group, max(busy, _NEIGHBOURS)))
         in_a_group = built.group // across
         blocks = -(-size_of(rows.kept) // (in_a_group if turns else built.group * SHORT_ROWS))
         chunks = max(-(-size_of(rows.along) // (across * turns * TURN)), 1) if turns else 1

@@ -65,7 +65,8 @@ _FUNCTIONS = """
 # A group reduces one chunk of some rows, with `across` items for each row. An item takes up to 16
 # turns of 16 terms. Those of a turn are combined as a binary tree, and so are the items' results,
 # so no more than 16 values are ever combined in a row, as in NumPy's pairwise sum. Rows that are
-# shorter than a turn go whole to one item, which takes several.
+# shorter than a turn go whole to one item, which takes several. Past a row's end an item reads the
+# last element again, since loads that stand in branches would each wait for the one before.
 TURN = 16
 SHORT_ROWS = 4
 _REDUCE = """
@@ -116,10 +117,10 @@ __kernel void reduce(PARAMETERS)
             }} else {{
                 #pragma unroll
                 for (int k = 0; k < {turn}; k++) {{
-                    const acl_at at = start + k * step;
+                    const acl_at at = min(start + k * step, G(along_size) - 1);
                     {along}
-                    terms[k] = neutral;
-                    if (at < G(along_size)) terms[k] = acl_term({arguments});
+                    const {carried} term = acl_term({arguments});
+                    terms[k] = start + k * step < G(along_size) ? term : neutral;
                 }}
             }}
             {fold}
@@ -142,44 +143,43 @@ __kernel void reduce(PARAMETERS)
 
 # A group scans a tile: one chunk of some rows. The tile passes through local memory, so that
 # neighbouring items can load and store neighbouring elements, and yet each scan a stretch of a row.
-# A gap after each stretch keeps the items out of each other's banks.
+# Gaps keep the items out of each other's banks. A place in the tile is the sum of a part for the
+# item and a part for k, which have no bit in common, so little is computed for each element.
 _SCAN = """
-#define ACL_FIND(k) \\
-    const int spot = k * width + item; \\
-    const int down = spot >> G(row_shift) & (rows - 1); \\
-    const int right = spot >> G(lane_shift) & (length - 1); \\
-    const acl_at row = block * rows + down, at = chunk * length + right; \\
-    const int slot = (down * length + right) + (down * length + right) / {each}; \\
-    const bool is_inside = row < G(kept_size) && at < G(along_size); \\
-    {kept} {along}
+#define ACL_DOWN(spot) ((spot) >> G(row_shift) & (rows - 1))
+#define ACL_RIGHT(spot) ((spot) >> G(lane_shift) & (length - 1))
+#define ACL_GAPS(place) ((place) + (uint)(place) / {each} + (uint)(place) / 128)
+#define ACL_SLOT(spot) ACL_GAPS(ACL_DOWN(spot) * length + ACL_RIGHT(spot))
 
 __kernel void scan(PARAMETERS)
 {{
-    __local {carried} tile[{group} * ({each} + 1)], ends[{group}];
+    __local {carried} tile[ACL_GAPS({group} * {each})], ends[{group}];
     const int width = get_local_size(0), item = get_local_id(0);
     const int length = G(length), rows = width * {each} >> G(length_bits);
     const acl_at group = get_group_id(0);
     const acl_at chunk = ACL_DIVIDE(group, G(blocks_length), G(blocks_magic), G(blocks_shift));
     const acl_at block = group - chunk * G(blocks_length);
+    const acl_at top = block * rows + ACL_DOWN(item), left = chunk * length + ACL_RIGHT(item);
+    __local {carried} *const spread = tile + ACL_SLOT(item);
+    __local {carried} *const stretch = tile + ACL_GAPS(item * {each});
     {carried} values[{each}];
+    {declarations}
     #pragma unroll
     for (int k = 0; k < {each}; k++) {{
-        ACL_FIND(k)
-        values[k] = neutral;
-        if (is_inside) values[k] = acl_term({arguments});
+        const acl_at row = min(top + ACL_DOWN(k * width), G(kept_size) - 1);
+        const acl_at at = min(left + ACL_RIGHT(k * width), G(along_size) - 1);
+        {kept} {along}
+        values[k] = acl_term({arguments});
+        {loads}
     }}
     #pragma unroll
-    for (int k = 0; k < {each}; k++) {{
-        ACL_FIND(k)
-        tile[slot] = values[k];
-    }}
+    for (int k = 0; k < {each}; k++) spread[ACL_SLOT(k * width)] = values[k];
     barrier(CLK_LOCAL_MEM_FENCE);
 
     {carried} sums[{each}], total = neutral;
     #pragma unroll
     for (int k = 0; k < {each}; k++) {{
-        const {carried} value = tile[item * ({each} + 1) + k];
-        sums[k] = total = k & (length - 1) ? acl_combine(total, value) : value;
+        sums[k] = total = k & (length - 1) ? acl_combine(total, stretch[k]) : stretch[k];
     }}
     const int across = max(length / {each}, 1), lane = item & (across - 1);
     ends[item] = total;
@@ -197,16 +197,15 @@ __kernel void scan(PARAMETERS)
     if (lane) before = has_carry ? acl_combine(before, ends[item - 1]) : ends[item - 1];
     #pragma unroll
     for (int k = 0; k < {each}; k++)
-        tile[item * ({each} + 1) + k] = lane || has_carry ? acl_combine(before, sums[k]) : sums[k];
+        stretch[k] = lane || has_carry ? acl_combine(before, sums[k]) : sums[k];
     barrier(CLK_LOCAL_MEM_FENCE);
 
     #pragma unroll
     for (int k = 0; k < {each}; k++) {{
-        ACL_FIND(k)
-        if (is_inside) {{
-            total = tile[slot];
-            {store}
-        }}
+        const acl_at row = top + ACL_DOWN(k * width), at = left + ACL_RIGHT(k * width);
+        {kept} {along}
+        total = spread[ACL_SLOT(k * width)];
+        if (row < G(kept_size) && at < G(along_size)) {{ {store} }}
     }}
 }}
 """
@@ -346,16 +345,19 @@ def scan(
     own = [f"__global {stored_type(fold.stored)} *out", f"{carried} neutral"]
     own.append(f"__global const {carried} *carries")
     stored = store(fold.stored, "out", operands.address(out), "total")
+    each, declarations, loads = stretch_for(fold.carried), "", ""
     if compresses:
         own += [f"__global const {stored_type(fold.stored)} *x", "__global long *count"]
-        chosen = store(
-            fold.stored, "out", "total - 1", load(fold.stored, "x", operands.address(out - 1))
-        )
+        declarations = f"{value_type(fold.stored)} elements[{each}];"
+        loads = f"elements[k] = {load(fold.stored, 'x', operands.address(out - 1))};"
+        chosen = store(fold.stored, "out", "total - 1", "elements[k]")
         stored = f"if (values[k]) {chosen} if (at == G(along_size) - 1) *count = total;"
     kernel = _SCAN.format(
         carried=carried,
         group=device.group,
-        each=stretch_for(fold.carried),
+        each=each,
+        declarations=declarations,
+        loads=loads,
         kept=places("kept", len(kept), "row"),
         along=places("along", len(along), "at"),
         arguments=", ".join(operands.loads.values()),
