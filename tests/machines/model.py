@@ -101,6 +101,7 @@ class Memory:
 
     def __init__(self, initial, writer=None):
         self.writer = writer  # the scope whose call gave it these contents
+        self.outlived = set()  # These scopes ended when no further call could use it.
         self._initial = initial.ravel().copy()
         self.reset()
 
@@ -249,10 +250,15 @@ class History:
                 self.pending.insert(self.pending.index(op), spoiler)
 
     def _has_written(self, scope, memory, withdrawn):
+        def counts(writer):
+            """A child's write does not, if no call could ever see the bytes once that had ended."""
+            lineage = writer.lineage()
+            return scope in lineage and memory.outlived.isdisjoint(lineage[: lineage.index(scope)])
+
         def is_by_scope(op):
             if op in withdrawn or op.is_spoiler or (op in held and not op.queue):
                 return False
-            return op.queue.scope is scope if op in held else scope in op.caller.lineage()
+            return op.queue.scope is scope if op in held else counts(op.caller)
 
         held = self.held() | self.blockers()
 
@@ -261,7 +267,7 @@ class History:
             for op in self.ops
             if any(use.memory is memory and use.writes and use.index.size for use in op.uses)
         ]
-        is_maker = memory.writer is not None and scope in memory.writer.lineage()
+        is_maker = memory.writer is not None and counts(memory.writer)
         return is_maker or any(map(is_by_scope, writers))
 
     def replay(self, gone=()):

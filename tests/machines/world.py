@@ -358,6 +358,10 @@ class World:
             resource.state = DOOMED
             if scope.parent is not None:
                 resource.move_to(self.root)
+        for tensor in self.resources:
+            is_closing = tensor.kind == "tensor" and tensor.state == DOOMED
+            if is_closing and tensor.memory is not None and not self.dependents_of(tensor):
+                tensor.memory.outlived.add(scope)
         for op in history.ops:
             if op.owner is scope and scope.parent and op in history.pending and not has_ended(op):
                 op.owner = scope.parent
@@ -510,7 +514,8 @@ class World:
                 break
             if time.monotonic() - began > PATIENCE:
                 tree = self.root.real.describe() if self.root.real else ""
-                raise AssertionError(f"waited in vain until {awaited}\n{tree}")
+                model = f"The model has these pending: {self.history.pending}"
+                raise AssertionError(f"waited in vain until {awaited}\n{tree}\n{model}")
             await anyio.sleep(0.001 if turn > 8 else 0)
         for array, copy in self.kept:
             np.testing.assert_array_equal(array, copy, "an array that the user kept has changed")
