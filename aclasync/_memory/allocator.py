@@ -135,6 +135,11 @@ class Allocator(Home):
                 waking.remove(request)
                 self.line.look_again()
 
+    def note_item_end(self) -> None:
+        """A job, an item or a whole stream has ended, and may have left tensors on the host."""
+        if self.spiller.parked:
+            self._returns.recall()
+
     # For storages
 
     def give(self, block: Block, points: Sequence[Point] = ()) -> None:

@@ -113,6 +113,9 @@ class Reservations:
         if request.group != group:
             return False
 
+        if self._room.is_owed(request):
+            request.is_watchful = True
+            return False
         if nbytes <= account.room():
             account.borrow(lender, nbytes)
             self._granted[request] = signal

@@ -62,18 +62,36 @@ class Returns:
             storage = self._evictor.gone.pop()
             if (absence := self._spiller.absences.get(storage)) is None:
                 continue
-            if not (absence.counts or self._room.streams):  # It has only stepped aside.
-                self._line.join(
-                    Request(storage.owner.account, (), "", group=storage), self._restore
-                )
+            if storage in self._spiller.owed:
+                self._line_up(storage)
             elif absence.counts and storage.commands:
                 self.expect(storage, next(iter(storage.commands)).serial)
+
+    def recall(self) -> None:
+        """Bring back the parked tensors that no item has any more, if there is room for them."""
+        items = self._room.items_beside(self._room.pool.root)
+        kept = {life for item in items for life in item.lives()}
+        for storage in [storage for storage in self._spiller.parked if storage not in kept]:
+            if storage in self._spiller.parked and not storage.state:
+                self._spiller.owed[storage] = self._spiller.parked.pop(storage)
+                self._line_up(storage)
+
+    def _line_up(self, storage: Storage) -> None:
+        self._line.join(Request(storage.owner.account, (), "", group=storage), self._restore)
 
     def _restore(self, request: Request) -> bool:
         storage = request.group
         assert isinstance(storage, Storage)
-        absence = self._spiller.absences.get(storage)
-        if absence is None or storage.state or (absence.move and not absence.is_leaving):
+        if storage in self._spiller.owed and not self._try_return(request, storage):
+            return False
+        self._spiller.park(storage)  # It is still owed its room only if it could not come back.
+        self._line.look_again()
+        return True
+
+    def _try_return(self, request: Request, storage: Storage) -> bool:
+        """Say whether the tensor is on its way back, or is not worth waiting for."""
+        absence = self._spiller.absences[storage]
+        if storage.state:
             return True
         if absence.is_leaving or self._is_used_on_host(storage):
             request.has_claim = True

@@ -63,7 +63,9 @@ class Room:
             return False
         if request.key is None:
             self.reclaimer.close_unreachable(sizes[0])
-        if self.spiller.absences and self._must_let_closings_end(request, sum(sizes)):
+        if self.spiller.absences and (
+            self.is_owed(request) or self._must_let_closings_end(request, sum(sizes))
+        ):
             return False
         try:
             is_taken = self._take_from_pool(request)
@@ -86,6 +88,13 @@ class Room:
         request.refusal = None
         return is_taken
 
+    def is_owed(self, request: Request) -> bool:
+        """Whether a task would take the room of tensors that have only stepped aside."""
+        if request.check is None:
+            return False
+        owed = sum([storage.nbytes for storage in self.spiller.owed if storage.block is None])
+        return 0 <= request.account.room() - sum(request.sizes) < owed
+
     def _take_from_pool(self, request: Request) -> bool:
         wishes = (request.key, request.lane, request.is_exact)
         request.blocks = self.pool.take(request.sizes, request.account, *wishes)
@@ -99,6 +108,8 @@ class Room:
         """Give a request its blocks or its error, unless it should wait."""
         if self._dispatcher.order.loss is not None or request.is_void() or self.take(request):
             return True
+        if self.is_owed(request):
+            return False
         nbytes = sum(request.sizes)
         if request.refusal is not None:
             will_come = self.displace(request, nbytes)
@@ -184,11 +195,20 @@ class Room:
             for lives, _ in self._context.closing.values()
         )
 
+    def items_beside(self, account: Account) -> list[Ahead]:
+        return [item for others in self.streams.values() for item in others(account)]
+
     def _set_aside(self, request: Request, missing: int) -> bool:
         """What is only there because the program has run ahead must not fail a request."""
-        items = [item for others in self.streams.values() for item in others(request.asker)]
+        items = self.items_beside(request.asker)
         lives = (life for life in self._ahead(items, request.command) if life.charged)
-        if self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives)):
+        count = len(self.evictor.gone)
+        will_come = self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives))
+        if gone := set(self.evictor.gone[count:]):
+            # Another item may need the room for as long as it runs.
+            for storage in gone.intersection(life for item in items for life in item.lives()):
+                self.spiller.park(storage)
+        if will_come:
             return True
         # The items can do without their reservations, since they get room in their turn.
         accounts = [item.account for item in items]

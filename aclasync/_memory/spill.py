@@ -58,6 +58,9 @@ class Spiller:
         self.spilled = 0
         self.set_aside = 0
         self.absences: dict[Storage, Absence] = {}
+        # A tensor that was sent aside is in one of these until it starts to come back.
+        self.owed: dict[Storage, None] = {}  # Its room is kept for it.
+        self.parked: dict[Storage, None] = {}  # It waits for a command, or for an item to end.
         self.moves: dict[Command, Storage] = {}
         self.failure: AclError | None = None  # A move out has met it, and the next request gets it.
         self._dispatcher = dispatcher
@@ -94,12 +97,23 @@ class Spiller:
             array = self._mover.host_copy(nbytes)
         self.absences[storage] = absence = Absence(array if has_contents else None, counts)
         self._count(absence, nbytes)
+        if not counts:
+            self.owed[storage] = None
         self._away.add(storage)
         storage.lane, storage.earlier, storage.is_tracked = None, (), True
         if is_good or absence.array is None:
             self._note_gone(storage, absence)
         else:
             self._start_move("spill", storage, absence, absence.array)
+
+    def park(self, storage: Storage) -> None:
+        """Let others have the room of a tensor that was set aside."""
+        if storage in self.owed:
+            self.parked[storage] = self.owed.pop(storage)
+
+    def _unlist(self, storage: Storage) -> None:
+        self.owed.pop(storage, None)
+        self.parked.pop(storage, None)
 
     def add_absent(self, storage: Storage) -> None:
         """Have a new tensor start away, with no contents. It gets memory at its first use."""
@@ -111,6 +125,7 @@ class Spiller:
     def bring_back(self, storage: Storage, block: Block) -> None:
         absence = self.absences[storage]
         absence.request = None
+        self._unlist(storage)
         storage.fill_with(block)
         if absence.array is None:
             self._note_here(storage, absence)
@@ -142,6 +157,7 @@ class Spiller:
         self._drop_copy(storage)
         if (absence := self.absences.pop(storage, None)) is not None:
             self._count(absence, -storage.nbytes)
+            self._unlist(storage)
             self._away.discard(storage)
             if absence.move is not None and absence.move.state < DONE:
                 self.moves.pop(absence.move, None)
@@ -173,6 +189,7 @@ class Spiller:
 
     def _note_here(self, storage: Storage, absence: Absence) -> None:
         del self.absences[storage]
+        self._unlist(storage)
         self._count(absence, -storage.nbytes)
         self._away.discard(storage)
         if absence.counts and absence.array is not None and not absence.is_leaving:

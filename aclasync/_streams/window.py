@@ -143,6 +143,7 @@ class Window:
     def close(self) -> None:
         """Call this once the workers have gone."""
         self._runtime.allocator.room.streams.pop(self, None)
+        self._runtime.allocator.note_item_end()
 
     @atomic
     async def _work(self, worker: Worker) -> None:
@@ -189,6 +190,7 @@ class Window:
             worker.is_called = False
             if waiting and not self.is_held:
                 await self._runner.run(worker, waiting)
+                self._runtime.allocator.note_item_end()
                 # What an item has left in the task must not reach the next.
                 is_clean = _are_same(copy_context(), variables) and maps() == open_maps
                 if not is_clean or worker.cancel_scope.cancel_called:

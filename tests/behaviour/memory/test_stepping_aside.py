@@ -1,0 +1,91 @@
+"""A tensor that makes way for other work comes back, with no command to ask for it."""
+
+import anyio
+import numpy as np
+import pytest
+
+from aclasync import Context, Executor, OutOfMemoryError
+
+from ...helpers import gpu as helpers
+from ...helpers.data import values
+from ...helpers.waiting import other_tasks, settled, until
+
+fake = helpers.fake
+UNIT = 512
+
+
+async def all_are_back(ctx):
+    await until(lambda: not ctx.statistics().bytes_set_aside)
+    return ctx.statistics().bytes_in_use
+
+
+async def test_a_reservation_does_not_take_the_room_of_a_tensor_that_made_way_for_a_command(fake):
+    async def job():
+        async with ctx.open_scope(reserve=2 * UNIT):
+            await anyio.sleep_forever()
+
+    async with Context(memory_limit=8 * UNIT) as ctx, other_tasks() as tasks:
+        first = await ctx.zeros(2 * UNIT, np.uint8)
+        async with first.map():
+            shift = ctx.copyto(first[1:], first[:-1])  # It needs a temporary copy.
+            later = await ctx.upload(np.full(6 * UNIT, 7, np.uint8))
+            tasks.start_soon(job)
+            await until(lambda: ctx.statistics().waiting_scopes)
+        await shift
+        assert await all_are_back(ctx) == 8 * UNIT
+        await settled()
+        assert ctx.statistics().waiting_scopes == 1
+        assert set(await values(later)) == {7}
+        tasks.cancel_scope.cancel()
+
+
+async def test_an_allocation_does_not_take_it_either(fake):
+    async with Context(memory_limit=8 * UNIT) as ctx:
+        first = await ctx.zeros(2 * UNIT, np.uint8)
+        async with first.map():
+            ctx.copyto(first[1:], first[:-1])
+            later = await ctx.upload(np.full(6 * UNIT, 7, np.uint8))
+        with pytest.raises(OutOfMemoryError):
+            await ctx.empty(2 * UNIT, np.uint8)
+        assert await all_are_back(ctx) == 8 * UNIT
+        assert set(await values(later)) == {7}
+
+
+def test_a_job_that_fits_has_its_tensors_on_the_device():
+    async def job(scope, ctx):
+        await (await scope.empty(2000, np.uint8)).aclose()
+        roomy = await scope.upload(np.full(1000, 7, np.uint8))  # It gets the larger buffer.
+        await scope.empty(7000, np.uint8)
+        return await all_are_back(ctx), roomy.cl_mem.size
+
+    async def context_of(ctx):
+        return ctx
+
+    with Executor(memory_limit=8000) as gpu:
+        assert gpu.submit(job, gpu.run(context_of)).result() == (8000, 1000)
+
+
+def test_what_a_job_hands_up_comes_back_once_the_jobs_have_ended():
+    async def prepare(ctx):
+        return ctx, anyio.Event(), anyio.Event()
+
+    async def make(scope):
+        table = await scope.upload(np.full(3 * UNIT, 7, np.uint8))
+        has_table.set()
+        await has_had_room.wait()
+        return ctx.adopt(table)
+
+    async def crowd(scope):
+        await has_table.wait()
+        await scope.zeros(4 * UNIT, np.uint8)
+        has_had_room.set()
+        return ctx.statistics().bytes_set_aside
+
+    async def use(scope, table):
+        return await all_are_back(ctx), table.cl_mem.size, set(await values(table))
+
+    with Executor(memory_limit=4 * UNIT) as gpu:
+        ctx, has_table, has_had_room = gpu.run(prepare)
+        table, set_aside = gpu.submit(make), gpu.submit(crowd)
+        assert set_aside.result() == 3 * UNIT
+        assert gpu.submit(use, table.result()).result() == (3 * UNIT, 3 * UNIT, {7})
