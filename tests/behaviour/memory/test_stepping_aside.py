@@ -43,8 +43,10 @@ async def test_an_allocation_does_not_take_it_either(fake):
     async with Context(memory_limit=8 * UNIT) as ctx:
         first = await ctx.zeros(2 * UNIT, np.uint8)
         async with first.map():
-            ctx.copyto(first[1:], first[:-1])
+            shift = ctx.copyto(first[1:], first[:-1])
             later = await ctx.upload(np.full(6 * UNIT, 7, np.uint8))
+        while not (shift.done or ctx.statistics().bytes_in_use < 8 * UNIT):
+            await anyio.lowlevel.checkpoint()
         with pytest.raises(OutOfMemoryError):
             await ctx.empty(2 * UNIT, np.uint8)
         assert await all_are_back(ctx) == 8 * UNIT
