@@ -7,9 +7,10 @@ keeps is ordinary memory once its context has closed, and can never dangle.
 from __future__ import annotations
 
 import mmap
+import threading
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, sleep
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from .._engine.dispatch import Dispatcher
 from .releases import Releaser
 
 RECYCLED_FROM = 256 * KIB  # smaller arrays cost less to allocate than to track
+_REST = 0.001  # The loop has the gate for this many seconds between the pinning of two blocks.
 
 
 def recycling_cap() -> int:
@@ -86,6 +88,8 @@ class HostPool:
         self._free: dict[int, dict[HostBlock, None]] = {}
         self._returned: deque[HostBlock] = deque()
         self._closed = False
+        self._pinning = threading.Lock()
+        self._rests_until = 0.0
 
     @property
     def pinned(self) -> int:
@@ -147,11 +151,16 @@ class HostPool:
     def pin(self, array: NDArray) -> None:
         """On a worker, pin the block under ``array``, which keeps it from being reused."""
         block = self.block_under(array)
-        if self._driver is not None and block is not None and block.pin is None:
+        if self._driver is None or block is None or block.pin is not None:
+            return
+        # A stream that starts pins many blocks, which together would keep launches out for long.
+        with self._pinning:
+            sleep(max(self._rests_until - perf_counter(), 0))
             with self._dispatcher.inbox.exclusive():
                 if block.pin is None:
                     block.pin = self._pin(block.memory)
                     self._pins[block] = None
+            self._rests_until = perf_counter() + _REST
 
     def pin_bytes(self, memory: NDArray) -> Handle:
         """On a worker, pin memory that is not the pool's."""

@@ -132,6 +132,8 @@ class Planner(NamedTuple):
         if rows.lie_side_by_side and length * count > _CACHED:
             across //= min(power_of_two(count), _NEIGHBOURS)
         across = min(across, power_of_two(-(-length // TURN)))
+        if count * across > _ENOUGH_GROUPS * group and not rows.lie_side_by_side:
+            across = max(across // _USUAL_TURNS, min(across, TURN))  # The tree is then smaller.
         if (turns := -(-length // (across * TURN))) <= _MOST_TURNS:
             launch, chunks = await self._reducing(
                 fold, signature, rows, across, turns * (length >= TURN)
