@@ -124,11 +124,14 @@ class RecordingRunner(FunctionRunner):
             self.capacity = max(min(limits), 1)
 
     def best_depth(self, *, is_inert: bool) -> int:
-        """Nothing but the speed shows how far ahead a list is read, unless the items write."""
+        """Nothing but the speed shows how far ahead a list is read, unless the items write.
+
+        Where the device is shared, the large groups of a deep stream would delay urgent work.
+        """
         script = self._state.first_script
         if self._runtime.backend.shared and script.moved_bytes > MIB:
             return _SHARED_DEPTH
-        if script.writes_outside or not is_inert:
+        if script.writes_outside or not is_inert or self._runtime.dispatcher.sharing:
             return DEPTH
         return max(DEPTH, min(_DEEPEST, _AHEAD_BYTES // max(script.moved_bytes, 1)))
 
