@@ -22,13 +22,3 @@ __kernel void blur_within(__global const float *input, __global float *output,
     }
     output[i] = sum;
 }
-
-// Raises each pixel of `brightest` to the largest value that `slab` has behind it.
-__kernel void project(__global const float *slab, __global float *brightest, long planes)
-{
-    size_t area = get_global_size(0), i = get_global_id(0);
-    float most = brightest[i];
-    for (long plane = 0; plane < planes; plane++)
-        most = fmax(most, slab[plane * area + i]);
-    brightest[i] = most;
-}

@@ -1,14 +1,16 @@
 """Blur an HDF5 volume that is larger than the device's memory, and check it against SciPy.
 
 The volume streams through the device in slabs of planes, from code that is not async. The result
-has the blurred volume, and its maximum along the first axis.
+has the blurred volume, its maximum along the first axis, and statistics for each of its planes.
 """
 
 import argparse
 import os
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -18,9 +20,10 @@ from numpy.typing import NDArray
 from rich.progress import track
 from scipy import ndimage
 
-from aclasync import AclError, Executor, Program, Scope, Tensor
+from aclasync import AclError, Executor, Program, Scope, Tensor, ops
 
 Slab = NDArray[np.float32]
+Datasets = dict[str, NDArray[np.float32]]  # Each has one entry for each plane of a slab.
 
 SOURCE = Path(__file__).with_suffix(".cl")
 SIGMA, RADIUS = 1.0, 3
@@ -28,6 +31,29 @@ DEPTH = 2  # This many slabs are under way at once.
 TOLERANCE = 1e-5  # This allows for float32's rounding, relative to the largest value.
 SAMPLE_SHAPE = 250, 256, 256
 MIB = 2**20
+STATISTICS: dict[str, Callable[..., NDArray[np.float64]]] = {
+    "min": np.nanmin,
+    "max": np.nanmax,
+    "mean": np.nanmean,
+    "std": np.nanstd,
+}
+
+
+async def statistics(scope: Scope, x: Tensor) -> Datasets:
+    """Return the statistics of each plane of ``x``. NaNs are left out."""
+    # Each result has the shape (planes, 1, 1), so it broadcasts against the planes.
+    reduce = partial(ops.reduce, scope, axis=(1, 2), keepdims=True, x=x)
+    low = await reduce("x", "fmin(a, b)", np.nan, np.float32)
+    high = await reduce("x", "fmax(a, b)", np.nan, np.float32)
+    n = await reduce("!isnan(x)", "a + b", 0, np.float32)
+    # Dividing first, and adding squares by hypot, keeps large values from overflowing.
+    mean = await reduce("isnan(x) ? 0 : x / n", "a + b", 0, np.float32, n=n)
+    deviation = "isnan(x) ? 0 : fabs(x - mean) / sqrt(n)"
+    std = await reduce(deviation, "hypot(a, b)", 0, np.float32, mean=mean, n=n)
+    undefined = "if (n == 0) mean = NAN; if (!isfinite(mean)) std = NAN"
+    await ops.elementwise(scope, undefined, n=n, mean=mean, std=std)
+    results = {"min": low, "max": high, "mean": mean, "std": std}
+    return {name: await result.reshape(-1).read() for name, result in results.items()}
 
 
 @dataclass(frozen=True)
@@ -49,8 +75,8 @@ class Blur:
             brightest,
         )
 
-    async def apply(self, scope: Scope, slab: Slab) -> Slab:
-        """Return the blurred planes of ``slab``, without its halos."""
+    async def apply(self, scope: Scope, slab: Slab) -> Datasets:
+        """Return the blurred planes of ``slab``, without its halos, and their statistics."""
         program, weights = self.program, self.weights
         planes, height, width = slab.shape[0] - 2 * RADIUS, *slab.shape[1:]
         source = await scope.upload(slab)
@@ -59,15 +85,17 @@ class Blur:
         scope.launch(program.blur_planes, source, a, weights, global_size=(height * width, planes))
         scope.launch(program.blur_within, a, b, weights, height, width, global_size=a.size)
         scope.launch(program.blur_within, b, a, weights, width, 1, global_size=a.size)
-        scope.launch(program.project, a, self.brightest, planes, global_size=height * width)
-        return await a.read()
+        top = await ops.reduce(scope, "x", "fmax(a, b)", np.nan, np.float32, axis=0, out=b[0], x=a)
+        await ops.elementwise(scope, "y = fmax(y, top)", y=self.brightest, top=top)
+        return {"blurred": await a.read(), **await statistics(scope, a)}
 
 
 def thickness_for(volume: h5py.Dataset, memory_limit: int) -> int:
     """Return how many planes a slab can have, so that `DEPTH` of them fit on the device."""
     _, height, width = volume.shape
     # The projection takes one plane. A slab takes its halos, and each other plane three times.
-    planes = memory_limit // (height * width * 4) - 1
+    # Two more numbers for each of those leave room for the five of a plane's statistics.
+    planes = memory_limit // ((height * width + 2) * 4) - 1
     if os.environ.get("ACLASYNC_CHECK", "0") != "0":
         planes //= 4  # A checked launch needs room for copies of its tensors.
     return min(max((planes // DEPTH - 2 * RADIUS) // 3, 1), len(volume))
@@ -82,7 +110,9 @@ def slabs(volume: h5py.Dataset, thickness: int) -> Iterator[Slab]:
 
 
 def blur_volume(gpu: Executor, volume: h5py.Dataset, thickness: int, results: h5py.File) -> None:
-    blurred = results.create_dataset("blurred", volume.shape, np.float32)
+    results.create_dataset("blurred", volume.shape, np.float32)
+    for name in STATISTICS:
+        results.create_dataset(name, len(volume), np.float32)
     projection = results.create_dataset("projection", volume.shape[1:], np.float32)
     blur = gpu.run(Blur.create, projection.shape)
     example = next(slabs(volume, thickness))
@@ -91,7 +121,8 @@ def blur_volume(gpu: Executor, volume: h5py.Dataset, thickness: int, results: h5
     # thinner than the example does not fit the recording, and so runs `blur.apply` itself.
     with gpu.stream(recording, slabs(volume, thickness), depth=DEPTH) as stream:
         for start in track(range(0, len(volume), thickness), "blurring"):
-            blurred[start : start + thickness] = next(stream)
+            for name, part in next(stream).items():
+                results[name][start : start + thickness] = part
     gpu.run(lambda ctx: blur.brightest.read(out=projection))
 
 
@@ -103,8 +134,13 @@ def matches_scipy(volume: h5py.Dataset, thickness: int, results: h5py.File) -> b
         block = volume[first : start + thickness + RADIUS].astype(np.float64)
         theirs = ndimage.gaussian_filter(block, SIGMA, radius=RADIUS, mode="nearest")
         allowed = TOLERANCE * np.abs(block).max(where=np.isfinite(block), initial=0)
-        if not np.allclose(ours, theirs[start - first :][: len(ours)], 0, allowed, equal_nan=True):
-            return False
+        theirs = theirs[start - first :][: len(ours)]
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of a plane that is all NaN.
+            wanted = {name: compute(theirs, axis=(1, 2)) for name, compute in STATISTICS.items()}
+        for name, values in {"blurred": theirs, **wanted}.items():
+            found = results[name][start : start + thickness]
+            if not np.allclose(found, values, 0, allowed, equal_nan=True):
+                return False
         brightest = np.fmax(brightest, np.fmax.reduce(ours))
     return np.array_equal(results["projection"], brightest, equal_nan=True)
 

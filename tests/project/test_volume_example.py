@@ -18,6 +18,9 @@ from ..helpers.device import IS_OCLGRIND
 
 RANDOM = np.random.default_rng(0)
 SMALL = RANDOM.random((7, 5, 6), np.float32)
+# Its last planes are all NaN once blurred, and its first have both NaNs and numbers.
+HOLED = np.pad(SMALL.astype(float), ((0, 1), (0, 0), (0, 0)), constant_values=np.nan)
+HOLED[0, 0, 0] = np.nan
 
 
 @pytest.fixture
@@ -46,6 +49,10 @@ def assert_blurred(data, folder):
     with h5py.File(folder / "out/volume/blurred.h5") as file:
         np.testing.assert_allclose(file["blurred"], wanted, rtol=1e-5)
         np.testing.assert_allclose(file["projection"], np.fmax.reduce(wanted), rtol=1e-5)
+        planes = np.ma.masked_invalid(wanted).reshape(len(wanted), -1)
+        for name in ("min", "max", "mean", "std"):
+            values = getattr(planes, name)(axis=1).filled(np.nan)
+            np.testing.assert_allclose(file[name], values, atol=1e-6 * planes.max(), rtol=0)
 
 
 @pytest.mark.skipif(IS_OCLGRIND, reason="a simulator is too slow for a whole volume")
@@ -65,9 +72,10 @@ def test_the_sample_goes_through_less_memory_than_it_has(run, capsys, monkeypatc
         (SMALL, 1),
         ((SMALL * 60000).astype(">u2"), 3),
         (SMALL[:1, :1] > 0.5, 1),
-        (np.pad(SMALL.astype(float), ((0, 1), (0, 0), (0, 0)), constant_values=np.nan), 5),
+        (HOLED, 5),
+        ((SMALL + 1000) * 1e35, 3),
     ],
-    ids=["thinner-than-a-halo", "short-last-slab", "one-row", "holes"],
+    ids=["thinner-than-a-halo", "short-last-slab", "one-row", "holes", "huge-and-far-from-zero"],
 )
 def test_any_volume_matches_scipy(run, scan, monkeypatch, tmp_path, data, thickness):
     monkeypatch.setattr(volume, "thickness_for", lambda *args: thickness)
@@ -75,11 +83,11 @@ def test_any_volume_matches_scipy(run, scan, monkeypatch, tmp_path, data, thickn
     assert_blurred(data, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["blurred", "projection"])
+@pytest.mark.parametrize("name", ["blurred", "projection", "std"])
 def test_a_wrong_result_fails_the_run(run, scan, capsys, monkeypatch, name):
     def spoil(gpu, data, thickness, results, real=volume.blur_volume):
         real(gpu, data, thickness, results)
-        results[name][-1, -1] -= 1e-3
+        results[name][-1] -= 1e-3
 
     monkeypatch.setattr(volume, "blur_volume", spoil)
     assert run(scan(SMALL)) == 1
