@@ -68,6 +68,10 @@ def test_it_runs_and_its_context_outlives_a_cell_that_fails_or_is_interrupted(tm
         "expected = blurred.astype(float)\n"
         "for _ in range(30):\n    expected *= on_host(blurred / on_host(expected))\n"
         "np.allclose(restored, expected, rtol=1e-3)",
+        "from skimage.restoration import wiener\n"
+        "flat = np.ones((1, 1))\n"
+        "expected = wiener(padded.astype(float), np.outer(taps, taps), 0.002, flat, clip=False)\n"
+        "np.allclose(filtered, expected[margin:-margin, margin:-margin], atol=0.01)",
         "async with ctx.open_scope() as scope:\n    lost = await scope.zeros(4, 'f4')\n    1 / 0",
         "lost.closed",
         "import asyncio, signal\n"
@@ -76,11 +80,14 @@ def test_it_runs_and_its_context_outlives_a_cell_that_fails_or_is_interrupted(tm
         "np.array_equal(await estimate.read(), restored), lost.closed",
     ]
     last = "ctx.closed, ctx.statistics().live_resources"
-    report, *shown = execute([*cells, *added, closing, last], tmp_path)
+    report, wiener_report, *shown = execute([*cells, *added, closing, last], tmp_path)
     before, after = map(float, re.findall(r"\d+\.\d", report))
     assert after < before
+    if not IS_OCLGRIND:  # Its small picture is mostly edge, where the filter does badly.
+        assert float(re.findall(r"\d+\.\d", wiener_report)[0]) < before
     assert shown == [
         "a picture",
+        "True",
         "True",
         "ZeroDivisionError",
         "True",
@@ -101,4 +108,6 @@ def test_any_cell_can_be_run_again_and_again(times, tmp_path):
     script += ["ctx.refcount < 32", *[closing] * times]
     shown = execute(script, tmp_path)
     assert shown[1].startswith("The error has gone")
-    assert shown == ["True", *[shown[1]] * times, *["a picture"] * times, "True"]
+    assert shown[1 + times].startswith("The Wiener filter")
+    each_once = [shown[1], shown[1 + times], "a picture"]
+    assert shown == ["True", *[text for text in each_once for _ in range(times)], "True"]
