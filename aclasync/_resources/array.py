@@ -128,7 +128,7 @@ class Array(Resource):
             array = runtime.host.empty(layout)
             transfer = Transfer(runtime.transfers, "read", view, (use,), array, False)
             transfer.is_ours = True
-        elif _is_just_right(out, layout) and out.flags.writeable:
+        elif _is_just_right(out, layout) and out.flags.carray:  # It is contiguous and writable.
             transfer = Transfer(runtime.transfers, "read", view, (use,), array := out, False)
         elif is_store(out):
             await runtime.loop.check_cancelled()

@@ -189,9 +189,11 @@ def own_memory(value: object, what: str, alternative: str = "") -> NDArray:
         # A library may have DLPack, and still give NumPy a new copy each time.
         if not array.size or np.may_share_memory(array, as_array(value)):
             return array
+    device = getattr(value, "device", None) if _has_dlpack(value) else None
     raise InvalidArgumentError(
         f"{what} needs {alternative}memory that it can use in place, such as a NumPy array, a "
         f"torch tensor on the CPU or a bytearray, not {type_name(value)}"
+        + ("" if device is None else f" on device {device}")
     )
 
 
@@ -200,7 +202,25 @@ def writable_memory(out: object, what: str = "out", alternative: str = "") -> ND
     array = own_memory(out, what, alternative)
     if not array.flags.writeable:
         raise _not_writable(out, what)
+    if _overlaps_itself(array):
+        raise InvalidArgumentError(
+            f"{what} needs a place for each element, but those of this {type_name(out)} overlap, "
+            f"as after expand() or a broadcast: its shape is {array.shape}, and its strides are "
+            f"{array.strides} bytes. Pass a contiguous copy"
+        )
     return array
+
+
+def _overlaps_itself(array: NDArray) -> bool:
+    """Whether a step along some axis stays within the bytes that the finer axes span."""
+    if array.flags.forc:
+        return False
+    span = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < span:
+            return True
+        span += stride * (length - 1)
+    return False
 
 
 def _not_writable(out: object, what: str) -> InvalidArgumentError:

@@ -155,6 +155,23 @@ async def test_a_librarys_refusal_keeps_its_advice(cpu_ctx, given):
         await cpu_ctx.upload([given])
 
 
+@pytest.mark.parametrize("strides", [(0, 4), (4, 0), (4, 4), (8, 4)])
+async def test_a_read_refuses_an_out_whose_elements_overlap(cpu_ctx, strides):
+    """These are what torch's expand and unfold give, and it leaves them writable."""
+    tensor, memory = await cpu_ctx.upload(np.ones((2, 3), np.int32)), np.zeros(6, np.int32)
+    out = np.lib.stride_tricks.as_strided(memory, tensor.shape, strides)
+    for given in (out, Torchlike(out)):
+        with refused(cpu_ctx, InvalidArgumentError, r"overlap.*shape is \(2, 3\)"):
+            await tensor.read(out=given)
+    assert not memory.any()
+
+
+async def test_a_read_names_the_device_of_an_out_that_is_not_on_the_host(cpu_ctx):
+    tensor = await cpu_ctx.upload(BYTES)
+    with refused(cpu_ctx, InvalidArgumentError, r"not tests\.Torchlike on device 2"):
+        await tensor.read(out=Torchlike(BYTES, device=2))
+
+
 async def test_a_list_that_holds_itself_is_refused(cpu_ctx):
     circle = []
     circle += [circle, circle]
