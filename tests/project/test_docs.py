@@ -11,6 +11,8 @@ from ..helpers.paths import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# No extra has these: pyvkfft compiles against OpenCL's headers, and torch is a large download.
+OPTIONAL = re.compile(r"^(?:from|import) (pyvkfft|torch)\b", re.MULTILINE)
 
 
 def programs():
@@ -24,8 +26,8 @@ def programs():
 
 @pytest.mark.parametrize("source", list(programs()))
 def test_a_python_block_runs_as_a_program(source, tmp_path, monkeypatch):
-    if "from pyvkfft" in source:  # No extra has it, since it compiles against OpenCL's headers.
-        pytest.importorskip("pyvkfft")
+    for package in OPTIONAL.findall(source):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     program = tmp_path / "program.py"
     program.write_text(source)
