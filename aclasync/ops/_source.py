@@ -145,6 +145,8 @@ __kernel void reduce(PARAMETERS)
 # neighbouring items can load and store neighbouring elements, and yet each scan a stretch of a row.
 # Gaps keep the items out of each other's banks. A place in the tile is the sum of a part for the
 # item and a part for k, which have no bit in common, so little is computed for each element.
+# Past the end, an item reads the last element again, which a scan in place has another item store.
+# So the first barrier is for global memory too.
 _SCAN = """
 #define ACL_DOWN(spot) ((spot) >> G(row_shift) & (rows - 1))
 #define ACL_RIGHT(spot) ((spot) >> G(lane_shift) & (length - 1))
@@ -174,7 +176,7 @@ __kernel void scan(PARAMETERS)
     }}
     #pragma unroll
     for (int k = 0; k < {each}; k++) spread[ACL_SLOT(k * width)] = values[k];
-    barrier(CLK_LOCAL_MEM_FENCE);
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
     {carried} sums[{each}], total = neutral;
     #pragma unroll
