@@ -175,9 +175,16 @@ class Planner(NamedTuple):
         self, fold: Fold, signature: Signature, rows: Rows, compresses: bool = False
     ) -> Pass:
         device, patterns = self.shelf.device, (pattern_of(rows.kept), pattern_of(rows.along))
-        source = _source.scan(device, fold, signature, *patterns, rows.is_wide, compresses)
-        built = await self.shelf.build(self.scope, source, device.group, self.texts)
-        tile, count = built.group * _source.stretch_for(fold.carried), size_of(rows.kept)
+        group, each = device.group, _source.stretch_for(fold.carried)
+        while True:
+            source = _source.scan(
+                device, fold, signature, *patterns, rows.is_wide, compresses, group, each
+            )
+            built = await self.shelf.build(self.scope, source, group, self.texts)
+            if (tile := built.group * each) >= TURN:
+                break
+            group, each = built.group, TURN  # A tile must hold a turn, however small the groups.
+        count = size_of(rows.kept)
         neighbours = min(power_of_two(count), _NEIGHBOURS // 2) if rows.lie_side_by_side else 1
         length = min(max(tile // neighbours, TURN), power_of_two(size_of(rows.along)))
         blocks, chunks = -(-count // (tile // length)), -(-size_of(rows.along) // length)

@@ -336,8 +336,12 @@ def scan(
     along: Pattern,
     wide: bool,
     compresses: bool,
+    group: int,
+    each: int,
 ) -> Source:
     """Return a kernel that stores each running total. The last operand is ``out``.
+
+    A group has at most ``group`` items, which take ``each`` elements apiece.
 
     If it ``compresses``, the terms are 0 or 1. It then stores, at their total, the elements of the
     signature's last operand for which they are 1.
@@ -347,7 +351,7 @@ def scan(
     own = [f"__global {stored_type(fold.stored)} *out", f"{carried} neutral"]
     own.append(f"__global const {carried} *carries")
     stored = store(fold.stored, "out", operands.address(out), "total")
-    each, declarations, loads = stretch_for(fold.carried), "", ""
+    declarations, loads = "", ""
     if compresses:
         own += [f"__global const {stored_type(fold.stored)} *x", "__global long *count"]
         declarations = f"{value_type(fold.stored)} elements[{each}];"
@@ -356,7 +360,7 @@ def scan(
         stored = f"if (values[k]) {chosen} if (at == G(along_size) - 1) *count = total;"
     kernel = _SCAN.format(
         carried=carried,
-        group=device.group,
+        group=group,
         each=each,
         declarations=declarations,
         loads=loads,

@@ -202,6 +202,8 @@ async def test_a_kernels_limit_on_its_groups_is_respected(scope, monkeypatch):
     monkeypatch.setattr(Kernel, "max_work_group_size", 1)
     data = sample("i8", 70_000)  # That takes three passes now.
     await assert_holds(await ops.sum(scope, await scope.upload(data)), data.sum())
+    data = data[:300]
+    await assert_holds(await ops.cumsum(scope, await scope.upload(data)), data.cumsum())
     assert groups == {1}
 
 
