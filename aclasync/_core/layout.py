@@ -46,6 +46,13 @@ class Box(NamedTuple):
             stride *= count
         return Box(offset, self.width, tuple(repeats))
 
+    def split_last(self) -> tuple[Box, Box]:
+        """Return the box without the last step of its outer axis, and that step."""
+        (count, stride), inner = self.repeats[0], self.repeats[1:]
+        rest = ((count - 1, stride), *inner) if count > 2 else inner
+        last = self.offset + (count - 1) * stride
+        return Box(self.offset, self.width, rest), Box(last, self.width, inner)
+
 
 class Layout:
     """An array within a block of memory, from the byte ``offset`` up to ``end``.

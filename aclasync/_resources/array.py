@@ -86,6 +86,11 @@ class Array(Resource):
         return self._view.layout.strides
 
     @property
+    def is_readonly(self) -> bool:
+        """Whether it is, or is a part of, a view from `Tensor.readonly`."""
+        return self._view.readonly
+
+    @property
     def region(self) -> _Regions:
         """Index this, as in ``t.region[10:20, ::2]``, for a `Region`."""
         return _Regions(self)

@@ -29,6 +29,7 @@ from ._operands import (
     as_forms,
     check_overlaps,
     check_text,
+    check_writable,
     dtype_of,
     inspect,
 )
@@ -71,6 +72,7 @@ async def elementwise(
         plan = shelf.keep(key, await _mapping.plan(scope, shelf, statements, as_forms(forms)))
     await checkpoint()
     for name in plan.outputs:
+        check_writable(name, operands[name])  # type: ignore[arg-type]
         check_overlaps(name, operands[name], operands, plan.outputs)  # type: ignore[arg-type]
     event: Event = plan.launch.run(scope, arguments)
     return event

@@ -164,6 +164,12 @@ def as_dtype(dtype: DTypeLike | None) -> DType:
     return _supported(result if result.isnative else result.newbyteorder("="))
 
 
+def check_writable(name: str, output: Strided) -> None:
+    """A launch would take such a view for an input, and let the kernel write it out of order."""
+    if output.is_readonly:
+        raise InvalidArgumentError(f"the output {name} cannot be written: it is a readonly() view")
+
+
 def check_overlaps(
     name: str, output: Strided, operands: Mapping[str, object], outputs: Sequence[str] | None
 ) -> None:

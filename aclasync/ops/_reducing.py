@@ -20,6 +20,7 @@ from ._operands import (
     as_forms,
     axes_of,
     check_overlaps,
+    check_writable,
     chosen_axes,
     common_shape,
     dtype_of,
@@ -79,6 +80,7 @@ def _inspect(out: Strided | None) -> tuple[Any, Any]:
     if out is None:
         return None, None
     dtype_of(out)
+    check_writable("out", out)
     (form,), arguments = inspect({"out": out})
     return form, arguments["out"]
 

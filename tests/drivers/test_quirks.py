@@ -232,6 +232,32 @@ async def test_a_copy_from_an_image_lands_at_its_offset(monkeypatch, has_fault, 
             await assert_holds(tensor, expected)
 
 
+@pytest.mark.parametrize("shape", [(3,), (11,), (5, 4), (3, 5, 1)])
+async def test_a_rectangle_that_overhangs_its_buffer_is_moved_in_parts(monkeypatch, shape):
+    def strictly(real):
+        def call(memory, box, *args):
+            for each, part in [(memory, box), args] if real is copy_call else [(memory, box)]:
+                assert part.repeats[0][0] * part.repeats[0][1] <= each.size()
+            return real(memory, box, *args)
+
+        return call
+
+    copy_call = moves.copy_call
+    add_quirks(monkeypatch, wants_whole_rows=True)
+    force_staging(monkeypatch)
+    monkeypatch.setattr(moves, "copy_call", strictly(copy_call))
+    monkeypatch.setattr(moves, "transfer_call", strictly(moves.transfer_call))
+    values, key = ramp((*shape, 1024), np.float32), (slice(None, None, 2),) * len(shape)
+    async with Context() as ctx:
+        tensor, part = await ctx.upload(values), await ctx.empty(values[key].shape, np.float32)
+        await assert_holds(tensor.region[key], values[key])
+        ctx.copyto(part, tensor.region[key])
+        await assert_holds(part, values[key])
+        await tensor.region[key].write(-values[key])
+        values[key] *= -1
+        await assert_holds(tensor, values)
+
+
 async def test_an_event_that_may_be_locked_is_read_only_after_a_marker_behind_it(monkeypatch):
     def is_done(event, real=RawEvent.is_done):
         handle, done = event.value, real(event)

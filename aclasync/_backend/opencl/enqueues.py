@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 from collections.abc import Sequence
-from ctypes import byref
+from ctypes import byref, c_void_p
 from typing import Any
 
 from ..._core.layout import Box
@@ -65,7 +66,12 @@ class ClEnqueues:
 
     def copy(self, dst: Any, to: Box, src: Any, at: Box, queue: Any, events: NewEvents) -> None:
         if to.repeats or dst.row or src.row:
-            _enqueue(QUICK, *self._shaped_copy(dst, to, src, at), queue, events)
+            if not (dst.row or src.row) and (self._overhangs(dst, to) or self._overhangs(src, at)):
+                (to_rest, to_last), (at_rest, at_last) = to.split_last(), at.split_last()
+                self.copy(dst, to_rest, src, at_rest, queue, None)
+                self.copy(dst, to_last, src, at_last, queue, events)
+            else:
+                _enqueue(QUICK, *self._shaped_copy(dst, to, src, at), queue, events)
             return
         place = None if events is None else byref(event := RawEvent())
         if code := QUICK["EnqueueCopyBuffer"](
@@ -74,6 +80,11 @@ class ClEnqueues:
             raise failure("clEnqueueCopyBuffer", code)
         if events is not None:
             events.append(event)
+
+    def _overhangs(self, memory: ClMemory, box: Box) -> bool:
+        """Whether the driver would refuse the box for the gap after its last row or slice."""
+        count, stride = box.repeats[0]
+        return self._quirks.wants_whole_rows and count * stride > memory.size()
 
     def _shaped_copy(self, dst: Any, to: Box, src: Any, at: Box) -> moves.Call:
         if self._counts_pixels and src.row is not None and dst.row is None:
@@ -118,7 +129,15 @@ class ClEnqueues:
     ) -> None:
         offset, width, repeats = box
         if repeats or memory.row:
-            _enqueue(library, *moves.transfer_call(memory, box, host.address, up), queue, events)
+            if not memory.row and self._overhangs(memory, box):
+                rest, last = box.split_last()
+                end = copy.copy(host)
+                end.address = c_void_p((host.address.value or 0) + rest.nbytes)
+                self.start_transfer(memory, rest, host, up, queue, None, library)
+                self.start_transfer(memory, last, end, up, queue, events, library)
+            else:
+                move = moves.transfer_call(memory, box, host.address, up)
+                _enqueue(library, *move, queue, events)
             return
         name = "EnqueueWriteBuffer" if up else "EnqueueReadBuffer"
         place = None if events is None else byref(event := RawEvent())

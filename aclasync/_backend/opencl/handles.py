@@ -59,6 +59,7 @@ class ClMemory(Memory):
     """
 
     __slots__ = (
+        "_size",
         "argument",
         "base",
         "exported",
@@ -75,7 +76,7 @@ class ClMemory(Memory):
     def __init__(self, pointer: int, host: NDArray | None = None, exported: Any = None) -> None:
         super().__init__(host)
         self.pointer = self.root = pointer
-        self.base = 0
+        self.base = self._size = 0
         self.used = False  # by a transfer on a worker
         self.has_image = False  # It is a window that an image was made of.
         self.height = 1
@@ -85,6 +86,12 @@ class ClMemory(Memory):
         # Once it was exported, this has one member for each buffer of it that users can still have.
         self.keepers: weakref.WeakSet[_HostKeeper] | None = None
         self.windows: dict[tuple[int, int], ClMemory] = {}
+
+    def size(self) -> int:
+        if not self._size:
+            answer = query("GetMemObjectInfo", self.pointer, cl.mem_info.SIZE)
+            self._size = c_size_t.from_buffer_copy(answer).value
+        return self._size
 
     def window(self, offset: int, nbytes: int) -> ClMemory:
         if (window := self.windows.get((offset, nbytes))) is None:

@@ -69,6 +69,8 @@ class Quirks:
     """Some versions take the offset of a copy from an image to a buffer as pixels, not bytes."""
     cuts_large_grids: bool = False
     """With no local size, the driver may cut a global size to 32 bits, and report success."""
+    wants_whole_rows: bool = False
+    """A rectangle is refused unless its buffer is as large as all its rows with their gaps."""
 
 
 def quirks_of(device: pyopencl.Device) -> Quirks:
@@ -90,7 +92,9 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),
         )
     if "NVIDIA" in name:
-        return Quirks(needs_kernel_parameter=True, markers_tell_failures=True)
+        return Quirks(
+            needs_kernel_parameter=True, markers_tell_failures=True, wants_whole_rows=True
+        )
     if name == "Oclgrind":
         return Quirks(crashes_with_two_threads=True)
     if "Intel" in name and device.type & pyopencl.device_type.GPU:

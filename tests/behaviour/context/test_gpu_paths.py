@@ -125,15 +125,16 @@ async def test_a_thousand_launches_do_not_fill_the_queue(gpu, out_of_order):
     assert await equals(gpu.x, wanted)
 
 
-@pytest.mark.parametrize(("copies", "steps", "depth"), [(20, 30, None), (1, 400, 340)])
-async def test_copies_of_many_steps_do_not_fill_the_queue(gpu, copies, steps, depth):
-    array = np.arange(steps * 27, dtype=np.uint32).reshape(steps, 3, 3, 3)
-    source, target = await gpu.ctx.upload(array), await gpu.ctx.empty((steps, 2, 2, 2), np.uint32)
+@pytest.mark.parametrize(("copies", "axes", "depth"), [(20, 8, None), (1, 12, 340)])
+async def test_copies_of_many_steps_do_not_fill_the_queue(gpu, copies, axes, depth):
+    """One call of the driver covers three axes, so a copy takes 32 or 512."""
+    array, key = np.arange(3**axes, dtype=np.uint32).reshape((3,) * axes), (slice(2),) * axes
+    source, target = await gpu.ctx.upload(array), await gpu.ctx.empty((2,) * axes, np.uint32)
     with gpu.fake.hold("copy"):
         for _ in range(copies):
-            gpu.ctx.copyto(target, source.region[:, :2, :2, :2])
+            gpu.ctx.copyto(target, source.region[key])
         await until(lambda: len(gpu.driver.device.pending) >= (depth or knobs.lane_share()))
-    assert await equals(target, array[:, :2, :2, :2])
+    assert await equals(target, array[key])
 
 
 async def test_opening_a_context_leaves_the_loop_free(fake):

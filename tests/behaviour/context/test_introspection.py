@@ -139,6 +139,7 @@ ERRORS = {
     "InvalidArgumentError": ((ValueError, TypeError), Status.INVALID_ARGUMENT, 6),
     "UnsupportedConfigError": (RuntimeError, Status.UNSUPPORTED_CONFIG, 7),
     "InvalidObjectStateError": (RuntimeError, Status.INVALID_OBJECT_STATE, 8),
+    "KernelFaultError": (RuntimeError, Status.RUNTIME_ERROR, 1),
     "LeakError": (RuntimeError, Status.INVALID_OBJECT_STATE, 8),
 }
 

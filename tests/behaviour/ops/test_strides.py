@@ -276,6 +276,9 @@ async def test_wrong_shapes_axes_and_overlaps_are_refused_and_write_nothing(root
         r"out must be a tensor of shape \(3,\)": ops.sum(scope, x, 1, out=row),
         r"out overlaps x.*\(4,\) and \(3, 4\)": ops.sum(scope, x, 0, out=x[0]),
         "out overlaps x, but not": ops.cumsum(scope, row, out=row.region[::-1]),
+        "y cannot be written": ops.elementwise(scope, "y = 1", y=x.readonly().region[::2]),
+        "out cannot be written": ops.sum(scope, x, 0, out=row.readonly()),
+        r"is a readonly\(\) view": ops.cumsum(scope, row, out=row.readonly()),
         r"mask has shape \(3, 4\)": ops.compress(scope, x, row),
     }.items():
         with pytest.raises(InvalidArgumentError, match=message):
