@@ -345,6 +345,14 @@ async def call_twice(lab, scope, frame):
     await recording.aclose()
 
 
+@program(bare=True, real=True)
+async def tuning(lab):
+    """The copies that it works on have margins, which need more than the usual limit."""
+    async with lab.context(mode="fast_start") as ctx:
+        bump = (await ctx.build(KERNELS["bump"].source)).bump
+        await ctx.tune(bump, await ctx.upload(START[:2]), 1, global_size=2)
+
+
 @program(kernels=True)
 async def recorded_small_calls(lab, scope):
     await call_twice(lab, scope, START[SMALL])

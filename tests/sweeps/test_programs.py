@@ -8,6 +8,7 @@ import anyio
 import aclasync
 from aclasync._recordings import portions
 
+from ..helpers import knobs
 from .calls import Calls, on_cpu_devices
 from .lab import Failing, Lab
 from .programs import LONG, PROGRAMS
@@ -60,4 +61,5 @@ def test_faults_reach_the_copies_of_kernels_and_the_bound_calls(monkeypatch):
     assert LONG > portions.PORTION
     offered = offered_by("recorded_small_calls")
     assert (offered["CreateKernel"], offered["EnqueueNDRangeKernel"]) == (2, 4)
+    knobs.set_turn(monkeypatch, 600)  # The groups are then filled before any starts.
     assert offered_by("recorded_stream_in_groups")["EnqueueWriteBuffer"] == 3  # It has five items.
