@@ -18,6 +18,7 @@ from aclasync import (
 
 from ...fake import SOURCE, fake_driver
 from ...helpers import gpu as helpers
+from ...helpers.device import IS_OCLGRIND
 from ...helpers.errors import Boom
 from ...helpers.gpu import START, equals, open_gpu
 from ...helpers.host_tasks import Gate
@@ -244,6 +245,7 @@ async def test_many_idle_readers_become_as_urgent_as_the_next_writer(gpu):
         assert await equals(copies[0], START + 1)
 
 
+@pytest.mark.skipif(IS_OCLGRIND, reason="its flush runs the queue, and so waits for a user event")
 async def test_calls_behind_a_users_own_work_leave_the_backlog_to_others():
     async with Context(backlog=TINY, mode="fast_start") as ctx:
         kernels, exposed, other = await ctx.build(SOURCE), await ctx.queue(), await ctx.queue()
