@@ -237,7 +237,8 @@ async def test_a_rectangle_that_overhangs_its_buffer_is_moved_in_parts(monkeypat
     def strictly(real):
         def call(memory, box, *args):
             for each, part in [(memory, box), args] if real is copy_call else [(memory, box)]:
-                assert part.repeats[0][0] * part.repeats[0][1] <= each.size()
+                if not (each.row or memory.row or part.repeats == ()):  # Some drivers probe images.
+                    assert part.repeats[0][0] * part.repeats[0][1] <= each.size()
             return real(memory, box, *args)
 
         return call
