@@ -16,6 +16,7 @@ class Account:
     __slots__ = (
         "_borrows_from",
         "borrowers",
+        "is_item",
         "is_wanted",
         "parent",
         "peak",
@@ -24,8 +25,9 @@ class Account:
         "used",
     )
 
-    def __init__(self, parent: Account | None, reserved: int = 0) -> None:
+    def __init__(self, parent: Account | None, reserved: int = 0, is_item: bool = False) -> None:
         self.parent = parent
+        self.is_item = is_item  # It is that of a stream's item or an executor's job.
         self.reserved = reserved
         self.used = 0
         self.peak = 0
@@ -45,6 +47,10 @@ class Account:
     def is_early(self) -> bool:
         """Whether it is within a stream's item for whose result nobody waits yet."""
         return any(a.is_wanted is not None and not a.is_wanted() for a in self.lineage())
+
+    def item(self) -> Account | None:
+        """Return the account of the innermost item or job that it is within."""
+        return next((account for account in self.lineage() if account.is_item), None)
 
     def room(self) -> int:
         """Return how many more bytes this account could use now."""

@@ -204,7 +204,8 @@ class JobQueue:
         """Jobs may wait for each other, so none is held back for memory. Others make room."""
         item = waiting.popleft()
         job, item.value = cast("Job[Any]", item.value), None
-        item.worker, item.account, self._running[item] = worker, Account(self._root.account), None
+        item.worker, self._running[item] = worker, None
+        item.account = Account(self._root.account, is_item=True)
         try:
             await self._run(job, item, worker.cancel_scope.cancel)
         finally:

@@ -64,7 +64,9 @@ class Room:
         if request.key is None:
             self.reclaimer.close_unreachable(sizes[0])
         if self.spiller.absences and (
-            self.is_owed(request) or self._must_let_closings_end(request, sum(sizes))
+            self.is_owed(request)
+            or self._must_let_closings_end(request, sum(sizes))
+            or self._outgrows_its_item(request)
         ):
             return False
         try:
@@ -95,6 +97,30 @@ class Room:
         owed = sum([storage.nbytes for storage in self.spiller.owed if storage.block is None])
         return 0 <= request.account.room() - sum(request.sizes) < owed
 
+    def _outgrows_its_item(self, request: Request) -> bool:
+        """Whether an item's new tensor would fit only because its others are on the host."""
+        spare = request.account.room() - sum(request.sizes)
+        if not 0 <= spare < self.spiller.set_aside or self._parked_of_item(request) <= spare:
+            return False
+        self.reclaimer.close_all_unreachable()
+        return self._parked_of_item(request) > request.account.room() - sum(request.sizes)
+
+    def _parked_of_item(self, request: Request) -> int:
+        """Return how many bytes the item of a task that asks has had to leave to others."""
+        if request.check is None or not self.spiller.parked:
+            return 0
+        if (item := request.account.item()) is None:
+            return 0
+        parked = {
+            storage
+            for storage in self.spiller.parked
+            if storage.block is None and not storage.state and storage.owner.account.item() is item
+        }
+        # A stream within the item may have run ahead, and its results do not count.
+        for other in self.items_beside(item) if parked else ():
+            parked.difference_update(other.lives())
+        return sum(storage.nbytes for storage in parked)
+
     def _take_from_pool(self, request: Request) -> bool:
         wishes = (request.key, request.lane, request.is_exact)
         request.blocks = self.pool.take(request.sizes, request.account, *wishes)
@@ -113,7 +139,7 @@ class Room:
         nbytes = sum(request.sizes)
         if request.refusal is not None:
             will_come = self.displace(request, nbytes)
-        elif (missing := nbytes - request.account.room()) > 0:
+        elif (missing := nbytes + self._parked_of_item(request) - request.account.room()) > 0:
             will_come = self.will_come(request, missing)
         elif (missing := self.pool.shortfall(nbytes)) > 0:
             will_come = self._slack_will_go(request, missing)
@@ -130,7 +156,9 @@ class Room:
             f"limit of {format_bytes(pool.root.reserved)}, {format_bytes(pool.in_use)} are in use "
             f"and {format_bytes(request.account.room())} are free for this scope. "
         )
-        if sum(request.sizes) <= request.account.room() and pool.slack > 0:
+        if parked := self._parked_of_item(request):
+            text += f"Its item has {format_bytes(parked)} more, which are set aside on the host. "
+        elif sum(request.sizes) <= request.account.room() and pool.slack > 0:
             text += f"Mapped or exported tensors keep {format_bytes(pool.slack)} of slack. "
         if spiller.limit:
             text += (

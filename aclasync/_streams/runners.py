@@ -72,7 +72,8 @@ class FunctionRunner:
         return self._run_in_scope(worker, waiting.popleft())
 
     async def _run_in_scope(self, worker: Worker, item: Item) -> None:
-        item.worker, item.account, item.adopted = worker, Account(self._parent.account), []
+        item.worker, item.adopted = worker, []
+        item.account = Account(self._parent.account, is_item=True)
         self.client.begin(item)
         try:
             if item.snapshot is None:

@@ -269,3 +269,28 @@ async def test_an_item_that_cannot_fit_fails_alone(any_options):
         ctx.stream(work, [1, 1, 5, 1]) as results,
     ):
         assert await collect(results) == [1, 1, OutOfMemoryError, 1]
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(4, 4), (5, OutOfMemoryError)])
+async def test_tensors_that_are_set_aside_count_towards_their_own_item(any_options, count, outcome):
+    """Whether an item fits must not depend on whether another one has displaced its tensors."""
+    is_full, is_displaced = anyio.Event(), anyio.Event()
+
+    async def work(scope, role):
+        if role == "large":
+            tensors = [await scope.zeros(ITEM, np.uint8) for _ in range(3)]
+            is_full.set()
+            await is_displaced.wait()
+            return len(tensors + [await scope.zeros(ITEM, np.uint8) for _ in range(count - 3)])
+        if role == "displacing":
+            await is_full.wait()
+            await scope.zeros(3 * ITEM, np.uint8)
+            assert ctx.statistics().bytes_set_aside == 2 * ITEM
+            is_displaced.set()
+        return role
+
+    async with (
+        Context(**any_options, memory_limit=4 * ITEM) as ctx,
+        ctx.stream(work, ["first", "displacing", "large"]) as results,
+    ):
+        assert await collect(results) == ["first", "displacing", outcome]
