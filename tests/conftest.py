@@ -5,6 +5,7 @@ The tests in `core` run without a driver, so `helpers.device` is imported only w
 
 import inspect
 import os
+import signal
 
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices, for several in one context
 
@@ -18,6 +19,11 @@ from .helpers.contexts import checked, options_for
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="long, unseeded state machine runs")
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, and some tests send that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
