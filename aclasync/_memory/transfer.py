@@ -1,8 +1,9 @@
 """Reads and writes as calls: which way each takes, and in which lane.
 
 =====================================  =====================================================
-small, and the memory is shared        the loop copies it
+small, on shared memory that is idle   the loop copies it
 pinned and contiguous                  the driver moves it directly
+contiguous, on shared memory           the same, if it is no larger than one piece
 small                                  the loop stages it in a pinned block for the driver
 anything else                          threads copy or stage it, in pieces, side by side
 =====================================  =====================================================
@@ -183,7 +184,10 @@ class Transfers:
         part = transfer.part
         storage = part.storage
         if storage.memory.host is not None:
-            return self._copy_or_hold(transfer, storage.memory.host, owner)
+            if self._copy_now(transfer, storage.memory.host, owner):
+                return None
+            if not self._lanes:
+                return self._dispatcher.hold(Command(transfer, owner))
         if self.ranges.all and transfer.uses:
             transfer.pinning = self.ranges.under(transfer.array)
         lane: Lane | None = storage.lane  # type: ignore[assignment]
@@ -213,20 +217,18 @@ class Transfers:
         self.moves.pin_if_reused(target)
         self.moves.copy(target, source)
 
-    def _copy_or_hold(
-        self, transfer: Transfer, host: NDArray, owner: Ledger | None
-    ) -> Point | None:
-        """The loop copies a few bytes of shared memory at once, if no call is on them."""
+    def _copy_now(self, transfer: Transfer, host: NDArray, owner: Ledger | None) -> bool:
+        """Copy a few bytes of shared memory if no call is on them, and say whether it has."""
         part, uses = transfer.part, transfer.uses
         is_busy = uses and (
             not self._is_clear(part.storage) or (self._context.active and points_ahead(uses[0]))
         )
         if is_busy or not self._is_small(transfer):
-            return self._dispatcher.hold(Command(transfer, owner))
+            return False
         copy_shared(host, part.layout, transfer.array, transfer.up)
         if transfer.up and part.storage.writer is not owner:
             note_writes(uses, owner)
-        return None
+        return True
 
     def _is_clear(self, storage: Storage) -> bool:
         """Whether no command can be in the way of a call on it. A trace shows only commands."""
@@ -256,9 +258,12 @@ class Transfers:
         return lane, not lane.is_quiet
 
     def free_lane(self, storage: Storage, nbytes: int, up: bool) -> Lane:
-        """A small transfer takes its scope's quiet lane, where the next kernel needs no marker."""
-        queue = storage.owner.queue
-        if nbytes <= INLINE and self._dispatcher.trace is None and isinstance(queue, LaneUser):
+        """A small transfer takes its scope's quiet lane, where the next kernel needs no marker.
+
+        So does any on shared memory, where transfers have no bus to take turns on.
+        """
+        queue, is_brief = storage.owner.queue, nbytes <= INLINE or self.is_shared
+        if is_brief and self._dispatcher.trace is None and isinstance(queue, LaneUser):
             lane = queue.lane or queue.take_lane()
             if lane.is_quiet and not lane.waiting and lane.kind.device == storage.device:
                 return lane
@@ -284,7 +289,7 @@ class Transfers:
             return False
         transfer.box = box
         if array.base is not None or transfer.pinning or transfer.checked or layout.nbytes > INLINE:
-            is_pinned = transfer.is_plain and (transfer.pinning or self.host.is_pinned(array))
+            is_pinned = transfer.is_plain and self._is_within_reach(transfer)
             if is_pinned and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
                 transfer.host = HostBytes(bytes_of(array))
                 transfer.pace = PLAIN if transfer.is_ours and transfer.up else MARKED
@@ -308,6 +313,14 @@ class Transfers:
                 raise
             lane.next_look -= block.haste
         return True
+
+    def _is_within_reach(self, transfer: Transfer) -> bool:
+        """Whether the driver can use the array with no staging, as a CPU's can any."""
+        array, host = transfer.array, transfer.part.storage.memory.host
+        if host is None:
+            return transfer.pinning is not None or self.host.is_pinned(array)
+        # Threads share out a larger one, where the driver would use one core.
+        return array.nbytes <= PIECE and not np.may_share_memory(array, host)
 
     def plan(self, transfer: Transfer) -> Step | None:
         """Return the step of a transfer whose turn has come, or ``None`` if this was to do it."""

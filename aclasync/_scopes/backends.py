@@ -30,7 +30,7 @@ def discard_backend(runtime: Runtime, backend: Backend) -> None:
 def warm_up(runtime: Runtime) -> None:
     """On a worker, start the threads and pin the staging memory."""
     runtime.dispatcher.workers.prestart(THREADS)
-    if not runtime.backend.shared:
+    if runtime.driver is not None:
         runtime.transfers.staging.prepare()
 
 

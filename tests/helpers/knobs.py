@@ -22,6 +22,11 @@ def set_turn(monkeypatch, seconds):
     monkeypatch.setattr("aclasync.ops._kernels.TURN", seconds)
 
 
+def set_spin(monkeypatch, seconds):
+    """Set how long a waiting task polls before it sleeps."""
+    monkeypatch.setattr("aclasync._engine.waiting.SPIN", seconds)
+
+
 def set_long_wait_patience(monkeypatch, seconds):
     """Set how soon the log names a map that holds up a wait."""
     monkeypatch.setattr("aclasync._engine.long_waits.PATIENCE", seconds)

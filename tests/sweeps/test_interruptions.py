@@ -9,9 +9,9 @@ import pytest
 import trio
 
 from aclasync._engine.loop import Loop
-from aclasync._runtime import runtime as _runtime
 
 from ..fake import fake_driver
+from ..helpers import knobs
 from .calls import Calls, on_cpu_devices
 from .lab import Lab, leaves, sweep
 from .programs import PROGRAMS
@@ -179,7 +179,7 @@ def interrupt(name, kind, n, fake=None):
 @pytest.mark.parametrize("name", [name for name, fn in PROGRAMS.items() if not fn.real])
 def test_on_the_fake(name, kind, device, monkeypatch):
     if device == "sluggish":  # polling could only add steps that are all alike
-        monkeypatch.setattr(_runtime, "GPU_SPIN", 0)
+        knobs.set_spin(monkeypatch, 0)
 
     def attempt(n):
         with fake_driver(seed=n, sluggish=device == "sluggish") as fake:
@@ -193,7 +193,7 @@ def test_on_the_fake(name, kind, device, monkeypatch):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_on_the_real_driver(name, kind, monkeypatch):
     """Where host and device share memory, which the fake's never do."""
-    monkeypatch.setattr(_runtime, "CPU_SPIN", 0)
+    knobs.set_spin(monkeypatch, 0)
     calls = Calls(monkeypatch)
 
     def attempt(n):
