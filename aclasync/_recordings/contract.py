@@ -152,8 +152,15 @@ def _span(array: NDArray) -> tuple[int, int]:
     return first + low, first + high + array.itemsize
 
 
-def check_overlaps(label: str, recorded: Recorded, tensors: Mapping[int, View]) -> None:
-    """Refuse tensors for which `Tensor.overlaps` would tell the function something else."""
+def check_answers(label: str, recorded: Recorded, tensors: Mapping[int, View]) -> None:
+    """Refuse tensors for which `is_readonly` or `overlaps` would tell the function otherwise."""
+    for place, answer in recorded.readonly.items():
+        if Region(tensors[place]).is_readonly != answer:
+            then, now = ("a", "is none") if answer else ("no", "is one")
+            raise Misfit(
+                f"{label} was recorded for {then} readonly() view, but the view of "
+                f"{tensors[place].life.label} {now}: record it with examples that are like these"
+            )
     for one, other, answer in recorded.overlaps:
         first, second = one.among(tensors), other.among(tensors)
         if Region(first).overlaps(Region(second)) != answer:

@@ -136,6 +136,7 @@ class Recorded:
     operations: Sequence[Operation]
     events: Sequence[AnyEvent]  # Every call follows these.
     overlaps: Sequence[tuple[Part, Part, bool]]  # The function asked, and got these answers.
+    readonly: Mapping[int, bool]  # It asked this of the arguments at these places.
     result: Getter
 
 

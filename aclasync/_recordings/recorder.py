@@ -17,19 +17,16 @@ from .._commands.event import AnyEvent, Event, event_of, events_to_follow, has_s
 from .._commands.launch import make_launch
 from .._core.command import NOTHING, READ, REPLACE, Command
 from .._core.covering import is_scattered
-from .._core.errors import InvalidObjectStateError
 from .._core.layout import Layout
-from .._core.lifetime import Lifetime, ScopeState
+from .._core.lifetime import ScopeState
 from .._core.signature import VALUE, Grid
-from .._core.states import CLOSED, DONE
+from .._core.states import DONE
 from .._core.types import NDArray
 from .._core.values import cast_may_overflow, check_castable, check_fit
 from .._engine.loop import atomic
-from .._memory.storage import Storage
 from .._resources.array import Array, check_out, checked_write, view_of
-from .._resources.caller import caller
 from .._resources.host_arrays import as_array, is_lazy
-from .._resources.interception import Interceptor, cannot_record, interceptor_of, recorded_line
+from .._resources.interception import cannot_record, interceptor_of, recorded_line
 from .._resources.kernel import KernelState
 from .._resources.queue_state import QueueState, queue_of
 from .._resources.resource import Resource, life_of
@@ -37,7 +34,7 @@ from .._resources.tensor import Tensor, make_layout, make_tensor
 from .._resources.view import View
 from .._runtime.runtime import Runtime
 from .arguments import ExpectedArray, ExpectedNumber, ExpectedTensor, Leaf, Parameters
-from .contract import check_overlaps
+from .contract import check_answers
 from .fingerprints import fingerprint
 from .operations import (
     Argument,
@@ -47,12 +44,10 @@ from .operations import (
     Live,
     Number,
     Operation,
-    Origin,
     Part,
     Reading,
     Recorded,
     Repeating,
-    Temporary,
     Upload,
     Writing,
     walk,
@@ -70,65 +65,30 @@ from .stand_ins import (
     source_of,
 )
 from .state import RecordingState
+from .tensor_table import TensorTable
 
 _BYTE = np.dtype(np.uint8)
 
 
-class _StandInStorage(Storage):
-    """The storage of a temporary or of an argument. It never has memory."""
-
-    is_allocated: bool
-    recorder: Recorder
-
-    @property
-    def status(self) -> str:
-        if self.state != CLOSED:
-            return super().status
-        return "closed: it was a stand-in of a function that was recorded, and never had memory"
-
-    def check_memory(self) -> None:
-        current = interceptor_of(self.recorder.runtime)
-        if current is None:
-            raise InvalidObjectStateError(
-                f"{self.label} is a stand-in, which only the task that is being recorded can use"
-            )
-        if current is not self.recorder:
-            raise current.refuse(
-                f"uses {self.label}, made at {self.origin}, which an earlier call has kept: make "
-                "what must last before, and write to that"
-            )
-        if not self.is_allocated:
-            super().check_memory()
-
-
-class Recorder(Interceptor):
+class Recorder(TensorTable):
     """Notes one call of a function, for a recording of the scope ``owner``."""
 
     def __init__(
         self, runtime: Runtime, owner: ScopeState, parameters: Parameters, examples: Values
     ) -> None:
-        super().__init__(runtime)
+        super().__init__(runtime, owner)
         self.uploads: list[Upload] = []
         self.inner: dict[Outside, None] = {}  # that of each recording which the function calls
-        self.saw_identity = False  # It has compared or hashed a tensor that is an argument.
-        self._owner = owner
         self._parameters = parameters
         self._examples = examples
         self._count = len(examples)  # of the values so far
         self._stand_ins: dict[int, object] = {}  # by their position among the values
-        self._tensors: list[Origin] = []
-        self._places: dict[Storage, int] = {}  # in the table of tensors
-        self._outer: dict[int, View] = {}  # the example or the live tensor at each of those places
-        self._first_uses: dict[int, str] = {}  # the line for each tensor that is an argument
         self._operations: list[Operation] = []
-        self._needs: dict[Lifetime, None] = {}
         self._events: list[AnyEvent] = []
         self._reads: dict[int, tuple[Reading, ArrayStandIn]] = {}  # the latest into each value
         self._copies: dict[Reading, list[Copying]] = {}  # These go right before that read.
         self._outs: dict[int, int] = {}
         self._late_uploads: dict[int, int] = {}
-        self._overlaps: list[tuple[Part, Part, bool]] = []
-        self._first_serial = runtime.context.serial
 
     def stand_ins(self, child: ScopeState, repeats: Mapping[int, int]) -> list[object]:
         """Return the arguments for the function, whose scope is ``child``.
@@ -161,59 +121,6 @@ class Recorder(Interceptor):
 
         return [expected.build(stand_in) for expected in self._parameters.expected]
 
-    # Tensors
-
-    def new_tensor(self, owner: ScopeState, layout: Layout, name: object, allocate: bool) -> View:
-        return self._new_tensor(owner, layout, name, Temporary(layout, recorded_line()), allocate)
-
-    def _new_tensor(
-        self, owner: ScopeState, layout: Layout, name: object, origin: Origin, allocate: bool = True
-    ) -> View:
-        storage = _StandInStorage(self.runtime.allocator, owner, "tensor", name, caller(), layout)
-        storage.recorder, storage.is_allocated = self, allocate
-        self._places[storage] = len(self._tensors)
-        self._tensors.append(origin)
-        return View(self.runtime, (storage,), storage, layout)
-
-    def allocate(self, storage: Storage) -> None:
-        if not isinstance(storage, _StandInStorage):
-            raise self.refuse(f"allocates {storage.label}, which can be done only once")
-        if storage.is_allocated:
-            raise InvalidObjectStateError(f"{storage.label} has memory already")
-        storage.is_allocated = True
-
-    def _is_argument(self, life: Lifetime) -> bool:
-        place = self._places.get(life) if isinstance(life, Storage) else None
-        return place is not None and isinstance(self._tensors[place], Argument)
-
-    def check_closing(self, life: Lifetime) -> None:
-        if self._is_argument(life) or life.serial <= self._first_serial:
-            raise self.refuse(f"closes {life.label}, which it did not make")
-
-    def check_adoption(self, life: Lifetime, heir: ScopeState) -> None:
-        if isinstance(life, _StandInStorage) and self._child not in heir.lineage():
-            raise self.refuse(
-                f"hands {life.label} up, but each call would need a new one: write to a tensor "
-                "that is an argument"
-            )
-
-    def _part(self, view: View) -> Part:
-        storage = view.storage
-        if storage not in self._places:
-            if isinstance(storage, _StandInStorage):
-                storage.check_memory()
-            whole = View(self.runtime, (storage,), storage, storage.layout)
-            self._places[storage] = len(self._tensors)
-            self._outer[len(self._tensors)] = whole
-            self._tensors.append(Live(whole))
-        origin = self._tensors[place := self._places[storage]]
-        if isinstance(origin, Live):
-            for life in view.lives:
-                self._keep(life)
-        elif isinstance(origin, Argument) and origin.position not in self._first_uses:
-            self._first_uses[origin.position] = recorded_line()
-        return Part(place, view.layout, view.readonly, view.image)
-
     def _moved_part(self, view: View) -> Part:
         """Return the part that a driver is to read, write or fill."""
         if not view.layout.is_ordered:
@@ -237,36 +144,6 @@ class Recorder(Interceptor):
         self._operations.append(operation_on(packed or target))
         if packed is not None:
             self._operations.append(Copying(target, packed))
-
-    def note_identity(self, view: View) -> None:
-        self.saw_identity |= self._is_argument(view.storage)
-
-    def overlaps(self, one: View, other: View) -> bool:
-        """Answer as the examples would. Each call then checks that its tensors do so too."""
-        has_argument = self._is_argument(one.storage) or self._is_argument(other.storage)
-        if one.storage is other.storage or not has_argument:
-            return one.overlaps(other)
-        first, second = self._part(one), self._part(other)
-        if first.tensor not in self._outer or second.tensor not in self._outer:
-            return False  # One is a temporary.
-        answer = first.among(self._outer).overlaps(second.among(self._outer))
-        self._overlaps.append((first, second, answer))
-        return answer
-
-    def _keep(self, life: Lifetime, *, is_checked: bool = False) -> None:
-        """Keep a resource alive for as long as the recording."""
-        if life in self._needs:
-            return
-        if not is_checked:
-            self.runtime.check_open(life)
-        lasts = life.owner in self._owner.lineage() or self._child in life.owner.lineage()
-        if not (lasts or is_checked):
-            raise self.refuse(
-                f"uses {life.label}, of {life.owner.label}, which may close before a recording of "
-                f"{self._owner.label}: record in that scope, or adopt() it"
-            )
-        self._needs[life] = None
-        life.dependents += 1
 
     # Commands
 
@@ -447,7 +324,7 @@ class Recorder(Interceptor):
                 tensors.append(origin.view)
             else:
                 tensors.append(self.new_tensor(self._child, origin.layout, None, True))
-        check_overlaps(inner.label, recorded, dict(enumerate(tensors)))
+        check_answers(inner.label, recorded, dict(enumerate(tensors)))
         for position in recorded.arrays:
             if not isinstance(values[position], StandIn):
                 array = as_array(values[position])
@@ -519,6 +396,7 @@ class Recorder(Interceptor):
             operations,
             self._events,
             self._overlaps,
+            self._readonly,
             result,
         )
 
@@ -554,19 +432,9 @@ class Recorder(Interceptor):
             "alone or in tuples, lists and dicts"
         )
 
-    def hand_over(self) -> tuple[Lifetime, ...]:
-        """Return the resources that were kept, for a recording that takes them over."""
-        needs, self._needs = tuple(self._needs), {}
-        return needs
-
     @atomic
     def clear_up(self) -> None:
-        """Close the stand-ins, and let go of whatever no recording has taken over."""
-        for storage in self._places:
-            if isinstance(storage, _StandInStorage):
-                storage.doom()
-        for life in self._needs:
-            life.let_go()
+        super().clear_up()
         # A stand-in that the function has kept leads here, and must not keep the user's arrays.
         self._examples, self.uploads, self.inner = [], [], {}
 

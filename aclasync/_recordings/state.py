@@ -15,7 +15,7 @@ from .._memory.storage import Storage
 from .._resources.array import view_behind
 from .._resources.view import View
 from .._runtime.runtime import Runtime
-from .contract import check_overlaps
+from .contract import check_answers
 from .operations import Argument, Live, Operation, Recorded, places_in
 from .script import Form, Script
 from .stand_ins import Values
@@ -80,7 +80,7 @@ class RecordingState(Lifetime):
                 self._bindings.popitem(last=False)
             places = [place for place, _ in self.tensors]
             outside = self._live | dict(zip(places, views, strict=True))
-            check_overlaps(self.label, self.recorded, outside)
+            check_answers(self.label, self.recorded, outside)
             binding = self._bindings[known] = self._bind(None, outside, device)
         return binding
 

@@ -88,6 +88,8 @@ class Array(Resource):
     @property
     def is_readonly(self) -> bool:
         """Whether it is, or is a part of, a view from `Tensor.readonly`."""
+        if self._runtime.recorders and (recorder := interceptor_of(self._runtime)):
+            recorder.note_readonly(self._view)
         return self._view.readonly
 
     @property

@@ -65,6 +65,9 @@ class Interceptor:
     def note_identity(self, view: View) -> None:
         raise NotImplementedError
 
+    def note_readonly(self, view: View) -> None:
+        raise NotImplementedError
+
     def overlaps(self, one: View, other: View) -> bool:
         raise NotImplementedError
 

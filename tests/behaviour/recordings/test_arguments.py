@@ -215,6 +215,19 @@ async def test_tensors_overlap_where_the_examples_did(ctx, depth):
     await assert_holds(x[8:], 4 * model[:8])
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_output_of_ops_is_no_readonly_view(ctx, is_nested):
+    x, y = await ctx.upload(ramp(8)), await ctx.zeros(8, np.int32)
+    recording = inner = await ctx.record(double, x, y)
+    if is_nested:
+        recording = await ctx.record(lambda scope, x, y: inner(x, y), x, y)
+    with refused(ctx, InvalidArgumentError, r"recorded for no readonly\(\) view"):
+        ctx.replay(recording, x, y.readonly())
+    await assert_holds(y, np.zeros(8, np.int32))
+    ctx.replay(recording, x.readonly(), y)
+    await assert_holds(y, 2 * ramp(8))
+
+
 async def test_overlap_is_judged_as_the_plain_call_would(ctx):
     x = await ctx.upload(ramp(16))
     inner = await ctx.record(double, x[:8], x[8:])
