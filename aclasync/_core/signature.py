@@ -291,6 +291,8 @@ class Parameter:
     def _pack_vector(self, value: object) -> bytes:
         assert self.scalar is not None
         if isinstance(value, (np.generic, np.ndarray)):
+            if value.dtype == self.scalar and value.shape == (self.lanes,):
+                return value.tobytes().ljust(self.size, b"\0")
             is_padded = value.dtype.names is not None and self.lanes == 3
             value = value.tolist()
             value = value[:3] if is_padded else value

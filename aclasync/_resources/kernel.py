@@ -65,7 +65,7 @@ class KernelState:
         self.free = {parameter.name: n for n, parameter in enumerate(self.parameters)}
         self.count = len(self.parameters)  # So many arguments need no `arrange`; -1 once bound.
         self._template: list[object] = [None] * self.count  # It has the bound arguments.
-        self._grids: dict[object, Grid] = {}
+        self._grids = loaded.grids[position]
         self.source = loaded.source
         self._is_repeatable = False if loaded.compiled.has_variables else None
         self._orders: dict[object, _Picker] = {}  # `arrange` keeps its results here.

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from .._backend.protocol import Compiled, DriverProgram
 from .._backend.source import Source, Stamps, are_unchanged
-from .._core.signature import Parameter
+from .._core.signature import Grid, Parameter
 from .._memory.releases import Releaser
 
 _MAX_UNUSED = 64  # This many stay loaded though no open `Program` has them.
@@ -23,6 +23,7 @@ class Loaded:
         self.handle = handle
         self.indices = {info.name: index for index, info in enumerate(compiled.kernels)}
         self.users = 0
+        self.grids: list[dict[object, Grid]] = [{} for _ in compiled.kernels]  # that were checked
         self._parameters: dict[int, list[Parameter]] = {}
 
     def parameters(self, index: int) -> list[Parameter]:

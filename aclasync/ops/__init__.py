@@ -69,12 +69,12 @@ async def elementwise(
     check_text(statements)
     shelf, (forms, arguments) = shelf_of(scope), inspect(operands)
     if (plan := shelf.plans.get(key := (statements, forms))) is None:
-        plan = shelf.keep(key, await _mapping.plan(scope, shelf, statements, as_forms(forms)))
+        plan = await shelf.plan(key, _mapping.plan, statements, as_forms(forms))
     await checkpoint()
     for name in plan.outputs:
         check_writable(name, operands[name])  # type: ignore[arg-type]
         check_overlaps(name, operands[name], operands, plan.outputs)  # type: ignore[arg-type]
-    event: Event = plan.launch.run(scope, arguments)
+    event: Event = plan.launch.run(shelf, arguments)
     return event
 
 
@@ -85,10 +85,10 @@ async def astype(scope: Scope, x: Strided, dtype: DTypeLike) -> Tensor:
     if (plan := shelf.plans.get(key := (target, forms))) is None:
         text = f"y = {_complex.converted('x', source, target)}"
         both = as_forms([*forms, ("y", target, x.shape)])
-        plan = shelf.keep(key, await _mapping.plan(scope, shelf, text, both))
+        plan = await shelf.plan(key, _mapping.plan, text, both)
     arguments["y"] = y = await scope.empty(x.shape, target)
     try:
-        plan.launch.run(scope, arguments)
+        plan.launch.run(shelf, arguments)
     except BaseException:
         y.close_soon()
         raise
@@ -196,7 +196,7 @@ async def argmax(
 
 
 def _with_places(x: Strided, axis: int | None) -> dict[str, object]:
-    return {"x": x, "place": index(axis)}
+    return {"x": x, "place": index(axis if x.shape else None)}
 
 
 async def cumsum(

@@ -4,45 +4,44 @@ from __future__ import annotations
 
 import functools
 import textwrap
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, cast
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import pyopencl as cl
 import sniffio
 import trio
+from numpy.typing import NDArray
 
 from .. import BuildError, Event, InvalidArgumentError, Kernel, Scope
 from ._addresses import NUMBERS_TOGETHER, Source
 from ._arithmetic import fits
 from ._source import Device
 
-_MAX_PLANS = 512  # A scope forgets its plans when it has this many, but keeps its kernels.
+P = TypeVar("P")
+
+_MAX_PLANS = 512  # A table of plans is emptied when it has this many. A scope keeps its kernels.
 TURN = 200e-6  # seconds
 _turn_ends = 0.0
 
 
-class Built(NamedTuple):
-    kernel: Kernel
-    group: int
-    source: Source
-
-
 class Launch(NamedTuple):
-    """A kernel that has its geometry."""
+    """A kernel's source with its geometry. It belongs to no scope."""
 
-    kernel: Kernel
+    source: Source
+    geometry: Sequence[NDArray[np.integer[Any]]]
     items: int
     group: int
-    source: Source
 
-    def run(self, scope: Scope, operands: Mapping[str, Any], *own: object) -> Event:
+    def run(self, shelf: Shelf, operands: Mapping[str, Any], *own: object) -> Event:
         """``own`` are the arguments that follow those of the operands."""
-        kernel, items, group, source = self
-        args = [operands[each[0]] for each in source.arguments]
+        source, geometry, items, group = self
+        kernel, args = shelf.kernels[source.code], [operands[each[0]] for each in source.arguments]
         try:
-            return scope.launch(kernel, *args, *own, global_size=items, local_size=group)
+            return shelf.scope.launch(
+                kernel, *args, *own, *geometry, global_size=items, local_size=group
+            )
         except InvalidArgumentError as error:
             for name, _, dtype in source.arguments:
                 number = operands[name]
@@ -54,41 +53,70 @@ class Launch(NamedTuple):
             raise
 
 
+def with_geometry(source: Source, numbers: Mapping[str, int], groups: int, group: int) -> Launch:
+    values = [numbers[name] for name in source.numbers]
+    values += [0] * (-len(values) % NUMBERS_TOGETHER)
+    vectors = np.array(values, np.int64 if source.wide else np.int32).reshape(-1, NUMBERS_TOGETHER)
+    return Launch(source, tuple(vectors), groups * group, group)
+
+
 class Shelf:
     """What one scope keeps until it closes. A *plan* has the launches for one form of a call."""
 
     def __init__(self, scope: Scope) -> None:
+        self.scope = scope
         self.device = describe(scope.cl_device)
-        self.plans: dict[object, Any] = {}
-        self._built: dict[str, Built] = {}
+        self.kernels: dict[str, Kernel] = {}  # by their source
+        self.plans: dict[object, Any] = {}  # It has the kernels for these.
 
-    def keep(self, key: object, plan: Any) -> Any:
-        if len(self.plans) >= _MAX_PLANS:
-            self.plans.clear()
-        self.plans[key] = plan
-        return plan
+    async def plan(self, key: object, make: Callable[..., Awaitable[P]], *args: object) -> P:
+        """Return what ``make(builder, *args)`` does, or did for another scope.
 
-    async def build(self, scope: Scope, source: Source, group: int, texts: Sequence[str]) -> Built:
-        """``group`` is the best size of a work-group. ``texts`` are the user's, for an error."""
-        if (built := self._built.get(source.code)) is not None:
-            return built._replace(source=source)
+        Each item of a stream has a new scope, and planning takes longer than a small item.
+        """
+        plan, limits = _known.get((self.device, key), (None, None))
+        if limits is None or not await self._has_limits(limits):
+            plan = await make(builder := Builder(self), *args)
+            _keep(_known, (self.device, key), (plan, builder.limits))
+        _keep(self.plans, key, plan)
+        return cast("P", plan)
+
+    async def _has_limits(self, limits: Mapping[str, int]) -> bool:
+        for code, limit in limits.items():
+            if (await self.build(code)).max_work_group_size != limit:
+                return False
+        return True
+
+    async def build(self, code: str) -> Kernel:
+        if code not in self.kernels:
+            program = await self.scope.build(code)
+            (name,) = program
+            if self.kernels.setdefault(code, kernel := program[name]) is not kernel:
+                program.close_soon()  # Another task has built the same meanwhile.
+        return self.kernels[code]
+
+
+class Builder:
+    """Builds the kernels of one plan, and notes all that the plan has learnt from those."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.device = shelf.device
+        self.limits: dict[str, int] = {}  # Each source has the largest group of its kernel.
+        self._shelf = shelf
+
+    async def group_for(self, source: Source, best: int, texts: Sequence[str]) -> int:
+        """Return the size of a work-group. ``texts`` are the user's, for an error."""
         try:
-            program = await scope.build(source.code)
+            kernel = await self._shelf.build(source.code)
         except BuildError as error:
             shown = "\n".join(textwrap.indent(text, "    ") for text in texts)
             raise BuildError(f"cannot compile:\n{shown}\n{error.log}", error.log) from None
-        (kernel,) = program.kernels.values()
-        built = Built(kernel, min(group, 1 << kernel.max_work_group_size.bit_length() - 1), source)
-        if (kept := self._built.setdefault(source.code, built)) is not built:
-            program.close_soon()  # Another task has built the same meanwhile.
-        return kept
-
-    def clear(self) -> None:
-        self.plans.clear()
-        self._built.clear()
+        self.limits[source.code] = limit = kernel.max_work_group_size
+        return min(best, 1 << limit.bit_length() - 1)
 
 
-_shelves: WeakKeyDictionary[Scope, Shelf] = WeakKeyDictionary()
+_shelves: dict[Scope, Shelf] = {}
+_known: dict[object, tuple[object, Mapping[str, int]]] = {}  # Each plan has its builder's limits.
 
 
 def shelf_of(scope: Scope) -> Shelf:
@@ -96,18 +124,14 @@ def shelf_of(scope: Scope) -> Shelf:
         raise InvalidArgumentError(f"ops takes a scope first, not {type(scope).__name__}")
     if (shelf := _shelves.get(scope)) is None:
         shelf = _shelves[scope] = Shelf(scope)
-        scope.on_close(shelf.clear)  # A kernel may lead back to its scope, and so keep it alive.
+        scope.on_close(lambda: _shelves.pop(scope, None))
     return shelf
 
 
-def with_geometry(built: Built, numbers: Mapping[str, int], groups: int) -> Launch:
-    values = [numbers[name] for name in built.source.numbers]
-    values += [0] * (-len(values) % NUMBERS_TOGETHER)
-    vectors = {
-        f"acl_geometry{start // NUMBERS_TOGETHER}": values[start : start + NUMBERS_TOGETHER]
-        for start in range(0, len(values), NUMBERS_TOGETHER)
-    }
-    return Launch(built.kernel.bind(**vectors), groups * built.group, built.group, built.source)
+def _keep(plans: dict[object, Any], key: object, plan: object) -> None:
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
 
 
 @functools.lru_cache

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from .. import InvalidArgumentError, Scope, Tensor
 from . import _complex, _folds
 from ._folds import Reduction
 from ._geometry import Axis, broadcast_strides, contiguous_strides
-from ._kernels import Shelf, checkpoint, shelf_of
+from ._kernels import Builder, checkpoint, shelf_of
 from ._operands import (
     Form,
     Forms,
@@ -33,7 +34,7 @@ from ._types import BOOL, INT, LONG, DType, Shape
 
 class _Plan(NamedTuple):
     first: Pass
-    shape: Shape  # This is the result's.
+    results: Sequence[tuple[Shape, DType]]
     carries_pairs: bool = False
 
 
@@ -46,30 +47,37 @@ async def reduce(
     keepdims: bool,
     out: Strided | None,
 ) -> Tensor:
-    shelf, (forms, arguments), (out_form, target) = (
-        shelf_of(scope),
-        inspect(operands),
-        _inspect(out),
-    )
+    if keepdims not in (False, True):
+        raise InvalidArgumentError(f"keepdims must be True or False, not {keepdims!r}")
+    shelf = shelf_of(scope)
+    (forms, arguments), (out_form, target) = inspect(operands), _inspect(out)
     if (plan := shelf.plans.get(key := (reduction, forms, axes, keepdims, out_form))) is None:
-        plan = await _plan_reduction(
-            scope, shelf, reduction, as_forms(forms), axes, keepdims, out_form
-        )
-        shelf.keep(key, plan)
-    made: list[Tensor] = []
+        call = reduction, as_forms(forms), axes, keepdims, out_form
+        plan = await shelf.plan(key, _plan_reduction, *call)
+    launch = partial(plan.first.reduce, shelf, arguments, (0, 0) if plan.carries_pairs else neutral)
+    if out is None:
+        return (await _run(scope, plan, launch))[0]
+    await checkpoint()
+    if out.size > 1:  # A single total is stored only once every element has been read.
+        check_overlaps("out", out, operands, None)
+    await _run(scope, plan, launch, target)
+    return cast("Tensor", out)
+
+
+async def _run(
+    scope: Scope, plan: _Plan, launch: Callable[..., None], *targets: Tensor
+) -> list[Tensor]:
+    """Call ``launch(tables, *targets)``. With no targets, make the plan's results and return them.
+
+    All tensors are made first, so that nothing is awaited between the passes.
+    """
+    made, count = list[Tensor](), len(plan.first.tables)
     try:
-        await plan.first.tables(scope, made)
-        tables = made.copy()
-        if out is None:
-            made.append(target := await scope.empty(plan.shape, reduction.dtype))
-        else:
-            await checkpoint()
-            if out.size > 1:  # A single total is stored only once every element has been read.
-                check_overlaps("out", out, operands, None)
-        plan.first.reduce(
-            scope, arguments, target, (0, 0) if plan.carries_pairs else neutral, tables
-        )
-        return made.pop() if out is None else cast("Tensor", out)
+        for shape, dtype in plan.first.tables if targets else (*plan.first.tables, *plan.results):
+            made.append(await scope.empty(shape, dtype))
+        launch(made[:count], *targets, *made[count:])
+        made, results = made[:count], made[count:]
+        return results
     finally:
         for tensor in made:
             tensor.close_soon()
@@ -106,8 +114,7 @@ def _largest(forms: Forms) -> int:
 
 
 async def _plan_reduction(
-    scope: Scope,
-    shelf: Shelf,
+    builder: Builder,
     reduction: Reduction,
     forms: Forms,
     axes: Shape | None,
@@ -119,7 +126,8 @@ async def _plan_reduction(
             f"reduce needs a tensor among the operands of {reduction.term!r}"
         )
     shape = common_shape(forms, reduction.term)
-    chosen = chosen_axes(axes, shape)
+    # NumPy lets a 0-d array be reduced along its first or its last axis.
+    chosen = chosen_axes(axes if shape or axes not in ((0,), (-1,)) else None, shape)
     if not (length := math.prod([shape[n] for n in chosen])) and reduction.needs_elements:
         what = (
             "an empty tensor"
@@ -140,11 +148,10 @@ async def _plan_reduction(
         whole, chosen, [f.first for f in (*forms, result)], _largest(forms), keeps_order=False
     )
     signature = signature_of(forms)
-    fold = _folds.first_fold(shelf.device, reduction, signature, length)
-    planner = Planner(scope, shelf, [reduction.term, reduction.combine])
-    return _Plan(
-        await planner.reduction(fold, signature, rows), result.shape, bool(fold.carried.shape)
-    )
+    fold = _folds.first_fold(builder.device, reduction, signature, length)
+    planner = Planner(builder, [reduction.term, reduction.combine])
+    first = await planner.reduction(fold, signature, rows)
+    return _Plan(first, [(result.shape, reduction.dtype)], bool(fold.carried.shape))
 
 
 async def scan(
@@ -155,34 +162,21 @@ async def scan(
     axes: Shape | None,
     out: Strided | None,
 ) -> Tensor:
-    shelf, (forms, arguments), (out_form, target) = (
-        shelf_of(scope),
-        inspect({"x": x}),
-        _inspect(out),
-    )
+    shelf = shelf_of(scope)
+    (forms, arguments), (out_form, target) = inspect({"x": x}), _inspect(out)
     if (plan := shelf.plans.get(key := ("scan", forms, axes, out_form))) is None:
-        plan = shelf.keep(
-            key, await _plan_scan(scope, shelf, reduction, as_forms(forms), axes, out_form)
-        )
-    made: list[Tensor] = []
-    try:
-        await plan.first.tables(scope, made)
-        tables = made.copy()
-        if out is None:
-            made.append(target := await scope.empty(plan.shape, reduction.dtype))
-        else:
-            await checkpoint()
-            check_overlaps("out", out, {"x": x}, () if out.shape == x.shape else None)
-        plan.first.scan(scope, arguments, target, neutral, tables)
-        return made.pop() if out is None else cast("Tensor", out)
-    finally:
-        for tensor in made:
-            tensor.close_soon()
+        plan = await shelf.plan(key, _plan_scan, reduction, as_forms(forms), axes, out_form)
+    launch = partial(plan.first.scan, shelf, arguments, neutral)
+    if out is None:
+        return (await _run(scope, plan, launch))[0]
+    await checkpoint()
+    check_overlaps("out", out, {"x": x}, () if out.shape == x.shape else None)
+    await _run(scope, plan, launch, target)
+    return cast("Tensor", out)
 
 
 async def _plan_scan(
-    scope: Scope,
-    shelf: Shelf,
+    builder: Builder,
     reduction: Reduction,
     forms: Forms,
     axes: Shape | None,
@@ -198,29 +192,26 @@ async def _plan_scan(
         strides = tuple([strides[0] * each for each in contiguous_strides(shape)])
     whole = _with_result(forms, shape, broadcast_strides(shape, strides, shape))
     rows = rows_of(whole, chosen, [forms[0].first, result.first], 0, keeps_order=True)
-    fold = _folds.first_fold(shelf.device, reduction, signature := signature_of(forms), 0)
-    return _Plan(await Planner(scope, shelf, ()).scan(fold, signature, rows), result.shape)
+    fold = _folds.first_fold(builder.device, reduction, signature := signature_of(forms), 0)
+    first = await Planner(builder, ()).scan(fold, signature, rows)
+    return _Plan(first, [(result.shape, reduction.dtype)])
 
 
 async def compress(scope: Scope, mask: Strided, x: Strided) -> tuple[Tensor, Tensor]:
     shelf, (forms, arguments) = shelf_of(scope), inspect({"mask": mask, "x": x})
     if (plan := shelf.plans.get(key := ("compress", forms))) is None:
-        plan = shelf.keep(key, await _plan_compression(scope, shelf, as_forms(forms)))
-    made: list[Tensor] = []
-    try:
-        await plan.first.tables(scope, made)
-        tables = made.copy()
-        made.append(kept := await scope.empty(x.size, x.dtype))
-        made.append(count := await (scope.empty if x.size else scope.zeros)((), np.int64))
-        plan.first.scan(scope, arguments, kept, 0, tables, arguments["x"], count)
-        del made[-2:]
-        return kept, count
-    finally:
-        for tensor in made:
-            tensor.close_soon()
+        plan = await shelf.plan(key, _plan_compression, as_forms(forms))
+
+    def launch(tables: Sequence[Tensor], kept: Tensor, count: Tensor) -> None:
+        if not kept.size:  # No work-item runs that could store the count.
+            scope.fill(count, 0)
+        plan.first.scan(shelf, arguments, 0, tables, kept, arguments["x"], count)
+
+    kept, count = await _run(scope, plan, launch)
+    return kept, count
 
 
-async def _plan_compression(scope: Scope, shelf: Shelf, forms: Forms) -> _Plan:
+async def _plan_compression(builder: Builder, forms: Forms) -> _Plan:
     """It scans the mask, which gives each chosen element its place."""
     mask, x = forms
     if (shape := common_shape(forms)) != x.shape:
@@ -230,11 +221,10 @@ async def _plan_compression(scope: Scope, shelf: Shelf, forms: Forms) -> _Plan:
     term = f"(int){_complex.converted('mask', np.dtype(mask.kind), BOOL)}"
     counting = Reduction(term, "a + b", INT if math.prod(shape) < 2**31 else LONG)
     signature = signature_of(forms)
-    fold = _folds.first_fold(shelf.device, counting, signature[:1], 0)._replace(
+    fold = _folds.first_fold(builder.device, counting, signature[:1], 0)._replace(
         stored=np.dtype(x.kind)
     )
     whole = _with_result(forms, shape, (0,) * len(shape))
     rows = rows_of(whole, range(len(shape)), [mask.first, x.first, 0], 1, keeps_order=True)
-    return _Plan(
-        await Planner(scope, shelf, ()).scan(fold, signature, rows, compresses=True), shape
-    )
+    first = await Planner(builder, ()).scan(fold, signature, rows, compresses=True)
+    return _Plan(first, [((math.prod(shape),), np.dtype(x.kind)), ((), LONG)])

@@ -10,13 +10,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import Scope, Tensor
+from .. import Tensor
 from . import _source
 from ._folds import later_fold
 from ._geometry import Axis, divisor, is_wide, joined, numbers_of, pattern_of, power_of_two, size_of
-from ._kernels import Launch, Shelf, with_geometry
+from ._kernels import Builder, Launch, Shelf, with_geometry
 from ._source import SHORT_ROWS, TURN, Fold
-from ._types import DType, Signature
+from ._types import DType, Shape, Signature
 
 _MOST_TURNS = 16
 _USUAL_TURNS = 4
@@ -80,55 +80,50 @@ class Pass(NamedTuple):
     """One launch, and what must come before or after it."""
 
     launch: Launch
-    totals: int = 0  # It needs a table of this many,
-    carried: DType | None = None  # of this dtype,
-    of_totals: Pass | None = None  # which this pass takes on.
-    to_totals: Launch | None = None  # For a scan, this fills the table first.
-
-    async def tables(self, scope: Scope, made: list[Tensor]) -> None:
-        """Make the tables of all passes, so that nothing is awaited between those."""
-        if self.carried is not None and self.of_totals is not None:
-            shape = (self.totals, *self.carried.shape)
-            made.append(await scope.empty(shape, self.carried.base))
-            await self.of_totals.tables(scope, made)
+    tables: Sequence[tuple[Shape, DType]] = ()  # It needs the first, and further passes the rest.
+    of_totals: Pass | None = None  # This takes the first table on.
+    to_totals: Launch | None = None  # For a scan, this fills that first.
 
     def reduce(
         self,
-        scope: Scope,
+        shelf: Shelf,
         operands: Mapping[str, Any],
-        out: Tensor,
         neutral: Any,
         tables: Sequence[Tensor],
+        out: Tensor,
     ) -> None:
-        self.launch.run(scope, operands, tables[0] if tables else out, neutral)
+        self.launch.run(shelf, operands, tables[0] if tables else out, neutral)
         if self.of_totals is not None:
-            self.of_totals.reduce(scope, {"x": tables[0]}, out, neutral, tables[1:])
+            self.of_totals.reduce(shelf, {"x": tables[0]}, neutral, tables[1:], out)
 
     def scan(
         self,
-        scope: Scope,
+        shelf: Shelf,
         operands: Mapping[str, Any],
-        out: Tensor,
         neutral: Any,
         tables: Sequence[Tensor],
+        out: Tensor,
         *more: Tensor,
     ) -> None:
         if self.to_totals is not None and self.of_totals is not None:
-            self.to_totals.run(scope, operands, tables[0], neutral)
-            self.of_totals.scan(scope, {"x": tables[0]}, tables[0], neutral, tables[1:])
-        self.launch.run(scope, operands, out, neutral, tables[0] if tables else None, *more)
+            self.to_totals.run(shelf, operands, tables[0], neutral)
+            self.of_totals.scan(shelf, {"x": tables[0]}, neutral, tables[1:], tables[0])
+        self.launch.run(shelf, operands, out, neutral, tables[0] if tables else None, *more)
+
+
+def _tables(totals: int, fold: Fold, rest: Pass) -> list[tuple[Shape, DType]]:
+    return [((totals, *fold.carried.shape), fold.carried.base), *rest.tables]
 
 
 class Planner(NamedTuple):
     """``texts`` are the user's, for an error."""
 
-    scope: Scope
-    shelf: Shelf
+    builder: Builder
     texts: Sequence[str]
 
     async def reduction(self, fold: Fold, signature: Signature, rows: Rows) -> Pass:
         length, count = size_of(rows.along), size_of(rows.kept)
-        across = group = self.shelf.device.group
+        across = group = self.builder.device.group
         if rows.lie_side_by_side and length * count > _CACHED:
             across //= min(power_of_two(count), _NEIGHBOURS)
         across = min(across, power_of_two(-(-length // TURN)))
@@ -150,47 +145,47 @@ class Planner(NamedTuple):
             min(max(share, _USUAL_TURNS), _MOST_TURNS),
         )
         rest = await self.reduction(*later_fold(fold), rows.of_totals(chunks, into_itself=False))
-        return Pass(launch, chunks * size_of(rows.kept), fold.carried, rest)
+        return Pass(launch, _tables(chunks * size_of(rows.kept), fold, rest), rest)
 
     async def _reducing(
         self, fold: Fold, signature: Signature, rows: Rows, across: int, turns: int
     ) -> tuple[Launch, int]:
         """Return a launch and its chunks. With no ``turns``, each item takes several whole rows."""
-        device, patterns = self.shelf.device, (pattern_of(rows.kept), pattern_of(rows.along))
+        device, patterns = self.builder.device, (pattern_of(rows.kept), pattern_of(rows.along))
         source = _source.reduce(device, fold, signature, *patterns, rows.is_wide)
-        built = await self.shelf.build(self.scope, source, device.group, self.texts)
-        if across > built.group:  # The device has smaller groups, whose items take more turns.
-            across, turns = built.group, turns * across // built.group
+        group = await self.builder.group_for(source, device.group, self.texts)
+        if across > group:  # The device has smaller groups, whose items take more turns.
+            across, turns = group, turns * across // group
         across = across if turns else 1
         busy = across * power_of_two(size_of(rows.kept))  # Any further items would have no row.
-        built = built._replace(group=min(built.group, max(busy, _NEIGHBOURS)))
-        in_a_group = built.group // across
-        blocks = -(-size_of(rows.kept) // (in_a_group if turns else built.group * SHORT_ROWS))
+        group = min(group, max(busy, _NEIGHBOURS))
+        in_a_group = group // across
+        blocks = -(-size_of(rows.kept) // (in_a_group if turns else group * SHORT_ROWS))
         chunks = max(-(-size_of(rows.along) // (across * turns * TURN)), 1) if turns else 1
         numbers = rows.numbers(blocks) | _shifts(rows, in_a_group, across)
         numbers |= {"across": across, "across_bits": across.bit_length() - 1, "turns": turns}
-        return with_geometry(built, numbers, blocks * chunks), chunks
+        return with_geometry(source, numbers, blocks * chunks, group), chunks
 
     async def scan(
         self, fold: Fold, signature: Signature, rows: Rows, compresses: bool = False
     ) -> Pass:
-        device, patterns = self.shelf.device, (pattern_of(rows.kept), pattern_of(rows.along))
+        device, patterns = self.builder.device, (pattern_of(rows.kept), pattern_of(rows.along))
         group, each = device.group, _source.stretch_for(fold.carried)
         while True:
             source = _source.scan(
                 device, fold, signature, *patterns, rows.is_wide, compresses, group, each
             )
-            built = await self.shelf.build(self.scope, source, group, self.texts)
-            if (tile := built.group * each) >= TURN:
+            group = await self.builder.group_for(source, group, self.texts)
+            if (tile := group * each) >= TURN:
                 break
-            group, each = built.group, TURN  # A tile must hold a turn, however small the groups.
+            each = TURN  # A tile must hold a turn, however small the groups.
         count = size_of(rows.kept)
         neighbours = min(power_of_two(count), _NEIGHBOURS // 2) if rows.lie_side_by_side else 1
         length = min(max(tile // neighbours, TURN), power_of_two(size_of(rows.along)))
         blocks, chunks = -(-count // (tile // length)), -(-size_of(rows.along) // length)
         numbers = rows.numbers(blocks) | _shifts(rows, tile // length, length)
         numbers |= {"length": length, "length_bits": length.bit_length() - 1}
-        launch = with_geometry(built, numbers, blocks * chunks)
+        launch = with_geometry(source, numbers, blocks * chunks, group)
         if chunks <= 1 or not count:
             return Pass(launch)
         partial = fold._replace(stored=fold.carried)
@@ -198,7 +193,7 @@ class Planner(NamedTuple):
         turns = length // (across * TURN)
         to_totals, _ = await self._reducing(partial, signature, rows.into_totals(), across, turns)
         rest = await self.scan(*later_fold(partial), rows.of_totals(chunks, into_itself=True))
-        return Pass(launch, chunks * count, fold.carried, rest, to_totals)
+        return Pass(launch, _tables(chunks * count, fold, rest), rest, to_totals)
 
 
 def _shifts(rows: Rows, count: int, across: int) -> dict[str, int]:

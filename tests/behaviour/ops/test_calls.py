@@ -207,6 +207,28 @@ async def test_a_kernels_limit_on_its_groups_is_respected(scope, monkeypatch):
     assert groups == {1}
 
 
+async def test_a_call_that_another_scope_has_made_suits_this_ones_kernels(scope, monkeypatch):
+    def noting_groups(scope, *args, local_size, **sizes):
+        groups.append(local_size)
+        return launch(scope, *args, local_size=local_size, **sizes)
+
+    groups, launch, data = [], Scope.launch, sample("i8", 300)
+    monkeypatch.setattr(Scope, "launch", noting_groups)
+    x = await scope.upload(data)
+    for most in (4, 4, 2, 4):
+        monkeypatch.setattr(Kernel, "max_work_group_size", most)
+        async with scope.open_scope() as child:
+            await assert_holds(await ops.astype(child, x, "f4"), data.astype("f4"))
+    assert groups == [4, 4, 2, 4]
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "argmin"])
+async def test_a_0d_tensor_has_a_first_and_a_last_axis_as_in_numpy(scope, name):
+    x = await scope.upload(data := np.array(7, "i4"))
+    for axis in (0, -1):
+        await assert_holds(await getattr(ops, name)(scope, x, axis), getattr(np, name)(data, axis))
+
+
 @pytest.mark.parametrize(
     ("first", "second"), [("f4", "f4"), ("i1", "u1"), ("?", "?"), ("c8", "c8"), ("i4", "c8")]
 )

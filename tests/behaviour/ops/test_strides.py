@@ -272,6 +272,7 @@ async def test_wrong_shapes_axes_and_overlaps_are_refused_and_write_nothing(root
         "twice": ops.max(scope, x, (1, -1)),
         "an integer or None": ops.argmax(scope, x, (0, 1)),
         "axis must be an integer": ops.sum(scope, x, 1.0),
+        "keepdims must be True or False": ops.sum(scope, x, 1, keepdims=[1]),
         "no argmin of no elements": ops.argmin(scope, x[:0], 0),
         r"out must be a tensor of shape \(3,\)": ops.sum(scope, x, 1, out=row),
         r"out overlaps x.*\(4,\) and \(3, 4\)": ops.sum(scope, x, 0, out=x[0]),
