@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 
 import numpy as np
 
 from .._backend.calls import Call, CopyCall, FillCall, KernelCall, TransferCall
-from .._backend.protocol import Argument, Memory, Window
+from .._backend.protocol import DriverKernel, Memory, Window
 from .._commands.launch import Launch
 from .._core.errors import KernelFaultError
 from .._core.layout import Box
@@ -19,7 +20,9 @@ from .copies import NEAR, Copy, Pointer
 from .workshop import Workshop
 
 FLAG_BYTES = 16
-_SCAN_GROUP = 64  # One size serves every scan, since some drivers compile for each.
+_GROUP = 64  # One size serves all arenas, since some drivers compile for each.
+_STRETCH = 64  # A work-item of guards.cl takes this many bytes.
+_JOB = struct.Struct("4Q8sQ16x")  # This is the `ulong8` that guards.cl takes.
 
 
 class Sandbox:
@@ -32,7 +35,7 @@ class Sandbox:
         copies: Sequence[Copy],
         flag: Memory,
         device: int,
-        line: str,
+        line: object,
         *,
         timed: bool = False,
     ) -> None:
@@ -44,7 +47,7 @@ class Sandbox:
         self._flag = flag
         self._timed = timed
         self._queue = workshop.queue(device, profiling=timed)
-        self._scan = workshop.prepare()
+        self._tools = workshop.prepare()
         self._calls: list[Call] = []
         self._is_loaded = False
         self._values = values = launch.values.copy()
@@ -66,9 +69,7 @@ class Sandbox:
 
     def paint_guards(self, world: int, *, only_near: bool = False) -> None:
         for copy in self.copies:
-            lo, hi = _near(copy) if only_near else (0, copy.size)
-            self.paint(copy, world, lo, copy.start)
-            self.paint(copy, world, copy.end, hi)
+            self._walk(self._tools.paint, copy, world, only_near, False)
 
     def load(self, worlds: int | dict[Copy, int]) -> None:
         """Fill the copies, with a world's pattern for the bytes that were never written."""
@@ -119,18 +120,25 @@ class Sandbox:
         for copy in self.copies:
             if copy.is_constant:
                 continue
-            lo, hi = _near(copy) if only_near else (0, copy.size)
             has_kept = with_outputs or not copy.writes
-            spans = [(lo, hi)] if has_kept else [(lo, copy.start), (copy.end, hi)]
-            pattern = (copy.patterns[world] * 8)[:8]
-            for first, last in spans:
-                numbers = [struct.pack("Q", n) for n in (first, last, copy.start, copy.end)]
-                values: list[Argument] = [copy.arena, copy.kept, self._flag, *numbers, pattern]
-                groups = -(-(last - first + 15) // (16 * _SCAN_GROUP))
-                grid = Grid((groups * _SCAN_GROUP,), (_SCAN_GROUP,), None, groups * _SCAN_GROUP)
-                if first < last:
-                    call = KernelCall(self._scan, [*values, struct.pack("i", has_kept)], grid)
-                    self._calls.append(call)
+            self._walk(self._tools.scan, copy, world, only_near, has_kept, copy.kept, self._flag)
+
+    def _walk(
+        self,
+        kernel: DriverKernel,
+        copy: Copy,
+        world: int,
+        only_near: bool,
+        has_kept: bool,
+        *more: Memory,
+    ) -> None:
+        """Send a kernel of ``guards.cl`` over the guards, and with ``has_kept`` the copy too."""
+        reach = min(NEAR, copy.start) if only_near else copy.start
+        lo, hi = copy.start - reach, copy.end + reach
+        job = _JOB.pack(lo, copy.start, copy.end, hi, copy.patterns[world] * 8, has_kept)
+        if nbytes := 2 * reach + (copy.nbytes if has_kept else copy.nbytes % _STRETCH):
+            grid = _grid(-(-nbytes // (_STRETCH * _GROUP)))
+            self._calls.append(KernelCall(kernel, [copy.arena, job, *more], grid))
 
     def is_flagged(self) -> bool:
         self._calls.append(TransferCall(self._flag, Box(0, 4), self._workshop.flag, False))
@@ -191,5 +199,6 @@ class Sandbox:
         return ", which is in the reverse of NumPy's order: use over=" if is_unreversed else ""
 
 
-def _near(copy: Copy) -> tuple[int, int]:
-    return max(copy.start - NEAR, 0), min(copy.end + NEAR, copy.size)
+@functools.lru_cache
+def _grid(groups: int) -> Grid:
+    return Grid((groups * _GROUP,), (_GROUP,), None, groups * _GROUP)

@@ -32,13 +32,13 @@ class Trial(Action):
         launch: Launch,
         args: Sequence[object],
         device: int,
-        line: str,
+        line: object,
     ) -> None:
         super().__init__(label, uses, launch.keeps)
         self.launch = launch
         self.copies = copies_for(launch, args)
         self.device = device
-        self.line = line
+        self.line = line  # It becomes text only in a message.
 
     def begin(self) -> Step:
         return _Admission(self)
@@ -140,4 +140,4 @@ def checked_launch(
     launch = launch_behind(plain := make_launch(kernel, args, grid, queue))
     if not grid.items:
         return plain
-    return _CheckedLaunch(launch.label, launch.uses, launch, args, queue.kind.device, str(line))
+    return _CheckedLaunch(launch.label, launch.uses, launch, args, queue.kind.device, line)

@@ -49,7 +49,7 @@ async def tune(
     _check_comparable(launch, device)
     info, asked = runtime.devices[device], kernel.grid(total, None, None, device).total
     sizes = candidates(kernel.info, device, info.max_items, asked, round_up)
-    tuning = _Tuning(launch, args, device, str(line), asked, sizes)
+    tuning = _Tuning(launch, args, device, line, asked, sizes)
     entry = cache.entry_for(*tuning.identity(round_up), suffix="tuning")
     on_a_thread = partial(runtime.waiter.offload_to_the_end, runtime.host_tasks)
     if (known := await on_a_thread("look for a tuning", partial(cache.recall, entry))) in [
@@ -99,7 +99,7 @@ class _Tuning(Trial):
         launch: Launch,
         args: Sequence[object],
         device: int,
-        line: str,
+        line: object,
         total: Shape,
         sizes: Sequence[Shape],
     ) -> None:

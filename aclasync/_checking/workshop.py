@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from .._engine.steps import ThreadLimit
 from .._runtime.runtime import Runtime
 
 
+class Tools(NamedTuple):
+    """The kernels of ``guards.cl``."""
+
+    paint: DriverKernel
+    scan: DriverKernel
+
+
 class Workshop:
     """One trial has it at a time, and so only one has memory for copies."""
 
@@ -30,7 +38,7 @@ class Workshop:
         self._holder: Command | None = None
         self._waiting: dict[Command, None] = {}
         self._queues: dict[tuple[int, bool], Handle] = {}
-        self._scan: DriverKernel | None = None
+        self._tools: Tools | None = None
 
     # On the loop
 
@@ -53,16 +61,17 @@ class Workshop:
 
     # On its thread
 
-    def prepare(self) -> DriverKernel:
-        """Make what every trial needs, unless that is done. Returns the kernel that scans."""
-        if self._scan is None:
-            source = gather(Path(__file__).with_name("guards.cl").read_text(), (), None, ())
-            compiled = self.driver.compile(source)
+    def prepare(self) -> Tools:
+        """Make what every trial needs, unless that is done."""
+        if self._tools is None:
+            text = Path(__file__).with_name("guards.cl").read_text()
+            compiled = self.driver.compile(gather(text, (), None, ()))
             with self._dispatcher.inbox.exclusive():
                 if not self.driver.shared:
                     self.driver.pin(self.flag.array)
-                self._scan = self.driver.load(compiled).kernels[0]
-        return self._scan
+                pairs = zip(compiled.kernels, self.driver.load(compiled).kernels, strict=True)
+                self._tools = Tools(**{info.name: kernel for info, kernel in pairs})
+        return self._tools
 
     def queue(self, device: int, *, profiling: bool) -> Handle:
         if (device, profiling) not in self._queues:
@@ -75,7 +84,7 @@ class Workshop:
         try:
             with self._dispatcher.inbox.gate:
                 for call in calls:
-                    is_users = isinstance(call, KernelCall) and call.kernel is not self._scan
+                    is_users = isinstance(call, KernelCall) and call.kernel not in self.prepare()
                     has_event = is_users or not driver.markers_tell_failures
                     call.enqueue(driver, queue, events if has_event else None)
                     kernels += events[-1:] if is_users else ()

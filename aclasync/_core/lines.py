@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from types import CodeType
 from typing import NamedTuple
 
@@ -15,5 +16,5 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         if self.code is None:
             return "an unknown place"
-        number = next(n for start, end, n in self.code.co_lines() if start <= self.offset < end)
+        number, *_ = next(islice(self.code.co_positions(), self.offset // 2, None))
         return f"{self.code.co_filename}:{number}"
