@@ -43,6 +43,11 @@ class Backlog:
         self._since: dict[Lane, float] = {}  # This has the clock at the start of each lane's first.
         self._last = 0.0
 
+    @property
+    def seconds(self) -> float:
+        """How long the work that the driver has is expected to take."""
+        return sum(self._seconds.values())
+
     def has_room(self, cost: Cost, priority: int) -> bool:
         """Less urgent calls do not count."""
         count = sum([n for level, n in self._counts.items() if level >= priority])

@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import perf_counter, sleep
+from time import sleep
 from typing import cast
 
 from .._core import failures
@@ -378,7 +378,11 @@ class Dispatcher(Books):
         self.poll()
         self.watcher.is_relieved = False  # This poll was not the loop's own doing.
         if self.parked and self.active:
-            self.watcher.hurry(perf_counter())
+            self.hurry()
+
+    def hurry(self) -> None:
+        """Have the watcher notice the next end soon, or in time if a backlog keeps work in hand."""
+        self.watcher.hurry(self.sharing.time_in_hand() if self.sharing else 0.0)
 
     def _look(self) -> bool:
         """On the watcher, post if something has ended. Say whether there is anything to watch."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from functools import partial
-from time import perf_counter
 from typing import cast
 
 from .._backend.protocol import NewEvents
@@ -93,7 +92,7 @@ class Feeder:
     def feed_backlogs(self, sharing: Sharing, *, is_awaited: bool) -> None:
         """Hand over the commands for which calls that have ended have made room."""
         if has_waiting := sharing.has_waiting:
-            self._watcher.hurry(perf_counter())  # Every end must be noticed soon.
+            self._watcher.hurry(sharing.time_in_hand())
         for look in tuple(sharing.overseers):
             look()
         for backlog in sharing.backlogs.values():
@@ -126,7 +125,7 @@ class Feeder:
         command.waits_for_backlog, lane.backlogged = True, command
         if self._books.trace is not None:
             self._books.trace.backlogged(command)
-        self._watcher.hurry(perf_counter())
+        self._watcher.hurry(backlog.seconds)
         return True
 
     def _hand_over(

@@ -40,6 +40,10 @@ class Sharing:
             return around[1]
         return 0 if owner is None else owner.priority
 
+    def time_in_hand(self) -> float:
+        """Return how soon a device for which commands wait would run out of work."""
+        return min([each.seconds for each in self.backlogs.values() if each.waiting], default=0.0)
+
     @property
     def has_waiting(self) -> bool:
         return any(backlog.waiting for backlog in self.backlogs.values())

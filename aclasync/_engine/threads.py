@@ -7,6 +7,7 @@ the workers are not a ``ThreadPoolExecutor``, whose threads are joined at exit.
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -91,7 +92,7 @@ class Watcher:
     def __init__(self, look: Callable[[], bool]) -> None:
         self.alert = False  # whether it will look again within its longest sleep
         self.is_relieved = False  # whether the loop has polled since, with no task asleep
-        self._looks_soon = False  # Its current sleep is short, and it will look again after that.
+        self._next_look = math.inf  # While it polls and is asleep, it wakes by itself at this time.
         self._look = look
         self._since = 0.0
         self._timers: dict[Callable[[], None], float] = {}
@@ -112,12 +113,15 @@ class Watcher:
                 self._threads = [thread]
                 self._alive = True
 
-    def hurry(self, since: float) -> None:
-        """Poll as often as suits a task that has waited from ``since``."""
-        self._since = since
-        self.is_relieved = False
-        if not self._looks_soon:  # Waking a thread takes tens of microseconds.
+    def hurry(self, seconds: float) -> None:
+        """Poll as often as suits a wait that has lasted, or is expected to last, so long."""
+        now = perf_counter()
+        self._since, self.is_relieved = max(now - seconds, self._since), False
+        if self._next_look > now + 2 * self._pause(now):  # Waking it takes tens of microseconds.
             self.rouse()
+
+    def _pause(self, now: float) -> float:
+        return max(min((now - self._since) * _SLEEP_SHARE, _LONGEST_SLEEP), _SHORTEST_SLEEP)
 
     def call_later(self, delay: float, timer: Callable[[], None]) -> None:
         self._timers[timer] = perf_counter() + delay
@@ -134,7 +138,7 @@ class Watcher:
     def _run(self) -> None:
         last_busy = perf_counter()
         while not self._stopped:
-            now, self._looks_soon = perf_counter(), False
+            now, self._next_look = perf_counter(), math.inf
             timers = self._timers.copy()
             for timer, due in timers.items():
                 if due <= now and self._timers.pop(timer, None) is not None:
@@ -146,9 +150,8 @@ class Watcher:
             if is_relieved:
                 pause = _RELIEVED_SLEEP
             elif now - last_busy < _LINGER:
-                pause = (now - self._since) * _SLEEP_SHARE
-                pause = max(min(pause, _LONGEST_SLEEP), _SHORTEST_SLEEP, min(4 * cost, _LINGER / 2))
-                self._looks_soon = pause <= 2 * _SHORTEST_SLEEP
+                pause = max(self._pause(now), min(4 * cost, _LINGER / 2))
+                self._next_look = now + pause
             else:
                 with self._lock:
                     self.alert = False  # from here on, new work rouses it

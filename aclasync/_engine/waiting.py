@@ -148,7 +148,7 @@ class Waiter:
         if deadline is not None:
             deadline.arm()
         if dispatcher.active or dispatcher.foreign.watches:
-            dispatcher.watcher.hurry(began)
+            dispatcher.watcher.hurry(perf_counter() - began)
         dispatcher.parked += 1
         try:
             while point.state < goal:

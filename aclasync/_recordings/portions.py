@@ -107,7 +107,7 @@ class Portions(Parts):
         if self._placed:
             if dispatcher.sharing is not None and command.state < DONE:
                 dispatcher.sharing.overseers[self._oversee] = None
-            dispatcher.watcher.hurry(perf_counter())
+            dispatcher.hurry()
         else:
             command.duration = perf_counter() - self._began
             dispatcher.finish(command, self._error)
