@@ -96,9 +96,11 @@ class Waiter:
         return self._linger_behind_an_obstacle(cast("Command", point), goal, deadline)
 
     def _may_poll(self, point: Point) -> bool:
-        """Whether it waits for the device, and no transfer threads need the GIL and the cores."""
+        """Whether the device may end it soon, and no transfer threads need the GIL and cores."""
         dispatcher = self.dispatcher
         if point.state == RUNNING and point.obstacle is None:
+            return False
+        if dispatcher.sharing and isinstance(point, Command) and point.waits_for_backlog:
             return False
         has_work = dispatcher.active or dispatcher.foreign.watches
         return bool(has_work) and not self._transfer_threads.running
