@@ -6,6 +6,7 @@ the `kept` ones make the rows, and each row has the `along` ones.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from ._addresses import Operands, Source, formals, load, places, store
@@ -248,6 +249,7 @@ def stretch_for(carried: DType) -> int:
     return min(64 // carried.itemsize, 16)
 
 
+@functools.lru_cache(512)
 def elementwise(
     device: Device,
     function: Function,
@@ -298,6 +300,7 @@ def _functions(fold: Fold) -> list[str]:
     return [*{**term.helpers, **combine.helpers}.values(), functions]
 
 
+@functools.lru_cache(512)
 def reduce(
     device: Device, fold: Fold, signature: Signature, kept: Pattern, along: Pattern, wide: bool
 ) -> Source:
@@ -328,6 +331,7 @@ def reduce(
     return operands.source(_functions(fold), kernel, own, wide)
 
 
+@functools.lru_cache(512)
 def scan(
     device: Device,
     fold: Fold,

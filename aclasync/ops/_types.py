@@ -80,6 +80,9 @@ class Function(NamedTuple):
     helpers: Mapping[str, str]
     """The definitions of the functions that it calls, by their names."""
 
+    def __hash__(self) -> int:
+        return hash(self.code)
+
 
 def held_as(dtype: DType) -> DType:
     """Return the type of the variable that holds an element."""
