@@ -31,11 +31,14 @@ class BySize(Generic[T]):
 
     def _list(self, size: int) -> None:
         if len(self._sizes) >= self._most:
-            self.alike = {size: members for size, members in self.alike.items() if members}
-            self._sizes = sorted(self.alike)
-            self._most = len(self._sizes) + _FEW
+            self._drop_empty_sizes()
         self.alike[size] = {}
         insort(self._sizes, size)
+
+    def _drop_empty_sizes(self) -> None:
+        self.alike = {size: members for size, members in self.alike.items() if members}
+        self._sizes = sorted(self.alike)
+        self._most = 2 * len(self._sizes) + _FEW
 
     def discard(self, member: T, size: int) -> None:
         del self.alike[size][member]
@@ -43,11 +46,14 @@ class BySize(Generic[T]):
     def smallest(self, least: int, most: int) -> dict[T, None] | None:
         """Return the members of the smallest size in that range, if there are any."""
         sizes = self._sizes
-        for index in range(bisect_left(sizes, least), len(sizes)):
+        for index in range(first := bisect_left(sizes, least), len(sizes)):
             if sizes[index] > most:
                 break
             if members := self.alike[sizes[index]]:
                 return members
+            if index - first > _FEW:  # Many members have gone, and each search would pass them all.
+                self._drop_empty_sizes()
+                return self.smallest(least, most)
         return None
 
     def __iter__(self) -> Iterator[T]:
