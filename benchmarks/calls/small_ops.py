@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl.array as cla
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from aclasync import Tensor
+from aclasync import Scope, Tensor, ops
 
 from ..ops_forms import Form
 from .case import PYOPENCL, Bench, Case, repeat
@@ -31,3 +31,19 @@ async def call(bench: Bench, form: Form) -> Case:
 
     peer = repeat(lambda: form.theirs(u, v))
     return Case(ours, {f"{PYOPENCL}.array": peer}, lambda _: form.numpy(*data))
+
+
+async def in_a_stream(bench: Bench) -> Case:
+    """Upload a frame, sum it and read that. Each item has a scope that has never used ops."""
+    queue, frame = bench.rig.plain.queue, bench.values(bench.items())
+    pool = MemoryPool(ImmediateAllocator(queue))
+
+    async def total(scope: Scope, frame: np.ndarray) -> np.ndarray:
+        return await (await ops.sum(scope, await scope.upload(frame))).read()
+
+    async def ours(count: int) -> np.ndarray:
+        async with bench.scope.stream(total, [frame] * count) as results:
+            return [result async for result in results][-1]
+
+    peer = repeat(lambda: cla.sum(cla.to_device(queue, frame, pool), np.int64).get())
+    return Case(ours, {f"{PYOPENCL}.array": peer}, lambda _: frame.sum(), least_count=32)

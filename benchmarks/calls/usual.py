@@ -51,4 +51,5 @@ ENTRIES = [
         Entry(f"ops.{name}", partial(small_ops.call, form=form), SMALL, 1.3)
         for name, form in FORMS.items()
     ),
+    Entry("ops.sum in a stream", small_ops.in_a_stream, SMALL, 1.3),
 ]
