@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, cast
 
 from .._core.budget import Account
@@ -64,11 +64,12 @@ class Room:
         if request.key is None:
             self.reclaimer.close_unreachable(sizes[0])
         if self.spiller.absences and (
-            self.is_owed(request)
-            or self._must_let_closings_end(request, sum(sizes))
-            or self._outgrows_its_item(request)
+            self.is_owed(request) or self._must_let_closings_end(request, sum(sizes))
         ):
             return False
+        if self.spiller.parked and self._outgrows_its_item(request):
+            request.error = self.no_room(request)
+            return True
         try:
             is_taken = self._take_from_pool(request)
             if (
@@ -98,28 +99,22 @@ class Room:
         return 0 <= request.account.room() - sum(request.sizes) < owed
 
     def _outgrows_its_item(self, request: Request) -> bool:
-        """Whether an item's new tensor would fit only because its others are on the host."""
-        spare = request.account.room() - sum(request.sizes)
-        if not 0 <= spare < self.spiller.set_aside or self._parked_of_item(request) <= spare:
+        """Whether an item asks for more than the limits, with what it has had to leave to others.
+
+        It would otherwise succeed or fail by the timing of those.
+        """
+        if request.check is None or (item := request.account.item()) is None:
+            return False
+        most = self.pool.root.reserved + self.spiller.limit - sum(request.sizes)
+        if item.used + self.spiller.set_aside <= most:
             return False
         self.reclaimer.close_all_unreachable()
-        return self._parked_of_item(request) > request.account.room() - sum(request.sizes)
-
-    def _parked_of_item(self, request: Request) -> int:
-        """Return how many bytes the item of a task that asks has had to leave to others."""
-        if request.check is None or not self.spiller.parked:
-            return 0
-        if (item := request.account.item()) is None:
-            return 0
-        parked = {
-            storage
-            for storage in self.spiller.parked
-            if storage.block is None and not storage.state and storage.owner.account.item() is item
-        }
-        # A stream within the item may have run ahead, and its results do not count.
-        for other in self.items_beside(item) if parked else ():
-            parked.difference_update(other.lives())
-        return sum(storage.nbytes for storage in parked)
+        own = {life for life in lives_below(self._root) if life.owner.account.item() is item}
+        for other in self.items_beside(item):  # These may be of a stream within the item.
+            own.difference_update(other.lives())
+        parked = sum([s.nbytes for s in self.spiller.parked if s in own and not s.state])
+        here = [life for life in own if not life.state and life not in self.spiller.parked]
+        return parked > 0 and parked + sum([life.charged for life in here]) > most
 
     def _take_from_pool(self, request: Request) -> bool:
         wishes = (request.key, request.lane, request.is_exact)
@@ -139,7 +134,7 @@ class Room:
         nbytes = sum(request.sizes)
         if request.refusal is not None:
             will_come = self.displace(request, nbytes)
-        elif (missing := nbytes + self._parked_of_item(request) - request.account.room()) > 0:
+        elif (missing := nbytes - request.account.room()) > 0:
             will_come = self.will_come(request, missing)
         elif (missing := self.pool.shortfall(nbytes)) > 0:
             will_come = self._slack_will_go(request, missing)
@@ -156,8 +151,8 @@ class Room:
             f"limit of {format_bytes(pool.root.reserved)}, {format_bytes(pool.in_use)} are in use "
             f"and {format_bytes(request.account.room())} are free for this scope. "
         )
-        if parked := self._parked_of_item(request):
-            text += f"Its item has {format_bytes(parked)} more, which are set aside on the host. "
+        if spiller.parked:
+            text += f"Items have {format_bytes(spiller.set_aside)} more, set aside on the host. "
         elif sum(request.sizes) <= request.account.room() and pool.slack > 0:
             text += f"Mapped or exported tensors keep {format_bytes(pool.slack)} of slack. "
         if spiller.limit:
@@ -201,7 +196,7 @@ class Room:
             return True  # Earlier items will end, and their results will be taken.
         if self.waking and (self.spiller.limit or self.streams or request.command):
             return True  # Blocks that are about to become tensors cannot be moved yet, but soon.
-        ways = (self._must_let_closings_end, self.evictor.spill, self._set_aside)
+        ways = (self._must_let_closings_end, self.evictor.spill, self._set_aside, self._leave_alone)
         return any(way(request, missing) for way in ways if request.error is None)
 
     def _slack_will_go(self, request: Request, missing: int) -> bool:
@@ -229,14 +224,7 @@ class Room:
     def _set_aside(self, request: Request, missing: int) -> bool:
         """What is only there because the program has run ahead must not fail a request."""
         items = self.items_beside(request.asker)
-        lives = (life for life in self._ahead(items, request.command) if life.charged)
-        count = len(self.evictor.gone)
-        will_come = self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives))
-        if gone := set(self.evictor.gone[count:]):
-            # Another item may need the room for as long as it runs.
-            for storage in gone.intersection(life for item in items for life in item.lives()):
-                self.spiller.park(storage)
-        if will_come:
+        if self._move_out(request, missing, items, request.command):
             return True
         # The items can do without their reservations, since they get room in their turn.
         accounts = [item.account for item in items]
@@ -246,6 +234,28 @@ class Room:
         reserved.end()
         self._line.look_again()
         return True
+
+    def _leave_alone(self, request: Request, missing: int) -> bool:
+        """Clear other items out of both limits, step by step, until a spill can do the rest."""
+        if not self.spiller.limit:
+            return False
+        items = self.items_beside(request.asker)
+        if any([self.spiller.stop_counting(life) for item in items for life in item.lives()]):  # noqa: C419
+            self._line.look_again()
+            return True
+        return self._move_out(request, 1, items, None)
+
+    def _move_out(
+        self, request: Request, missing: int, items: Sequence[Ahead], command: Command | None
+    ) -> bool:
+        lives = (life for life in self._ahead(items, command) if life.charged)
+        count = len(self.evictor.gone)
+        will_come = self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives))
+        if gone := set(self.evictor.gone[count:]):
+            # Another item may need the room for as long as it runs.
+            for storage in gone.intersection(life for item in items for life in item.lives()):
+                self.spiller.park(storage)
+        return will_come
 
     def _ahead(self, items: Iterable[Ahead], command: Command | None) -> Iterator[Lifetime]:
         """Yield what other items of streams have, and what was made after a command's call."""

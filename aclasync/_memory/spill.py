@@ -14,7 +14,7 @@ from .._backend.protocol import Memory
 from .._core.budget import Account
 from .._core.command import Action, Command
 from .._core.errors import AclError
-from .._core.lifetime import ScopeState
+from .._core.lifetime import Lifetime, ScopeState
 from .._core.states import DONE, DRAINING
 from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
@@ -110,6 +110,17 @@ class Spiller:
         """Let others have the room of a tensor that was set aside."""
         if storage in self.owed:
             self.parked[storage] = self.owed.pop(storage)
+
+    def stop_counting(self, life: Lifetime) -> bool:
+        """Park it if it is spilled, which frees its share of the limit. Say whether it was."""
+        storage = cast("Storage", life)
+        absence = self.absences.get(storage)
+        if absence is None or not absence.counts or absence.move is not None:
+            return False
+        self._count(absence, -storage.nbytes)
+        absence.counts, self.parked[storage] = False, None
+        self._count(absence, storage.nbytes)
+        return True
 
     def _unlist(self, storage: Storage) -> None:
         self.owed.pop(storage, None)

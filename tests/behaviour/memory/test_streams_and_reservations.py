@@ -113,3 +113,27 @@ async def test_a_reservation_with_no_room_holds_up_nobody_and_says_why(caplog, e
             await table.aclose()
         del table
     assert order == [300, 400]
+
+
+async def test_an_item_that_fits_by_spilling_does_so_whatever_another_has_of_both_limits():
+    is_full, is_displaced = anyio.Event(), anyio.Event()
+
+    async def work(scope, role):
+        sizes = {"first": [], "displacing": [1, 1, 4], "displaced": [1, 1, 1, 1, 1]}[role]
+        if role == "displacing":
+            await is_full.wait()
+        tensors = []
+        for number, size in enumerate(sizes):
+            if (role, number) == ("displaced", 4):
+                is_full.set()
+                await is_displaced.wait()
+            tensors.append(await scope.upload(np.full(size * UNIT, number, np.uint8)))
+        if role == "displacing":
+            is_displaced.set()
+        return [(await tensor.read())[-1] for tensor in tensors]
+
+    async with (
+        Context(memory_limit=4 * UNIT, spill_limit=2 * UNIT) as ctx,
+        ctx.stream(work, ["first", "displacing", "displaced"]) as results,
+    ):
+        assert await collect(results) == [[], [0, 1, 2], [0, 1, 2, 3, 4]]
