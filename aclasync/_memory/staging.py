@@ -1,4 +1,4 @@
-"""The pinned blocks through which ordinary arrays reach a device with memory of its own."""
+"""The blocks through which ordinary arrays reach a driver. For a GPU they are pinned."""
 
 from __future__ import annotations
 

@@ -3,8 +3,8 @@
 =====================================  =====================================================
 small, on shared memory that is idle   the loop copies it
 pinned and contiguous                  the driver moves it directly
-contiguous, on shared memory           the same, if it is no larger than one piece
-small                                  the loop stages it in a pinned block for the driver
+a new array, behind a CPU's kernel     the same
+small                                  the loop stages it in a block for the driver
 anything else                          threads copy or stage it, in pieces, side by side
 =====================================  =====================================================
 """
@@ -183,11 +183,14 @@ class Transfers:
         """
         part = transfer.part
         storage = part.storage
-        if storage.memory.host is not None:
-            if self._copy_now(transfer, storage.memory.host, owner):
-                return None
-            if not self._lanes:
+        if (host := storage.memory.host) is not None:
+            # A CPU's driver copies on the threads that run everybody's kernels. So it gets only
+            # a transfer that must wait for one of those in any case.
+            uses = transfer.uses
+            if uses and not self._is_clear(storage):
                 return self._dispatcher.hold(Command(transfer, owner))
+            if not (uses and self._context.active and points_ahead(uses[0])):
+                return self._copy_or_hold(transfer, host, owner)
         if self.ranges.all and transfer.uses:
             transfer.pinning = self.ranges.under(transfer.array)
         lane: Lane | None = storage.lane  # type: ignore[assignment]
@@ -217,18 +220,16 @@ class Transfers:
         self.moves.pin_if_reused(target)
         self.moves.copy(target, source)
 
-    def _copy_now(self, transfer: Transfer, host: NDArray, owner: Ledger | None) -> bool:
-        """Copy a few bytes of shared memory if no call is on them, and say whether it has."""
-        part, uses = transfer.part, transfer.uses
-        is_busy = uses and (
-            not self._is_clear(part.storage) or (self._context.active and points_ahead(uses[0]))
-        )
-        if is_busy or not self._is_small(transfer):
-            return False
-        copy_shared(host, part.layout, transfer.array, transfer.up)
-        if transfer.up and part.storage.writer is not owner:
-            note_writes(uses, owner)
-        return True
+    def _copy_or_hold(
+        self, transfer: Transfer, host: NDArray, owner: Ledger | None
+    ) -> Point | None:
+        """The loop copies a few bytes of shared memory at once. No call is on them."""
+        if not self._is_small(transfer):
+            return self._dispatcher.hold(Command(transfer, owner))
+        copy_shared(host, transfer.part.layout, transfer.array, transfer.up)
+        if transfer.up and transfer.part.storage.writer is not owner:
+            note_writes(transfer.uses, owner)
+        return None
 
     def _is_clear(self, storage: Storage) -> bool:
         """Whether no command can be in the way of a call on it. A trace shows only commands."""
@@ -258,12 +259,9 @@ class Transfers:
         return lane, not lane.is_quiet
 
     def free_lane(self, storage: Storage, nbytes: int, up: bool) -> Lane:
-        """A small transfer takes its scope's quiet lane, where the next kernel needs no marker.
-
-        So does any on shared memory, where transfers have no bus to take turns on.
-        """
-        queue, is_brief = storage.owner.queue, nbytes <= INLINE or self.is_shared
-        if is_brief and self._dispatcher.trace is None and isinstance(queue, LaneUser):
+        """A small transfer takes its scope's quiet lane, where the next kernel needs no marker."""
+        queue = storage.owner.queue
+        if nbytes <= INLINE and self._dispatcher.trace is None and isinstance(queue, LaneUser):
             lane = queue.lane or queue.take_lane()
             if lane.is_quiet and not lane.waiting and lane.kind.device == storage.device:
                 return lane
@@ -289,13 +287,17 @@ class Transfers:
             return False
         transfer.box = box
         if array.base is not None or transfer.pinning or transfer.checked or layout.nbytes > INLINE:
-            is_pinned = transfer.is_plain and self._is_within_reach(transfer)
-            if is_pinned and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
+            is_direct = transfer.is_plain and (
+                transfer.pinning
+                or self.host.is_pinned(array)
+                or (transfer.is_ours and storage.memory.host is not None)
+            )
+            if is_direct and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
                 transfer.host = HostBytes(bytes_of(array))
                 transfer.pace = PLAIN if transfer.is_ours and transfer.up else MARKED
                 return layout.nbytes > 0
             # Memory that is being reused goes to a thread, which pins it.
-            is_reused = is_pinned or (transfer.is_plain and self.host.is_reused(array))
+            is_reused = is_direct or (transfer.is_plain and self.host.is_reused(array))
             if is_reused or not self._is_small(transfer):
                 return False
         is_awaited = not transfer.up or storage.is_shown
@@ -313,14 +315,6 @@ class Transfers:
                 raise
             lane.next_look -= block.haste
         return True
-
-    def _is_within_reach(self, transfer: Transfer) -> bool:
-        """Whether the driver can use the array with no staging, as a CPU's can any."""
-        array, host = transfer.array, transfer.part.storage.memory.host
-        if host is None:
-            return transfer.pinning is not None or self.host.is_pinned(array)
-        # Threads share out a larger one, where the driver would use one core.
-        return array.nbytes <= PIECE and not np.may_share_memory(array, host)
 
     def plan(self, transfer: Transfer) -> Step | None:
         """Return the step of a transfer whose turn has come, or ``None`` if this was to do it."""

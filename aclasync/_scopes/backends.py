@@ -28,7 +28,7 @@ def discard_backend(runtime: Runtime, backend: Backend) -> None:
 
 
 def warm_up(runtime: Runtime) -> None:
-    """On a worker, start the threads and pin the staging memory."""
+    """On a worker, start the threads and get the staging memory ready."""
     runtime.dispatcher.workers.prestart(THREADS)
     if runtime.driver is not None:
         runtime.transfers.staging.prepare()
