@@ -9,7 +9,10 @@ from .._backend.protocol import NewEvents
 from .._core.command import Action, Command, Kept, Step
 from .._core.costs import Cost, cost_of
 from .._core.failures import Refusal
+from .._core.ledger import Ledger
 from .._core.lifetime import ScopeState
+from .._core.states import DONE, RUNNING
+from .._core.withdrawal import lasting_writes
 from .._engine.lanes import Kind, Lane
 from .._engine.steps import QUICK, SLOW, Preamble
 from .._memory.bounce import Bounces
@@ -122,6 +125,12 @@ class Playback(CallsWithScratch):
             self.bounces.close()
 
 
+def _is_needless(command: Command, scope: Ledger) -> bool:
+    """Whether nothing that outlives its scope depends on it."""
+    is_followed = any(follower.state < DONE for follower in command.followers or ())
+    return not (is_followed or lasting_writes(command, scope))
+
+
 class Turn(Preamble):
     """The first step of a playback that is held. A long one gets a lane of that ``kind``."""
 
@@ -141,8 +150,11 @@ class Turn(Preamble):
         script, queue = playback.script, command.queue
 
         def should_stop() -> bool:
-            is_unwanted = playback.is_stopping or (queue is not None and queue.owner.ends_early)
-            return is_unwanted and (playback.times > 1 or script.has_repeats)
+            has_rounds = playback.times > 1 or script.has_repeats
+            if queue is not None and queue.owner.ends_early:
+                has_begun = command.state == RUNNING  # Until then, its scope withdraws it.
+                return has_rounds or (has_begun and _is_needless(command, queue.owner))
+            return has_rounds and playback.is_stopping
 
         # It has a plan of its own, since other calls come between its portions.
         calls = iter(playback.calls_of(playback.new_plan()))

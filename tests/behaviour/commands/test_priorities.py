@@ -23,7 +23,7 @@ from ...helpers.errors import Boom
 from ...helpers.gpu import START, equals, open_gpu
 from ...helpers.host_tasks import Gate
 from ...helpers.streams import collect
-from ...helpers.waiting import other_tasks, settled, until
+from ...helpers.waiting import is_closing, once, other_tasks, settled, until
 
 fake = helpers.fake
 TINY = 1e-9  # With this backlog the driver has just two calls.
@@ -169,6 +169,27 @@ async def test_a_replay_stops_without_waiting_for_its_turn(gpu):
     assert launches(gpu) == 2
     with pytest.raises(InvalidObjectStateError, match="stopped"):
         await event
+
+
+@pytest.mark.parametrize("way_out", [None, "written", "copied"])
+async def test_one_long_round_stops_unless_its_result_outlives_the_scope(gpu, way_out):
+    async def steps(scope, x):
+        for _ in range(20):
+            gpu.bump(x, 0, scope)
+
+    recording = await gpu.ctx.record(steps, gpu.x)
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("bump") as hold, pytest.raises(Boom):
+            async with gpu.ctx.open_scope() as scope:
+                x = gpu.x if way_out == "written" else await scope.upload(START)
+                scope.replay(recording, x)
+                if way_out == "copied":
+                    scope.copyto(gpu.x, x)
+                await until(lambda: launches(gpu) == 2)
+                tasks.start_soon(once, lambda: is_closing(scope), hold.release)
+                raise Boom
+    assert launches(gpu) == (20 if way_out else 2)
+    assert await equals(gpu.x, START * np.uint32(3**20 if way_out else 1))
 
 
 async def test_replays_that_wait_for_the_backlog_can_be_withdrawn(gpu):
