@@ -164,12 +164,14 @@ async def scan(
 ) -> Tensor:
     shelf = shelf_of(scope)
     (forms, arguments), (out_form, target) = inspect({"x": x}), _inspect(out)
-    if (plan := shelf.plans.get(key := ("scan", forms, axes, out_form))) is None:
+    if (plan := shelf.plans.get(key := ("scan", reduction, forms, axes, out_form))) is None:
         plan = await shelf.plan(key, _plan_scan, reduction, as_forms(forms), axes, out_form)
     launch = partial(plan.first.scan, shelf, arguments, neutral)
     if out is None:
         return (await _run(scope, plan, launch))[0]
     await checkpoint()
+    if axes is None and isinstance(x, Tensor):
+        x = x.reshape(-1)
     check_overlaps("out", out, {"x": x}, () if out.shape == x.shape else None)
     await _run(scope, plan, launch, target)
     return cast("Tensor", out)

@@ -222,6 +222,11 @@ async def test_a_call_that_another_scope_has_made_suits_this_ones_kernels(scope,
     assert groups == [4, 4, 2, 4]
 
 
+async def test_a_flat_cumsum_works_in_place(scope):
+    x = await scope.upload(data := sample("i8", 12).reshape(3, 4))
+    await assert_holds(await ops.cumsum(scope, x, out=x.reshape(-1)), data.cumsum())
+
+
 @pytest.mark.parametrize("name", ["sum", "max", "argmin"])
 async def test_a_0d_tensor_has_a_first_and_a_last_axis_as_in_numpy(scope, name):
     x = await scope.upload(data := np.array(7, "i4"))
