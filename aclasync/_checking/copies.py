@@ -73,9 +73,8 @@ class Copy:
         self.size = self.end + self.start
         scalar = pointers[0].parameter.scalar or pointers[0].view.layout.dtype
         self.patterns = _patterns(scalar if not self.nbytes % scalar.itemsize else _BYTE, salt)
-        # Unwritten bytes get these. An integer may be a flag, so it is false in one world.
-        first, second = self.patterns
-        self.blanks = (first if scalar.kind == "f" else bytes(len(first)), second)
+        # Unwritten bytes get these. Those of the first world may stay in a result.
+        self.blanks = self.patterns if scalar.kind == "f" else self.patterns[::-1]
 
     def offset_of(self, pointer: Pointer) -> int:
         """Return where a pointer points in the arena."""
@@ -130,18 +129,19 @@ def _repeated(pattern: bytes, nbytes: int) -> NDArray:
 
 @functools.lru_cache(256)
 def _patterns(dtype: DType, salt: int) -> tuple[bytes, bytes]:
-    """Return a small number and a large one, so that sums, minima and maxima all notice.
+    """Return a large number and a small one, so that sums, minima and maxima all notice.
 
-    They differ from copy to copy, or a kernel could copy one guard over another unseen. An integer
-    may serve as an index, and is small enough to stay within the guards then.
+    The first differs from copy to copy, or a kernel could copy one guard over another unseen. An
+    integer may be a flag, so it is 0 in one world. It may also serve as an index, and is small
+    enough to stay within the guards then.
     """
     width = dtype.itemsize
     if dtype.kind == "f":
         numbers = [-3.0 - salt / 8, (6e4 if width == 2 else 1e15) * (1 - salt / 64)]
     elif dtype.kind in "iu" and width > 1:
-        numbers = [1 + salt, 4000 + salt]
+        numbers = [4000 + salt, 0]
     else:
-        dtype, numbers = _BYTE, [1 + salt, 0x41 + salt]
+        dtype, numbers = _BYTE, [(0x7E if dtype.kind == "i" else 0xFE) - salt, 0]
     first, second = np.array(numbers).astype(dtype)
     return first.tobytes(), second.tobytes()
 

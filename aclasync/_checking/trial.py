@@ -80,6 +80,9 @@ class _Admission(Preamble):
         self.trial.look_at_tensors()
         return _Run(self)
 
+    def move_up(self, command: Command) -> None:
+        self.workshop.move_up(command)
+
     def release(self) -> None:
         if self._request is not None:
             self.runtime.allocator.loans.cancel(self._request)

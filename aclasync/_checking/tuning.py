@@ -18,7 +18,7 @@ from .._core.types import Shape
 from .._memory.unwritten import Flow
 from .._resources.kernel import KernelState
 from .._resources.queue_state import QueueState
-from .copies import FIRST
+from .copies import FIRST, SECOND
 from .sandbox import Sandbox
 from .trial import Trial
 
@@ -193,6 +193,12 @@ class _Tuning(Trial):
         box.load(FIRST)
         box.run(self._grid(size))
         box.scan(FIRST, with_outputs=True)
+        if self._grid(size).total != self._total:  # The further items may read the guards.
+            box.paint_guards(SECOND)
+            box.load(FIRST)
+            box.run(self._grid(size))
+            box.scan(SECOND, with_outputs=True)
+            box.paint_guards(FIRST)
         if is_flagged := box.is_flagged():
             box.paint_guards(FIRST)
         return not is_flagged

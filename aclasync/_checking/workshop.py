@@ -14,8 +14,8 @@ from .._backend.protocol import DriverKernel, Handle, HostBytes, Memory, host_by
 from .._backend.source import gather
 from .._core.command import Command, Completion
 from .._core.layout import Box
-from .._core.states import HELD
 from .._core.types import NDArray
+from .._core.urgency import Turns
 from .._engine.steps import ThreadLimit
 from .._runtime.runtime import Runtime
 
@@ -36,7 +36,7 @@ class Workshop:
         self.flag = HostBytes(host_bytes(mmap.PAGESIZE, whole_pages=True))
         self._dispatcher = runtime.dispatcher
         self._holder: Command | None = None
-        self._waiting: dict[Command, None] = {}
+        self._waiting = Turns()
         self._queues: dict[tuple[int, bool], Handle] = {}
         self._tools: Tools | None = None
 
@@ -47,17 +47,18 @@ class Workshop:
         if self._holder is None:
             self._holder = command
         elif self._holder is not command:
-            self._waiting[command] = None
+            self._waiting.add(command)
         return self._holder is command
 
     def leave(self, command: Command) -> None:
-        self._waiting.pop(command, None)
         if self._holder is command:
             self._holder = None
         while self._holder is None and self._waiting:
-            del self._waiting[following := next(iter(self._waiting))]
-            if following.state == HELD:
-                self._dispatcher.retry(following)
+            self._dispatcher.retry(self._waiting.pop())
+
+    def move_up(self, command: Command) -> None:
+        if command in self._waiting:
+            self._waiting.add(command)
 
     # On its thread
 
@@ -81,10 +82,11 @@ class Workshop:
     def run(self, calls: Iterable[Call], queue: Handle, *, timed: bool) -> list[float]:
         """Make the calls and wait for them. If ``timed``, return the seconds of users' kernels."""
         driver, events, kernels = self.driver, list[Completion](), list[Completion]()
+        tools = self.prepare()
         try:
             with self._dispatcher.inbox.gate:
                 for call in calls:
-                    is_users = isinstance(call, KernelCall) and call.kernel not in self.prepare()
+                    is_users = isinstance(call, KernelCall) and call.kernel not in tools
                     has_event = is_users or not driver.markers_tell_failures
                     call.enqueue(driver, queue, events if has_event else None)
                     kernels += events[-1:] if is_users else ()

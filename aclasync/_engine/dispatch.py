@@ -168,6 +168,8 @@ class Dispatcher(Books):
         """It has become more urgent while it may be waiting for its turn."""
         self._feeder.move_up(command)
         self._threads.move_up(command)
+        if isinstance(command.step, Preamble):
+            command.step.move_up(command)
         self.inbox.post()
 
     def run_on_thread(self, label: str, step: ThreadStep) -> Command:

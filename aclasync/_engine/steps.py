@@ -149,6 +149,9 @@ class Preamble(Step):
         """Return the real step, or else see that `Dispatcher.retry` is called for the command."""
         raise NotImplementedError
 
+    def move_up(self, command: Command) -> None:
+        """The command has become more urgent while it waits."""
+
 
 class Job(ThreadStep, Generic[T]):
     """One of aclasync's own calls on a thread. Its ``results`` get what the call returns."""

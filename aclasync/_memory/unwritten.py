@@ -5,6 +5,7 @@ A call on a tensor that has any is always held, so that `follow` sees it in its 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -124,6 +125,9 @@ def _copy(target: Elements, source: Elements | None) -> None:
     put(target.storage, to.offset, to.end, known._replace(runs=runs) if runs else None)
 
 
+_PADDING = re.compile(r"padding\d+")
+
+
 def used_bytes(dtype: DType) -> Mask:
     """Return which bytes of an element are no padding. pyopencl names that of its 3-vectors so."""
     if dtype.fields is None:
@@ -133,7 +137,7 @@ def used_bytes(dtype: DType) -> Mask:
     used = np.zeros(dtype.itemsize, bool)
     for name in dtype.names or ():
         field, offset = dtype.fields[name][:2]
-        if not name.startswith("padding"):
+        if not _PADDING.fullmatch(name):
             used[offset : offset + field.itemsize] |= used_bytes(field)
     return used
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import TypeVar
 
+import numpy as np
+
 from .._backend.opencl.public import ClDevice, ClQueue
 from .._checking.trial import checked_launch
 from .._commands.copy import make_copy, make_fill
@@ -259,6 +261,8 @@ def global_size_of(global_size: ShapeLike | None, over: Array | ShapeLike | None
     if over is None or global_size is not None:
         wrong = "but both are None" if over is None else "and not both"
         raise InvalidArgumentError(f"a kernel needs either global_size= or over=, {wrong}")
+    if isinstance(over, np.ndarray) and (over.ndim > 1 or over.dtype.kind not in "iu"):
+        raise InvalidArgumentError("over= takes a tensor or a shape: pass the array's .shape")
     shape = over.shape if isinstance(over, Array) else as_ints(over, "over")
     if isinstance(over, Array) and (image := view_behind(over).image) is not None:
         shape = shape[:-1] if image[1].channels > 1 else shape  # A work-item takes a whole pixel.

@@ -364,3 +364,39 @@ async def test_every_planted_bug_is_found_and_nothing_else(seed, anyio_backend):
             else:
                 error = await fault_of(y.read())
                 assert (error.element, "'planted'" in str(error)) == (at, True)
+
+
+INTEGER_BUGS = {
+    "a mask": ("u1", "x[i] && x[i + 1]"),
+    "flags": ("i4", "x[i + 1] ? 1 : 0"),
+    "a dilation": ("u1", "max(x[i], x[i + 1])"),
+    "a signed dilation": ("i1", "max(x[i], x[i + 1])"),
+    "an erosion": ("u2", "min(x[i], x[i + 1])"),
+}
+
+
+@pytest.mark.parametrize(("dtype", "value"), INTEGER_BUGS.values(), ids=INTEGER_BUGS)
+async def test_a_read_past_integers_is_found_whatever_is_asked_of_them(checked, dtype, value):
+    name = {"u1": "uchar", "i1": "char", "u2": "ushort", "i4": "int"}[dtype]
+    program = await checked.build(
+        f"__kernel void k(__global const {name} *x, __global int *y)"
+        f"{{ int i = get_global_id(0); y[i] = {value}; }}"
+    )
+    x, y = await checked.upload(np.full(N, 100, dtype)), await checked.empty(N, "i4")
+    fault = await fault_of(checked.launch(program.k, x, y, over=y))
+    assert (fault.argument, fault.element) == ("x", N)
+
+
+async def test_a_field_is_no_padding_for_having_that_in_its_name(checked):
+    records = await checked.empty(4, [("padding_left", "i4")])
+    await fault_of(records.read())
+
+
+@pytest.mark.parametrize("is_inherited", [False, True])
+async def test_an_urgent_launch_is_checked_before_others_that_wait(checked, kernels, is_inherited):
+    tensors = [await checked.empty(N, "f4") for _ in range(20)]
+    async with checked.open_scope(priority=1) as urgent:
+        events = [checked.launch(kernels.put, y, 0, 1.0, over=y) for y in tensors]
+        y = tensors[-1] if is_inherited else await urgent.empty(N, "f4")
+        await urgent.launch(kernels.put, y, 0, 2.0, over=y)
+        assert not events[-2].done

@@ -23,6 +23,9 @@ __kernel void unbounded(__global int *y) { y[get_global_id(0)] = 1; }
 
 __kernel void fussy(__global int *y) { y[get_global_id(0)] = get_local_size(0); }
 
+__kernel void zeros(__global const int *x, __global int *count)
+{ if (!x[get_global_id(0)]) atomic_inc(count); }
+
 __kernel void idle(__global const int *x) { }
 
 __kernel void tiled(__global int *y, __local int *tile) { y[get_global_id(0)] = tile[0] = 1; }
@@ -93,6 +96,12 @@ async def test_only_sizes_with_the_same_result_count(device_ctx, kernels):
     size = await device_ctx.tune(kernels.fussy, y, over=y)
     device_ctx.launch(kernels.fussy, y, over=y)
     assert size == ((await y.read())[0],)
+
+
+@pytest.mark.skipif(IS_OCLGRIND, reason="Oclgrind reports this bug itself")
+async def test_no_size_is_chosen_whose_further_items_read_past_the_end(device_ctx, kernels):
+    x, count = await device_ctx.zeros(7, "i4"), await device_ctx.zeros(1, "i4")
+    assert await device_ctx.tune(kernels.zeros, x, count, over=x, round_up=True) in [(1,), (7,)]
 
 
 async def test_the_answer_is_remembered_and_a_spoiled_one_is_a_miss(device_options, cache, caplog):
