@@ -22,8 +22,13 @@ def other_references(box: list[object]) -> int:
 
 
 def under(value: object) -> object:
-    """Return the object of which ``value`` is a view, or ``None``."""
-    return value.obj if isinstance(value, memoryview) else getattr(value, "base", None)
+    """Return the object of which ``value`` is a view, or ``None``.
+
+    Only these kinds are followed, since the ``base`` of a Cython array leads back to itself.
+    """
+    if isinstance(value, (np.ndarray, np.void)):
+        return value.base
+    return value.obj if isinstance(value, memoryview) else None
 
 
 def has_shared_base(value: object) -> bool:

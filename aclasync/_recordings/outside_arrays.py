@@ -86,6 +86,6 @@ class OutsideArrays:
 def _owner_of(array: NDArray) -> object:
     """Return the object that owns an array's memory."""
     owner: object = array
-    while isinstance(owner, (np.ndarray, memoryview)) and under(owner) is not None:
+    while under(owner) is not None:
         owner = under(owner)
     return owner

@@ -147,7 +147,6 @@ class RecordingRunner(FunctionRunner):
         """It may read into its copies, which must pass that on."""
         with self._runtime.input_copies.listing(snapshot.copies):
             await self._run_group(worker, waiting)
-        snapshot.unlock()
 
     async def _run_group(self, worker: Worker, waiting: deque[Item]) -> None:
         state, client, first = self._state, self.client, waiting.popleft()
@@ -184,6 +183,8 @@ class RecordingRunner(FunctionRunner):
         make_result = self._copy_out if len(items) > 1 else state.recorded.result
         for item, values in zip(items, all_values):  # noqa: B905
             item.make_result = partial(make_result, values)
+            if item.snapshot is not None:
+                item.snapshot.unlock()
             client.end(item, None)
         return None
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import ctypes
 import dataclasses
+import io
 import itertools
 import mmap
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -17,23 +18,25 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._core.errors import InvalidArgumentError
-from .._core.types import NDArray
+from .._core.types import KIB, NDArray
 from .._memory.input_copies import InputCopy
 from .._memory.reach import has_shared_base, other_references, under
 from .._recordings.stand_ins import rebuilt, rebuilt_dict
 from .._resources.array import Array, view_of
 from .._resources.host_arrays import is_host_array, shows_memory
 from .._resources.view import View
-from .members import attributes, members
+from .members import attributes, is_container, members
 
 # This returns what the item gets in the place of some member. With None, it gets that itself.
 _Builder: TypeAlias = Callable[[], object] | None
 
 _INERT = (list, tuple, range, np.ndarray, itertools.repeat)
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
-_CONTAINERS = (tuple, list, dict, set, deque)
 _COPYING = ("clone", "copy", "__copy__")
 _NESTING = 3  # Arrays are looked for this deep in objects that are not plain data.
+# An object's compiled methods may refuse a read-only array even to read it. So the copies of its
+# small arrays are not locked, but compared afterwards.
+_LEFT_UNLOCKED = 64 * KIB
 ADVICE = (
     "The item has a copy of what its input can still reach, so only read(out=) may write to it. "
     "If the input leaves alone what it has yielded, pass copy=False"
@@ -48,7 +51,8 @@ def is_inert(items: object) -> bool:
 def snapshot_of(box: list[Any], source: object) -> Snapshot | None:
     """Look at what ``source`` has just given, which only ``box`` holds here. Safe in any thread."""
     kind = type(box[0])
-    if kind in _ATOMS or (kind is np.ndarray and not _can_be_reached(box, False, 0)):
+    is_array = kind is np.ndarray and not box[0].dtype.hasobject
+    if kind in _ATOMS or (is_array and not _can_be_reached(box, False, 0)):
         return None
     snapshot = Snapshot()
     # These two keep their last tuple, but only so that they can use it again.
@@ -113,9 +117,15 @@ class Snapshot:
             is_root = view.life.watch is not None and view.life.watch() is box[-1]
             self.tensors.append((view, (is_shared or not is_root) and not view.readonly))
             return None
-        if not isinstance(box[-1], _CONTAINERS) and _copies_itself(box[-1]):
-            return self._plan_array(box, is_shared, holders)
-        is_data = isinstance(box[-1], (*_CONTAINERS, SimpleNamespace))
+        if not is_container(box[-1]) and _copies_itself(box[-1]):
+            return self._plan_array(box, is_shared, holders, is_within_object=left is not None)
+        if type(box[-1]) is io.BytesIO and left is None and is_shared and not box[-1].closed:
+            self._to_seal.add(id(box[-1]))
+            self.others.append(box[-1])
+            return partial(self._made.__getitem__, id(box[-1]))
+        if isinstance(box[-1], np.ndarray):  # It holds objects, as those of ragged data do.
+            is_shared = is_shared or has_shared_base(box[-1])
+        is_data = is_container(box[-1]) or isinstance(box[-1], SimpleNamespace)
         if left is None and not (is_data or _is_record(box[-1])):
             left = _NESTING
         if left == 0:
@@ -129,17 +139,19 @@ class Snapshot:
                 rest.pop()
         is_changeable = left is None and is_shared and not isinstance(box[-1], tuple)
         if not (is_changeable or any(builders)):
-            is_array = is_host_array(box[-1]) and shows_memory(box[-1])
+            is_array = not is_data and is_host_array(box[-1]) and shows_memory(box[-1])
             return self._plan_array(box, is_shared, holders) if is_array else None
         value = box[-1]
-        if isinstance(value, _CONTAINERS):
+        if is_container(value):
             like = value if isinstance(value, tuple) else copy.copy(value)
             return partial(self._build_container, id(value), like, builders, is_shared)
         if (twin := copy.copy(value)) is value:
             return None  # It says that it never changes, as a member of an enum does.
         return partial(self._build_object, id(value), twin, attributes(value), builders, is_shared)
 
-    def _plan_array(self, box: list[object], is_shared: bool, holders: int) -> _Builder:
+    def _plan_array(
+        self, box: list[Any], is_shared: bool, holders: int, *, is_within_object: bool = False
+    ) -> _Builder:
         if shows_memory(box[-1]) or isinstance(box[-1], np.void):
             if not _can_be_reached(box, is_shared, holders):
                 return None
@@ -148,7 +160,8 @@ class Snapshot:
         value = box[-1]
         if is_shared or isinstance(value, np.void):
             self._to_seal.add(id(value))
-        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:  # type: ignore[attr-defined]
+        is_plain = type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
+        if is_plain and not (is_within_object and value.nbytes <= _LEFT_UNLOCKED):
             self.arrays.append(np.asarray(value))
             self._kept.append(self.arrays[-1])
             return partial(self._made.__getitem__, id(self.arrays[-1]))
@@ -175,7 +188,10 @@ class Snapshot:
                 self._seal(made)
 
     def _seal(self, made: Any) -> None:
-        if hasattr(type(made), "tobytes"):
+        if isinstance(made, io.BytesIO):
+            contents = made.getvalue()
+            self._sealed.append((made, lambda: made.closed or made.getvalue() == contents))
+        elif hasattr(type(made), "tobytes"):
             contents = made.tobytes()
             self._sealed.append((made, lambda: made.tobytes() == contents))
             self.bytes_to_check += len(contents)
@@ -215,7 +231,7 @@ class Snapshot:
                 object.__setattr__(like, name, member if build is None else build())
             self._made[key] = like
             if is_shared:
-                self._containers.append((like, members(like)))
+                self._containers.append((like, _own_members(like)))
         return self._made[key]
 
     # Afterwards
@@ -225,7 +241,7 @@ class Snapshot:
         changed = [
             type(made).__name__
             for made, before in self._containers
-            if len(now := members(made)) != len(before) or not all(map(is_, now, before))
+            if len(now := _own_members(made)) != len(before) or not all(map(is_, now, before))
         ]
         for each in self.copies:
             if each.expected is not None and each.expected.tobytes() != each.shown.tobytes():
@@ -250,6 +266,17 @@ class Snapshot:
                 each.shown.flags.writeable = True
 
 
+def _own_members(value: object) -> list[object]:
+    """Leave out what a ``cached_property`` keeps, since reading that is no write."""
+    if is_container(value):
+        return members(value)
+    return [
+        member
+        for name, member in attributes(value).items()
+        if not isinstance(getattr(type(value), name, None), cached_property)
+    ]
+
+
 def _copies_itself(value: object) -> bool:
     """Whether it is a host array with a method for that. A handle of a file's dataset has none."""
     if isinstance(value, (np.ndarray, np.void)):
@@ -266,7 +293,9 @@ def _duplicate(value: Any) -> Any:
     for name in _COPYING:
         if hasattr(type(value), name):
             return getattr(value, name)()
-    if isinstance(value, ctypes.Array):
+    if isinstance(value, io.BytesIO):
+        return copy.copy(value)
+    if isinstance(value, (ctypes.Array, ctypes.Structure, ctypes.Union)):
         return type(value).from_buffer_copy(value)
     if isinstance(value, mmap.mmap):
         (made := mmap.mmap(-1, len(value)))[:] = value
@@ -288,6 +317,8 @@ def _plain_view(made: object) -> NDArray | None:
 def _with_members(like: Any, new: list[object]) -> object:
     if isinstance(like, dict):
         return rebuilt_dict(like, new)
+    if isinstance(like, np.ndarray):
+        return np.fromiter(new, object, len(new)).reshape(like.shape)
     if isinstance(like, deque):
         return deque(new, like.maxlen)
     return rebuilt(like, new)

@@ -5,8 +5,10 @@ import collections
 import ctypes
 import dataclasses
 import enum
+import functools
 import io
 import mmap
+import queue
 import types
 
 import anyio
@@ -101,6 +103,25 @@ def a_row():
     return lambda number: rows["data"].fill(number) or rows[0]
 
 
+def ragged(array):
+    (rows := np.empty(2, object))[:] = [array, np.zeros(1)]
+    return rows
+
+
+def a_file():
+    file = io.BytesIO()
+    return lambda number: (file.seek(0), file.write(bytes([number])), file)[-1]
+
+
+class Header(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_int),)
+
+
+def a_structure():
+    header = Header()
+    return lambda number: setattr(header, "data", number) or header
+
+
 def first(item):
     return int(np.asarray(item).ravel()[0])
 
@@ -131,6 +152,9 @@ KINDS = {
     "Pillow": (an_image, first),
     "pandas": (a_table, first),
     "np.void": (a_row, lambda item: int(item["data"])),
+    "ragged": (lambda: filling(four(), ragged), lambda item: first(item[0])),
+    "BytesIO": (a_file, lambda item: item.getvalue()[0]),
+    "structure": (a_structure, first_of_data),
 }
 
 
@@ -237,6 +261,9 @@ WRITES = {
     "torch": lambda item: item.add_(9),
     "Pillow": lambda item: item.putpixel((0, 0), 9),
     "np.void": lambda item: item.__setitem__("data", 9),
+    "object": lambda item: item.data.fill(9),
+    "ragged": lambda item: item[0].fill(9),
+    "BytesIO": lambda item: item.write(b"9"),
 }
 
 
@@ -333,10 +360,41 @@ async def test_a_read_into_a_buffer_that_the_input_is_refilling_is_an_error(scop
     assert await outcomes(scope, overwrite, items()) == [None, InvalidObjectStateError]
 
 
-async def test_a_copy_that_is_a_result_is_the_consumers_to_change(scope):
-    [item] = await outcomes(scope, after_the_others, iter([buffer := four()]))
+@pytest.mark.parametrize("is_recorded", [False, True])
+async def test_a_copy_that_is_a_result_is_the_consumers_to_change(scope, is_recorded):
+    fn = await scope.record(after_the_others, four()) if is_recorded else after_the_others
+    [item] = await outcomes(scope, fn, iter([buffer := four()]))
     item[:] = 1
     assert not buffer.any()
+
+
+async def test_an_item_may_hold_an_object_with_compiled_methods(scope):
+    async def turn(scope, item):
+        return item[1].apply([1, 0, 0]).round().tolist()
+
+    rotation = pytest.importorskip("scipy.spatial.transform").Rotation.from_euler("z", np.pi / 2)
+    assert await outcomes(scope, turn, enumerate([rotation])) == [[0, 1, 0]]
+
+
+async def test_a_queue_that_items_carry_is_the_callers_own(scope):
+    async def put(scope, item):
+        item[1].put(four())
+
+    results = queue.Queue()
+    await outcomes(scope, put, enumerate([results] * COUNT), depth=2)
+    assert results.qsize() == COUNT
+
+
+async def test_reading_a_cached_property_is_no_write(scope):
+    class Calibration(Reader):
+        @functools.cached_property
+        def total(self):
+            return self.data.sum()
+
+    async def total(scope, item):
+        return item.total
+
+    assert await outcomes(scope, total, map(filling(four(), Calibration), [1, 2])) == [4, 8]
 
 
 async def test_a_large_array_that_comes_again_unchanged_has_one_copy(scope, monkeypatch):
