@@ -52,10 +52,10 @@ async def tune(
     tuning = _Tuning(launch, args, device, line, asked, sizes)
     entry = cache.entry_for(*tuning.identity(round_up), suffix="tuning")
     on_a_thread = partial(runtime.waiter.offload_to_the_end, runtime.host_tasks)
-    if (known := await on_a_thread("look for a tuning", partial(cache.recall, entry))) in [
-        *map(list, sizes)
-    ]:
-        return tuple(known)
+    known = await on_a_thread("look for a tuning", partial(cache.recall, entry))
+    for size in sizes:
+        if list(size) == known:
+            return size
     runtime.check_open(queue)
     make_launch(kernel, args, grid, queue)  # An argument may have closed meanwhile.
     command = runtime.dispatcher.hold(Command(tuning, queue.owner))

@@ -283,7 +283,10 @@ class Scope(ScopeBase):
             raise InvalidArgumentError(
                 "row_pitch is for an image of a tensor; read() and write() take any array's strides"
             )
-        return await make_image(runtime, owner, spec, name)
+        image = await make_image(runtime, owner, spec, name)
+        if runtime.checks:
+            mark_new(view_behind(image).storage)
+        return image
 
     @atomic
     async def sampler(

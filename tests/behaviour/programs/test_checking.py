@@ -400,3 +400,11 @@ async def test_an_urgent_launch_is_checked_before_others_that_wait(checked, kern
         y = tensors[-1] if is_inherited else await urgent.empty(N, "f4")
         await urgent.launch(kernels.put, y, 0, 2.0, over=y)
         assert not events[-2].done
+
+
+@needs_images
+async def test_an_image_is_unwritten_at_first(checked):
+    image = await checked.image((4, 5), "f4")
+    await image.region[:2].write(np.ones((2, 5), "f4"))
+    assert (await image.region[:2].read()).all()
+    assert "never written" in str(await fault_of(image.read()))
