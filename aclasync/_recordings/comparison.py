@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partialmethod
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -42,8 +43,13 @@ class _Symbol:
     def __getitem__(self, key: object) -> _Symbol:
         return _Symbol(*self.path, "item", repr(key))
 
-    def reshape(self, *shape: object) -> _Symbol:
-        return _Symbol(*self.path, "reshape", repr(shape))
+    def _view(self, method: str, *args: object, **named: object) -> _Symbol:
+        return _Symbol(*self.path, method, repr((args, named)))
+
+    reshape = partialmethod(_view, "reshape")
+    squeeze = partialmethod(_view, "squeeze")
+    swapaxes = partialmethod(_view, "swapaxes")
+    transpose = partialmethod(_view, "transpose")
 
     @property
     def T(self) -> _Symbol:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .._core.types import MIB, NDArray, format_bytes
 from .._memory.reach import under
 from .._resources.interception import cannot_record
 from .operations import Upload
-from .outside import Contents, Name, Outside
+from .outside import Computed, Contents, Name, Outside
 
 _SMALL = MIB
 _MOST_COMPARED = 256 * MIB
@@ -47,7 +47,10 @@ class OutsideArrays:
         except Exception:  # NumPy has no dtype for it.
             return
         if array.dtype.hasobject:
+            self._outside.add(Computed(name, lambda: array_now().tolist(), array.tolist()))
             return
+        if isinstance(value, np.ma.MaskedArray):
+            self._outside.add(Contents(name, lambda: np.ma.getmaskarray(cast("NDArray", get()))))
         if array.nbytes > _SMALL:
             if id(owner := _owner_of(array)) in self._uploaded:
                 self._names.setdefault(id(owner), name)

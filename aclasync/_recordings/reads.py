@@ -63,6 +63,8 @@ class Reads:
         self.attributes: set[str] = set()  # These are read from objects that have no name.
         self.compares_identity = False
         self.compared: list[object] = []  # These constants are compared by identity.
+        self.imports: list[tuple[int, str]] = []  # Each module comes after its leading dots.
+        self.matches_by_position = False  # A class pattern reads attributes that it does not name.
         self._cells = {*code.co_cellvars, *code.co_freevars}
         self._stack: list[Read | _Constant] = []
         instructions = list(dis.get_instructions(code))
@@ -100,6 +102,8 @@ class Reads:
                 self._call(value, following)
             elif name == "IS_OP":
                 self._compare()
+            elif name in ("IMPORT_NAME", "IMPORT_FROM", "MATCH_CLASS"):
+                self._note_names(name, value)
             self._end_reads()
 
     def _push(
@@ -144,6 +148,17 @@ class Reads:
             case [Read("getattr" | "hasattr", True), Read() as read, _Constant(str(name)), *_]:
                 read.steps.append((Step.ATTRIBUTE, name))
                 del self._stack[-count - 1]
+
+    def _note_names(self, instruction: str, argument: Any) -> None:
+        """These instructions read from a module or an object that has no name in the code."""
+        match instruction, self._stack[-2:]:
+            case "IMPORT_NAME", [_Constant(int(dots)), _]:
+                self.imports.append((dots, argument))
+            case "IMPORT_FROM", _:
+                self.attributes.add(argument)
+            case "MATCH_CLASS", [*_, _Constant(tuple(names))]:
+                self.attributes.update(names)
+                self.matches_by_position |= argument > 0
 
     def _compare(self) -> None:
         match self._stack[-1:]:

@@ -413,8 +413,8 @@ class Recorder(TensorTable):
                 ]
                 raise cannot_record(
                     f"it changes {expected.where}{''.join(uses[:1])}, and no call would do that "
-                    "again. If it swaps buffers, record as many steps as bring them back, such as "
-                    "two"
+                    "again: return the result, or change a copy. If it swaps buffers, record as "
+                    "many steps as bring them back, such as two"
                 )
 
     def _result_member(self, value: object) -> Getter:

@@ -19,7 +19,7 @@ Values: TypeAlias = list[Any]
 Getter: TypeAlias = Callable[[Values], Any]
 Refuse: TypeAlias = Callable[[str], Exception]
 
-_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _OTHER_LOOKS = (
     "abs array bool buffer bytes ceil complex contains eq float floor format ge gt hash index int "
     "invert le lt ne neg pos reduce_ex round setitem str trunc"
@@ -82,7 +82,7 @@ class StandIn:
         return f"<stand-in for {self._name}>"
 
 
-for _name in _OTHER_LOOKS.split() + [p + o for o in _OPERATORS.split() for p in ("", "r")]:
+for _name in _OTHER_LOOKS.split() + [p + o for o in OPERATORS.split() for p in ("", "r")]:
     setattr(StandIn, f"__{_name}__", StandIn._look)
 
 
@@ -119,8 +119,17 @@ class ArrayStandIn(StandIn):
     def T(self) -> ArrayStandIn:
         return self._derive(attrgetter("T"))
 
-    def reshape(self, *shape: object) -> ArrayStandIn:
-        return self._derive(methodcaller("reshape", *copy.deepcopy(shape)))
+    def reshape(self, *shape: object, order: str = "C") -> ArrayStandIn:
+        return self._derive(methodcaller("reshape", *copy.deepcopy(shape), order=order))
+
+    def transpose(self, *axes: object) -> ArrayStandIn:
+        return self._derive(methodcaller("transpose", *copy.deepcopy(axes)))
+
+    def swapaxes(self, first: int, second: int) -> ArrayStandIn:
+        return self._derive(methodcaller("swapaxes", first, second))
+
+    def squeeze(self, axis: int | tuple[int, ...] | None = None) -> ArrayStandIn:
+        return self._derive(methodcaller("squeeze", axis))
 
     def ravel(self) -> ArrayStandIn:
         return self.reshape(-1)

@@ -7,14 +7,17 @@ that means those of its attributes that the code takes from anything whose name 
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import enum
 import inspect
 import pickle
 import random
 import sys
-from collections import ChainMap, UserDict, deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from importlib.util import resolve_name
 from operator import getitem
 from types import (
     BuiltinMethodType,
@@ -38,13 +41,32 @@ from .operations import Upload
 from .outside import MISSING, Computed, Get, Members, Name, Outside, is_ours
 from .outside_arrays import OutsideArrays
 from .reads import Read, Step, reads_of
-from .stand_ins import StandIn
+from .stand_ins import OPERATORS, StandIn
 
 # These packages have none of a program's own code or settings.
 _FOUNDATIONS = frozenset([*sys.stdlib_module_names, "aclasync", "anyio", "numpy", "trio"])
+_CONVERSIONS = (
+    "abs array bool call contains enter float format getitem index int iter len neg next str"
+)
 _FORM = frozenset(["dtype", "itemsize", "nbytes", "ndim", "shape", "size"])
 _ADDING = frozenset(["add", "append", "appendleft", "extend"])  # These only write to a container.
-_CONTAINERS = (dict, list, tuple, deque, set, frozenset, ChainMap, MappingProxyType, UserDict)
+_CONTAINERS = (
+    dict,
+    list,
+    tuple,
+    deque,
+    set,
+    frozenset,
+    ChainMap,
+    MappingProxyType,
+    UserDict,
+    UserList,
+)
+# Python itself calls these, where the code has no name for them.
+_SPECIAL = frozenset(
+    f"__{name}__" for name in f"{_CONVERSIONS} {OPERATORS} r{OPERATORS.replace(' ', ' r')}".split()
+)
+_DEEPEST_NEW = 3  # An attribute may give a new object each time, which has another such, and so on.
 _UNKNOWN = object()  # The survey cannot tell what this is, or need not look into it.
 
 
@@ -65,9 +87,10 @@ class Survey:
         self._seen: dict[object, object] = {}
         self._watched: dict[object, tuple[object, object]] = {}  # Each has a holder and a value.
         self._made_by: dict[int, Get] = {}  # for each value that is a new object every time
+        self._depths: dict[int, int] = {}  # So many such values lead to each, itself included.
         self._packages: set[str] = set()  # Their code is followed, though they are installed.
-        # These are read from objects whose names are not known. Python itself reads the first few.
-        self._attributes = {"__array__", "__call__", "__getitem__", "__iter__"}
+        self._attributes = set(_SPECIAL)  # These are read from objects whose names are not known.
+        self._reads_any_attribute = False  # The code gives such an object to vars() or the like.
         self._objects: list[tuple[Name, object, set[str]]] = []  # with the attributes not yet read
         self._containers: list[tuple[Name, Collection[object]]] = []
         self._caches: set[int] = set()  # The function assigns to items of these.
@@ -97,6 +120,8 @@ class Survey:
         """Look into each value that is passed on. Further code may read further attributes."""
         while True:
             for name, value, unread in self._objects:
+                if self._reads_any_attribute and not isinstance(value, (type, ModuleType)):
+                    self._attributes.update(_stored_in(value))
                 for attribute in sorted(unread & self._attributes):
                     unread.remove(attribute)
                     self._todo.append(self._attribute(name, value, attribute))
@@ -171,8 +196,8 @@ class Survey:
         if "super" in code.co_names and args:
             for base in type(args[0]).__mro__:
                 for method in filter(None, map(vars(base).get, code.co_names)):
-                    if isinstance(method, FunctionType):
-                        self._follow(method, args[:1])
+                    if isinstance(method, (FunctionType, property)):
+                        self._follow(getattr(method, "fget", method), args[:1])
 
     def _read_code(
         self,
@@ -185,6 +210,12 @@ class Survey:
         self._attributes |= reads.attributes
         self.outside.compares_identity |= reads.compares_identity
         self.outside.comparable |= {id(value): (value, repr(value)) for value in reads.compared}
+        self._reads_any_attribute |= reads.matches_by_position
+        for dots, imported in reads.imports:
+            with contextlib.suppress(ImportError):
+                imported = resolve_name("." * dots + imported, str(module.get("__package__")))
+            for each in {imported, _package_of(imported)} & sys.modules.keys():
+                self._todo.append((Name(each, code.co_filename), sys.modules[each]))
         for read in reads.all:
             if read.name == "__class__":  # From Python 3.12 on, super() loads this.
                 continue
@@ -198,6 +229,8 @@ class Survey:
             elif not read.is_global:
                 # A parameter may get another value later, so its attributes count for any object.
                 self._take_steps(name, _UNKNOWN, read.steps)
+                if read.name not in known and (Step.ANY_ATTRIBUTE, None) in read.steps:
+                    self._reads_any_attribute = True
                 self._take_steps(name, known.get(read.name, _UNKNOWN), read.steps)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
@@ -237,10 +270,10 @@ class Survey:
     def _watch(self, name: Name, holder: object, key: object, get: Get) -> Any:
         """Have each call check what ``get`` takes from ``holder``, and return that."""
         if (place := (id(holder), key)) not in self._watched:
-            self._watched[place] = (holder, self._start_watching(name, get))
+            self._watched[place] = (holder, self._start_watching(name, holder, get))
         return self._watched[place][1]
 
-    def _start_watching(self, name: Name, get: Get) -> object:
+    def _start_watching(self, name: Name, holder: object, get: Get) -> object:
         try:
             value, again = get(), get()
         except Exception:  # The function has not come this way, or it would have failed too.
@@ -251,6 +284,10 @@ class Survey:
             self._made_by[id(value)] = get
         elif fingerprint(value) == fingerprint(again):
             self.outside.add(Computed(name, get, value))
+        is_new = value is not again and not _is_method(value)
+        if (depth := self._depths.get(id(holder), 0) + is_new) > _DEEPEST_NEW:
+            return _UNKNOWN
+        self._depths.setdefault(id(value), depth)
         return value
 
     def _attribute(self, name: Name, holder: Any, attribute: str) -> tuple[Name, object]:
@@ -258,6 +295,8 @@ class Survey:
             return self._passed_on(name, _UNKNOWN if attribute in _FORM else holder)
         stored = inspect.getattr_static(holder, attribute, None)
         if isinstance(stored, cached_property):
+            if isinstance(holder, type):  # The function may make objects of that class.
+                self._follow(stored.func)
             return name, _UNKNOWN  # It has no value yet, so the function has not read it.
         if isinstance(stored, property) and self._follow(stored.fget, [holder]):
             return name, _UNKNOWN
@@ -291,14 +330,10 @@ class Survey:
         return name, _UNKNOWN
 
     def _read_all_attributes(self, name: Name, value: object) -> None:
-        slots = [
-            attribute
-            for base in type(value).__mro__
-            for attribute, stored in vars(base).items()
-            if isinstance(stored, MemberDescriptorType)
-        ]
-        for attribute in [*getattr(value, "__dict__", ()), *slots]:
-            self._todo.append(self._attribute(name, value, attribute))
+        for attribute in _stored_in(value) if self._is_new(("all", id(value)), value) else ():
+            self._todo.append(member := self._attribute(name, value, attribute))
+            if dataclasses.is_dataclass(type(member[1])):  # asdict() goes on into those.
+                self._read_all_attributes(*member)
 
     # Values
 
@@ -337,6 +372,7 @@ class Survey:
         pairs = list(container.items() if isinstance(container, Mapping) else enumerate(container))
         for key, member in pairs:
             if type(member) not in (int, float, str):
+                self._depths.setdefault(id(member), self._depths.get(id(container), 0))
                 self._todo.append((name.plus(f"[{key!r}]"), member))
 
     def _look_into_object(self, name: Name, value: Any) -> None:
@@ -370,6 +406,17 @@ def _variable(read: Read, module: dict[str, object], cells: Mapping[str, CellTyp
     if read.name in cells and cells[read.name] != CellType():
         return partial(getattr, cells[read.name], "cell_contents")
     return None
+
+
+def _stored_in(value: object) -> list[str]:
+    """Return the names of an object's own attributes and slots."""
+    slots = [
+        attribute
+        for base in type(value).__mro__
+        for attribute, stored in vars(base).items()
+        if isinstance(stored, MemberDescriptorType)
+    ]
+    return [*getattr(value, "__dict__", ()), *slots]
 
 
 def _package_of(module: str) -> str:

@@ -268,3 +268,22 @@ async def test_an_array_that_is_uploaded_again_may_not_be_read_into_by_another_n
     assert await recording(out, ramp(1)) == [1]
     with refused(cpu_ctx, InvalidArgumentError, "must not overlap"):
         await recording(out, out)
+
+
+VIEWS = {
+    "transpose": lambda a: a.transpose(1, 0, 2),
+    "np.transpose": np.transpose,
+    "np.reshape": lambda a: np.reshape(a, (3, 2)),
+    "in Fortran's order": lambda a: a.reshape(2, 3, order="F"),
+    "swapaxes": lambda a: a.swapaxes(0, 1),
+    "squeeze": np.squeeze,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+async def test_an_array_may_be_reshaped_or_transposed_in_any_spelling(cpu_ctx, view):
+    async def through(scope, array):
+        return await (await scope.upload(view(array))).read()
+
+    recording = await cpu_ctx.record(through, np.zeros((2, 3, 1), np.int32))
+    assert_same(await recording(ramp((2, 3, 1))), view(ramp((2, 3, 1))))

@@ -17,7 +17,7 @@ from ...helpers.streams import collect
 
 # Each case runs in a module of its own that has these, as a script or a notebook would.
 PRELUDE = """
-import collections, dataclasses, functools, types
+import collections, dataclasses, functools, sys, types
 import numpy as np
 
 @dataclasses.dataclass(slots=True)
@@ -49,6 +49,31 @@ class Stage(Base):
         return np.zeros(1)
     def model_dump(self):
         return {}
+    def __mul__(self, x):
+        return x * self.gain
+
+class Later(Stage):
+    @property
+    def doubled(self):
+        return super().doubled
+
+class Endless:
+    def __getattr__(self, name):
+        return Endless()
+    def get(self):
+        return self.default.get() if debug else gain
+
+def imported():
+    from recorded_settings import gain
+    return gain
+
+def matched(given):
+    match given:
+        case Settings(other=0.0, gain=found) | Settings(found):
+            return found
+
+def all_of(given):
+    return list(dataclasses.asdict(given).values())
 
 class Made:
     def __init__(self):
@@ -82,6 +107,9 @@ frozen = np.zeros(1 << 18)
 frozen.flags.writeable = False
 config = types.ModuleType("config")
 config.gain = config.other = 1.0
+sys.modules["recorded_settings"] = config
+later, endless, nested = Later(), Endless(), Settings(Settings())
+masked, objects = np.ma.array([1.0, 3.0]), np.array([1.0, 2.0], object)
 levels, raise_level = closure()
 scaled = functools.partial(np.multiply, dark)
 hidden = iter(lambda dark=dark: dark[1:].data, None)
@@ -112,6 +140,15 @@ CHANGES = [
     ("stage.settings.gain", "stage.settings.gain = 3.0", "`stage.settings.gain`"),
     ("stage.doubled", "stage.gain = 3.0", "`self.gain`"),
     ("stage()", "stage.gain = 3.0", "`self.gain`"),
+    ("stage * 2", "stage.gain = 3.0", "`self.gain`"),
+    ("later.doubled", "later.gain = 3.0", "`self.gain`"),
+    ("endless.get()", "gain = 3.0", "`gain`"),
+    ("imported()", "config.gain = 3.0", "`recorded_settings.gain`"),
+    ("matched(settings)", "settings.gain = 3.0", "`settings.gain`"),
+    ("all_of(settings)", "settings.other = 3.0", "`settings.other`"),
+    ("dataclasses.astuple(nested)[0]", "nested.gain.other = 3.0", "`nested.gain.other`"),
+    ("masked.filled(0)", "masked[0] = np.ma.masked", "`masked`"),
+    ("objects.sum()", "objects[0] = 3.0", "`objects`"),
     ("stage.shift()", "Base.offset = 3.0", "`self.offset`"),
     ("[each.apply(2) for each in stages]", "stages[1].gain = 3.0", r"\.gain`"),
     ("[each.apply(2) for each in stages]", "stages.pop()", "`stages`.* had 2 items"),
