@@ -18,7 +18,8 @@ EXECUTE = """
 
     notebook = nbformat.read("in.ipynb", as_version=4)
     config = Config(KernelManager={"transport": "ipc", "ip": "kernel"})
-    nbclient.execute(notebook, allow_errors=True, timeout=100, config=config)
+    # The kernel may send one line of output in two messages.
+    nbclient.execute(notebook, allow_errors=True, timeout=100, config=config, coalesce_streams=True)
     nbformat.write(notebook, "out.ipynb")
 """
 
