@@ -180,7 +180,7 @@ class Scope(ScopeBase):
                 await see_through(runtime, transfer, owner)
             runtime.check_open(view.life)
         except BaseException:
-            view.life.doom()
+            view.life.close_soon()
             raise
         return tensor
 

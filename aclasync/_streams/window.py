@@ -51,7 +51,7 @@ class Item:
             return
         was_cancelled = not self.has_returned and self.error is None
         for life in self.adopted if was_cancelled else {*self.adopted} & {*lives_in(result)}:
-            life.doom()
+            life.close_soon()
 
 
 class Worker:

@@ -260,6 +260,21 @@ async def test_items_wait_for_each_others_memory_when_they_grow(any_options):
         assert await collect(results) == sizes
 
 
+async def test_a_new_tensor_waits_for_a_result_that_nobody_took(any_options):
+    async def work(scope, item):
+        result = ctx.adopt(await scope.zeros(ITEM, np.uint8))
+        ctx.run_host(gate, writes=[result])
+        return result
+
+    async with Context(**any_options, memory_limit=ITEM) as ctx, other_tasks() as tasks:
+        with Gate() as gate:
+            async with ctx.stream(work, [0]):
+                await until(gate.entered.is_set)
+                await settled()
+            tasks.start_soon(once, lambda: True, gate.open)
+            assert (await ctx.empty(ITEM, np.uint8)).nbytes == ITEM
+
+
 async def test_an_item_that_cannot_fit_fails_alone(any_options):
     async def work(scope, count):
         return len([await scope.zeros(ITEM, np.uint8) for _ in range(count)])
