@@ -20,7 +20,8 @@ from .._engine.dispatch import MARK_EVERY, Dispatcher
 PIECE = 8 * MIB  # A thread stages at most this much at a time. Each piece costs about 0.1 ms.
 INLINE = MIB  # The loop copies at most this much itself, in about 0.1 ms.
 THREADS = min(usable_cores(), 12)
-# With nothing to overlap, the loop copies up to this much, since waking threads would take longer.
+# With nothing to overlap, or on a CPU device, the loop copies up to this much. Waking threads would
+# take longer.
 INLINE_ALONE = 4 * MIB
 _INLINE_SLOTS = ((64 * KIB, 64), (INLINE, 16), (INLINE_ALONE, 3))  # These are sizes and counts.
 _HAND_OVER = 200e-6  # In this many seconds a thread that waits for a slot has taken it.

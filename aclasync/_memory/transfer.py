@@ -271,8 +271,8 @@ class Transfers:
         """Whether the loop can make the copy itself. A mapped file may have to be read."""
         nbytes = transfer.part.layout.nbytes
         if nbytes > INLINE:
-            is_alone = not (self._context.is_crowded or self._limit.running)
-            if not (is_alone and nbytes <= INLINE_ALONE and transfer.is_plain):
+            can_overlap = not self.is_shared and (self._context.is_crowded or self._limit.running)
+            if can_overlap or nbytes > INLINE_ALONE or not transfer.is_plain:
                 return False
         return not (transfer.checked or isinstance(transfer.array.base, np.memmap))
 
