@@ -21,7 +21,8 @@ from .steps import Job, ThreadLimit
 T = TypeVar("T")
 P = ParamSpec("P")
 
-SPIN = 2e-3  # A task polls for this many seconds before it sleeps.
+GPU_SPIN = 2e-3  # A task polls for this many seconds before it sleeps.
+CPU_SPIN = 200e-6  # It is less on a CPU device, whose kernels need the core.
 # If no other task has work, a call is polled for this long with no yield, since a small one ends
 # by then.
 _TIGHT_SPIN = 45e-6
@@ -43,6 +44,7 @@ class Waiter:
         self.loop = dispatcher.loop
         self.close_timeout = close_timeout
         self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
+        self.spin = CPU_SPIN
         self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
         self.maps = OpenMaps()
         self._long_waits = LongWaits(dispatcher, self.maps)
@@ -123,7 +125,7 @@ class Waiter:
         ticket, began = object(), perf_counter()
         try:
             while point.state < goal and self._may_poll(point):
-                if perf_counter() - began >= SPIN:
+                if perf_counter() - began >= self.spin:
                     break
                 if self._poller is None:
                     self._poller = ticket

@@ -24,7 +24,8 @@ def set_turn(monkeypatch, seconds):
 
 def set_spin(monkeypatch, seconds):
     """Set how long a waiting task polls before it sleeps."""
-    monkeypatch.setattr("aclasync._engine.waiting.SPIN", seconds)
+    for name in ("CPU_SPIN", "GPU_SPIN"):
+        monkeypatch.setattr(f"aclasync._runtime.runtime.{name}", seconds)
 
 
 def set_long_wait_patience(monkeypatch, seconds):
