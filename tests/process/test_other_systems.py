@@ -30,7 +30,8 @@ sys.platform = os.environ["SYSTEM"]
 for module, name in (os, "sched_getaffinity"), (os, "O_PATH"), (mmap, "MADV_HUGEPAGE"):
     vars(module).pop(name, None)
 del pyopencl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE
-del pyopencl.device_info.IMAGE_PITCH_ALIGNMENT
+if hasattr(pyopencl.device_info, "IMAGE_PITCH_ALIGNMENT"):  # The oldest pyopencl lacks it anyway.
+    del pyopencl.device_info.IMAGE_PITCH_ALIGNMENT
 
 def refuse(*args, **kwargs):
     raise PermissionError
