@@ -68,6 +68,7 @@ _FUNCTIONS = """
 # so no more than 16 values are ever combined in a row, as in NumPy's pairwise sum. Rows that are
 # shorter than a turn go whole to one item, which takes several. Past a row's end an item reads the
 # last element again, since loads that stand in branches would each wait for the one before.
+# The tree's first barrier stands outside its loop, or PoCL 7 ignores the bounds tests before it.
 TURN = 16
 SHORT_ROWS = 4
 _REDUCE = """
@@ -130,9 +131,10 @@ __kernel void reduce(PARAMETERS)
         }}
     }}
     tree[item] = total;
+    barrier(CLK_LOCAL_MEM_FENCE);
     for (int span = across / 2; span; span /= 2) {{
-        barrier(CLK_LOCAL_MEM_FENCE);
         if (lane < span) tree[item] = acl_combine(tree[item], tree[item + (span << G(lane_shift))]);
+        barrier(CLK_LOCAL_MEM_FENCE);
     }}
     if (G(turns) && lane == 0 && row < G(kept_size)) {{
         {kept}
