@@ -212,8 +212,9 @@ async def cumsum(
 async def compress(scope: Scope, mask: Strided, x: Strided) -> tuple[Tensor, Tensor]:
     """Return the elements of ``x`` where ``mask`` is true, in order, and their number.
 
-    They are at the start of a flat tensor of ``x.size``, whose rest is unspecified. The number is
-    a 0-d int64 tensor. ``mask`` broadcasts to the shape of ``x``.
+    They are at the start of a flat tensor of ``x.size``. Its rest is never written, so
+    ``check=True`` refuses a read of that. The number is a 0-d int64 tensor. ``mask`` broadcasts to
+    the shape of ``x``.
     """
     dtype_of(mask)
     dtype_of(x)

@@ -84,7 +84,11 @@ async def check(scope, rng, operands, call, oracle):
     async def work(scope, *tensors):
         made = await call(scope, *map(Operand.within, operands, tensors))
         if isinstance(made, tuple):
-            return await made[0].read(), await made[1].read()
+            # The rest of what compress gives is unspecified, and check=True refuses to show it.
+            (kept, count), shown = made, await scope.zeros(made[0].shape, made[0].dtype)
+            text = "if (i < count) { shown = kept; }"
+            await ops.elementwise(scope, text, i=ops.index(), count=count, shown=shown, kept=kept)
+            return await shown.read(), await count.read()
         return None if made is None else await made.read()
 
     recording = None
