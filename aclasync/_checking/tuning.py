@@ -191,12 +191,12 @@ class _Tuning(Trial):
     def _gives_the_same(self, box: Sandbox, size: Shape) -> bool:
         box.lower_flag()
         box.load(FIRST)
-        box.run(self._grid(size))
+        box.run(grid := self._grid(size))
         box.scan(FIRST, with_outputs=True)
-        if self._grid(size).total != self._total:  # The further items may read the guards.
+        if grid.total != self._total:  # The further items may read the guards.
             box.paint_guards(SECOND)
             box.load(FIRST)
-            box.run(self._grid(size))
+            box.run(grid)
             box.scan(SECOND, with_outputs=True)
             box.paint_guards(FIRST)
         if is_flagged := box.is_flagged():

@@ -31,6 +31,13 @@ def under(value: object) -> object:
     return value.obj if isinstance(value, memoryview) else None
 
 
+def owner_of(value: object) -> object:
+    """Return the object that owns the memory of ``value``, which may be itself."""
+    while (base := under(value)) is not None:
+        value = base
+    return value
+
+
 def has_shared_base(value: object) -> bool:
     """Whether its memory can be reached other than through ``value`` itself.
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from .._core.types import MIB, NDArray, format_bytes
-from .._memory.reach import under
+from .._memory.reach import owner_of
 from .._resources.interception import cannot_record
 from .operations import Upload
 from .outside import Computed, Contents, Name, Outside
@@ -27,7 +27,7 @@ class OutsideArrays:
 
     def __init__(self, outside: Outside, uploads: Sequence[Upload]) -> None:
         self._outside = outside
-        self._uploaded = {id(_owner_of(upload.array)) for upload in uploads}
+        self._uploaded = {id(owner_of(upload.array)) for upload in uploads}
         self._names: dict[int, Name] = {}  # of the owners of large arrays that are uploaded
         self._compared: dict[int, object] = {}  # by their ids
         self._large_bytes = 0
@@ -52,7 +52,7 @@ class OutsideArrays:
         if isinstance(value, np.ma.MaskedArray):
             self._outside.add(Contents(name, lambda: np.ma.getmaskarray(cast("NDArray", get()))))
         if array.nbytes > _SMALL:
-            if id(owner := _owner_of(array)) in self._uploaded:
+            if id(owner := owner_of(array)) in self._uploaded:
                 self._names.setdefault(id(owner), name)
                 return
             array = owner if isinstance(owner, np.ndarray) and not array.flags.writeable else array
@@ -75,7 +75,7 @@ class OutsideArrays:
 
     def watch_uploaded(self, first: Upload, second: Upload) -> None:
         """Take the same upload in two calls. Memory that both have found is from outside."""
-        owner = id(_owner_of(second.array))
+        owner = id(owner_of(second.array))
         is_compared = owner in self._compared or id(second.given) in self._compared
         if is_compared or not np.may_share_memory(first.array, second.array):
             return
@@ -84,11 +84,3 @@ class OutsideArrays:
         name = self._names.get(owner, f"the array that it uploads at {second.line}")
         self._compared[id(source)] = source
         self._outside.add(Contents(name, partial(np.asarray, source)))
-
-
-def _owner_of(array: NDArray) -> object:
-    """Return the object that owns an array's memory."""
-    owner: object = array
-    while under(owner) is not None:
-        owner = under(owner)
-    return owner

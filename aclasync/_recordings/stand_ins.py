@@ -19,7 +19,8 @@ Values: TypeAlias = list[Any]
 Getter: TypeAlias = Callable[[Values], Any]
 Refuse: TypeAlias = Callable[[str], Exception]
 
-OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+OPERATORS = [side + name for name in _BINARY.split() for side in ("", "r")]
 _OTHER_LOOKS = (
     "abs array bool buffer bytes ceil complex contains eq float floor format ge gt hash index int "
     "invert le lt ne neg pos reduce_ex round setitem str trunc"
@@ -82,7 +83,7 @@ class StandIn:
         return f"<stand-in for {self._name}>"
 
 
-for _name in _OTHER_LOOKS.split() + [p + o for o in OPERATORS.split() for p in ("", "r")]:
+for _name in _OTHER_LOOKS.split() + OPERATORS:
     setattr(StandIn, f"__{_name}__", StandIn._look)
 
 

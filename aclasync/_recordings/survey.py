@@ -63,9 +63,7 @@ _CONTAINERS = (
     UserList,
 )
 # Python itself calls these, where the code has no name for them.
-_SPECIAL = frozenset(
-    f"__{name}__" for name in f"{_CONVERSIONS} {OPERATORS} r{OPERATORS.replace(' ', ' r')}".split()
-)
+_SPECIAL = frozenset(f"__{name}__" for name in _CONVERSIONS.split() + OPERATORS)
 _DEEPEST_NEW = 3  # An attribute may give a new object each time, which has another such, and so on.
 _UNKNOWN = object()  # The survey cannot tell what this is, or need not look into it.
 

@@ -20,7 +20,7 @@ import numpy as np
 from .._core.errors import InvalidArgumentError
 from .._core.types import KIB, NDArray
 from .._memory.input_copies import InputCopy
-from .._memory.reach import has_shared_base, other_references, under
+from .._memory.reach import has_shared_base, other_references, owner_of
 from .._recordings.stand_ins import rebuilt, rebuilt_dict
 from .._resources.array import Array, view_of
 from .._resources.host_arrays import is_host_array, shows_memory
@@ -64,9 +64,7 @@ def _can_be_reached(box: list[object], is_shared: bool, holders: int) -> bool:
     """Whether something but its ``holders`` may change the memory of the last in ``box``."""
     if not (is_shared or other_references(box) > holders or has_shared_base(box[-1])):
         return False
-    root = box[-1]
-    while under(root) is not None:
-        root = under(root)
+    root = owner_of(box[-1])
     if isinstance(root, mmap.mmap):
         with memoryview(root) as view:
             return not view.readonly
@@ -120,9 +118,7 @@ class Snapshot:
         if not is_container(box[-1]) and _copies_itself(box[-1]):
             return self._plan_array(box, is_shared, holders, is_within_object=left is not None)
         if type(box[-1]) is io.BytesIO and left is None and is_shared and not box[-1].closed:
-            self._to_seal.add(id(box[-1]))
-            self.others.append(box[-1])
-            return partial(self._made.__getitem__, id(box[-1]))
+            return self._plan_array(box, is_shared, holders)
         if isinstance(box[-1], np.ndarray):  # It holds objects, as those of ragged data do.
             is_shared = is_shared or has_shared_base(box[-1])
         is_data = is_container(box[-1]) or isinstance(box[-1], SimpleNamespace)

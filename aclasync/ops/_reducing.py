@@ -170,7 +170,7 @@ async def scan(
     if out is None:
         return (await _run(scope, plan, launch))[0]
     await checkpoint()
-    if axes is None and isinstance(x, Tensor):
+    if out.shape != x.shape and isinstance(x, Tensor):
         x = x.reshape(-1)
     check_overlaps("out", out, {"x": x}, () if out.shape == x.shape else None)
     await _run(scope, plan, launch, target)
