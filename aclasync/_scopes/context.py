@@ -113,7 +113,12 @@ class Context(Scope):
         is_number = isinstance(backlog, numbers.Real) and not isinstance(backlog, bool)
         if backlog is not None and not (is_number and backlog > 0):
             raise InvalidArgumentError(f"backlog must be more than 0 seconds, not {backlog!r}")
-        self._backlog = backlog
+        try:
+            self._backlog = None if backlog is None else float(backlog)
+        except OverflowError:
+            raise InvalidArgumentError(
+                "backlog must be more than 0 seconds and fit a float. For no limit, pass math.inf"
+            ) from None
         if trace is not None and not isinstance(trace, (str, os.PathLike)):
             raise InvalidArgumentError(f"trace must be a path, not {trace!r}")
         self._settings = Settings(
@@ -264,7 +269,7 @@ class Context(Scope):
         runtime = Runtime(Loop(), self._settings)
         workers = runtime.dispatcher.workers
         if self._backlog is not None:
-            runtime.dispatcher.share(float(self._backlog))
+            runtime.dispatcher.share(self._backlog)
         try:
             await runtime.loop.check_cancelled()
             runtime.attach(await open_backend(runtime, self._make_backend))

@@ -370,7 +370,7 @@ async def test_a_priority_is_an_integer(cpu_ctx, value):
         cpu_ctx.stream(print, [], priority=value)
 
 
-@pytest.mark.parametrize("value", [0, -1, "1", True, math.nan])
+@pytest.mark.parametrize("value", [0, -1, "1", True, math.nan, pytest.param(10**400, id="huge")])
 def test_a_backlog_is_positive(value):
     with pytest.raises(InvalidArgumentError, match="backlog must be more than 0"):
         Context(backlog=value)
