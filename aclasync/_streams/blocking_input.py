@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from .._engine.loop import Loop, Signal, atomic
-from .snapshot import snapshot_of
+from .snapshot import needs_snapshot
 from .turnstile import Turnstile
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ async def read_in_thread(
                 break
             if not (box := list(itertools.islice(source, 1))):
                 return False
-            needs_copies = turnstile is not None and snapshot_of(box, source) is not None
+            needs_copies = turnstile is not None and needs_snapshot(box, source)
             if turnstile is not None and not needs_copies:
                 turnstile.end_step()
             arrived.append(box.pop())  # A further reference would make it look refillable.

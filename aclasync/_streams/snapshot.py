@@ -8,8 +8,9 @@ import dataclasses
 import io
 import itertools
 import mmap
-from collections import deque
-from collections.abc import Callable
+import pickle
+from collections import UserList
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from operator import is_
 from types import SimpleNamespace
@@ -21,11 +22,20 @@ from .._core.errors import InvalidArgumentError
 from .._core.types import KIB, NDArray
 from .._memory.input_copies import InputCopy
 from .._memory.reach import has_shared_base, other_references, owner_of
-from .._recordings.stand_ins import rebuilt, rebuilt_dict
+from .._recordings.stand_ins import rebuilt
 from .._resources.array import Array, view_of
-from .._resources.host_arrays import is_host_array, shows_memory
+from .._resources.host_arrays import is_host_array, shows_memory, type_name
 from .._resources.view import View
-from .members import attributes, is_container, members
+from .members import (
+    attributes,
+    is_compiled,
+    is_container,
+    is_handle,
+    is_wrapper,
+    members,
+    rewrapped,
+    set_attribute,
+)
 
 # This returns what the item gets in the place of some member. With None, it gets that itself.
 _Builder: TypeAlias = Callable[[], object] | None
@@ -33,13 +43,13 @@ _Builder: TypeAlias = Callable[[], object] | None
 _INERT = (list, tuple, range, np.ndarray, itertools.repeat)
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
 _COPYING = ("clone", "copy", "__copy__")
-_NESTING = 3  # Arrays are looked for this deep in objects that are not plain data.
 # An object's compiled methods may refuse a read-only array even to read it. So the copies of its
 # small arrays are not locked, but compared afterwards.
 _LEFT_UNLOCKED = 64 * KIB
+_WAY_OUT = "If the input leaves alone what it has yielded, pass copy=False"
 ADVICE = (
     "The item has a copy of what its input can still reach, so only read(out=) may write to it. "
-    "If the input leaves alone what it has yielded, pass copy=False"
+    + _WAY_OUT
 )
 
 
@@ -55,9 +65,24 @@ def snapshot_of(box: list[Any], source: object) -> Snapshot | None:
     if kind in _ATOMS or (is_array and not _can_be_reached(box, False, 0)):
         return None
     snapshot = Snapshot()
-    # These two keep their last tuple, but only so that they can use it again.
-    snapshot.build = snapshot.look_at(box, False, int(type(source) in (zip, enumerate)), None)
+    try:
+        # These two keep their last tuple, but only so that they can use it again.
+        snapshot.build = snapshot.look_at(box, False, int(type(source) in (zip, enumerate)), False)
+    except Exception as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else repr(error)
+        refusal = error if type(error) is InvalidArgumentError else _cannot_copy(box[0], reason)
+        snapshot.forget_plan()
+        # The error belongs to this item rather than to the input, so the stream can go on.
+        snapshot = Snapshot()
+        snapshot.build = partial(_refuse, str(refusal))
     return snapshot if snapshot.build or snapshot.tensors else None
+
+
+def needs_snapshot(box: list[Any], source: object) -> bool:
+    """Whether `snapshot_of` gives one. This keeps no reference that a later look would count."""
+    if (snapshot := snapshot_of(box, source)) is not None:
+        snapshot.forget_plan()
+    return snapshot is not None
 
 
 def _can_be_reached(box: list[object], is_shared: bool, holders: int) -> bool:
@@ -93,57 +118,88 @@ class Snapshot:
     # Planning
 
     def look_at(
-        self, box: list[object], is_shared: bool, holders: int, left: int | None
+        self, box: list[Any], is_shared: bool, holders: int, is_within_object: bool
     ) -> _Builder:
-        """Plan for the last member of ``box``.
-
-        ``left`` is None within plain data, where containers are copied too. Within any other object
-        only arrays count, and it says how much deeper to look for those.
-        """
+        """Plan for the last member of ``box``. ``is_shared`` says that the input can reach it."""
         if type(box[-1]) in _ATOMS:
             return None
         if (key := id(box[-1])) not in self._builders:
-            self._builders[key] = None  # This also ends a walk that goes in a circle.
-            self._builders[key] = self._plan(box, is_shared, holders, left)
+            is_shared = is_shared or other_references(box) > holders
+            if type(box[-1]) is np.ndarray and not box[-1].dtype.hasobject:
+                build = self._plan_array(box, is_shared, holders, is_within_object=is_within_object)
+            else:
+                # A member that leads back to this value gets what is about to be planned for it.
+                self._builders[key] = partial(self._build_planned, key)
+                build = self._plan(box, is_shared, holders, is_within_object)
+            self._builders[key] = build
             self._kept.append(box[-1])
         return self._builders[key]
 
-    def _plan(self, box: list[object], is_shared: bool, holders: int, left: int | None) -> _Builder:
-        is_shared = is_shared or other_references(box) > holders
+    def _plan(
+        self, box: list[Any], is_shared: bool, holders: int, is_within_object: bool
+    ) -> _Builder:
         if isinstance(box[-1], Array):
             view = view_of(box[-1])
             is_root = view.life.watch is not None and view.life.watch() is box[-1]
             self.tensors.append((view, (is_shared or not is_root) and not view.readonly))
             return None
-        if not is_container(box[-1]) and _copies_itself(box[-1]):
-            return self._plan_array(box, is_shared, holders, is_within_object=left is not None)
-        if type(box[-1]) is io.BytesIO and left is None and is_shared and not box[-1].closed:
+        if is_container(box[-1]) or is_wrapper(box[-1]):
+            if isinstance(box[-1], np.ndarray):  # It holds objects, as those of ragged data do.
+                is_shared = is_shared or has_shared_base(box[-1])
+            return self._plan_container(box[-1], is_shared, is_within_object)
+        if _copies_itself(box[-1]):
+            return self._plan_array(box, is_shared, holders, is_within_object=is_within_object)
+        if type(box[-1]) is io.BytesIO and is_shared and not box[-1].closed:
             return self._plan_array(box, is_shared, holders)
-        if isinstance(box[-1], np.ndarray):  # It holds objects, as those of ragged data do.
-            is_shared = is_shared or has_shared_base(box[-1])
-        is_data = is_container(box[-1]) or isinstance(box[-1], SimpleNamespace)
-        if left is None and not (is_data or _is_record(box[-1])):
-            left = _NESTING
-        if left == 0:
-            return None
-        inner, builders = members(box[-1]), list[_Builder]()
-        if not _ATOMS.issuperset(map(type, inner)):
-            rest = inner[::-1]
-            del inner
+        is_array = is_host_array(box[-1]) and shows_memory(box[-1])
+        if is_shared and is_compiled(type(box[-1])) and not is_array:
+            return self._plan_compiled(box[-1])
+        is_data = isinstance(box[-1], SimpleNamespace) or _is_record(box[-1])
+        builders = self._plan_members(box[-1], is_shared, is_within_object or not is_data)
+        if is_array and (is_compiled(type(box[-1])) or not any(builders)):
+            return self._plan_array(box, is_shared, holders)
+        return self._plan_object(box[-1], builders, is_shared)
+
+    def _plan_members(
+        self, value: object, is_shared: bool, is_within_object: bool
+    ) -> list[_Builder]:
+        rest, builders = members(value)[::-1], list[_Builder]()
+        if not _ATOMS.issuperset(map(type, rest)):
             while rest:
-                builders.append(self.look_at(rest, is_shared, 1, left and left - 1))
+                builders.append(self.look_at(rest, is_shared, 1, is_within_object))
                 rest.pop()
-        is_changeable = left is None and is_shared and not isinstance(box[-1], tuple)
-        if not (is_changeable or any(builders)):
-            is_array = not is_data and is_host_array(box[-1]) and shows_memory(box[-1])
-            return self._plan_array(box, is_shared, holders) if is_array else None
-        value = box[-1]
-        if is_container(value):
-            like = value if isinstance(value, tuple) else copy.copy(value)
-            return partial(self._build_container, id(value), like, builders, is_shared)
-        if (twin := copy.copy(value)) is value:
-            return None  # It says that it never changes, as a member of an enum does.
+        return builders
+
+    def _plan_container(self, value: object, is_shared: bool, is_within_object: bool) -> _Builder:
+        builders = self._plan_members(value, is_shared, is_within_object)
+        if isinstance(value, (tuple, frozenset)) or is_wrapper(value):
+            return partial(self._build_frozen, value, builders) if any(builders) else None
+        if not (is_shared or any(builders)):
+            return None
+        return partial(self._build_container, id(value), copy.copy(value), builders, is_shared)
+
+    def _plan_object(self, value: object, builders: list[_Builder], is_shared: bool) -> _Builder:
+        """An object that nothing else holds stays itself, and gets the copies of its members."""
+        if not (is_shared or any(builders)) or is_handle(value):
+            return None
+        twin = _twin_of(value) if is_shared else value
+        if is_shared and twin is value:
+            return None  # It says that it never changes.
         return partial(self._build_object, id(value), twin, attributes(value), builders, is_shared)
+
+    def _plan_compiled(self, value: object) -> _Builder:
+        """Only a pickle shows its state. One that is hashed by its value never changes."""
+        is_constant = type(value).__hash__ not in (None, object.__hash__)
+        if is_constant or (is_handle(value) and type(value) is not io.StringIO):
+            return None
+        try:
+            made = pickle.loads(pickle.dumps(value))
+            contents = pickle.dumps(made)
+        except Exception as error:
+            raise _cannot_copy(value, f"it is compiled, and has no pickle ({error})") from None
+        self._sealed.append((made, lambda: pickle.dumps(made) == contents))
+        self.bytes_to_check += len(contents)
+        return lambda: made
 
     def _plan_array(
         self, box: list[Any], is_shared: bool, holders: int, *, is_within_object: bool = False
@@ -196,39 +252,54 @@ class Snapshot:
             self.bytes_to_check += 8 * made.size
 
     def finish(self) -> object:
-        """Return what the item gets."""
+        """Return what the item gets, or raise why it cannot be made safe."""
         assert self.build is not None
-        value = self.build()
+        try:
+            return self.build()
+        finally:
+            self.forget_plan()
+
+    def forget_plan(self) -> None:
+        """Let go of the originals at once. The plan is a cycle, which would wait for collection."""
         self.build, self._made, self._builders, self._kept, self.others = None, {}, {}, [], []
-        return value
+
+    def _build_planned(self, key: int) -> object:
+        build = self._builders[key]
+        return build() if build else next(each for each in self._kept if id(each) == key)
+
+    def _build_frozen(self, value: Any, builders: list[_Builder]) -> object:
+        if id(value) not in self._made:
+            new = _built(members(value), builders)
+            made = rewrapped(value, new) if is_wrapper(value) else rebuilt(value, new)
+            self._made.setdefault(id(value), made)  # A member that leads back has made it first.
+        return self._made[id(value)]
 
     def _build_container(
-        self, key: int, like: Any, builders: list[_Builder], is_shared: bool
+        self, key: int, twin: object, builders: list[_Builder], is_shared: bool
     ) -> object:
         if key not in self._made:
-            pairs = itertools.zip_longest(members(like), builders)
-            new = [member if build is None else build() for member, build in pairs]
-            self._made[key] = made = _with_members(like, new) if any(builders) else like
-            if is_shared and not isinstance(made, tuple):
-                self._containers.append((made, members(made)))
-        return self._made[key]
+            self._made[key] = twin
+            if any(builders):
+                _refill(twin, _built(members(twin), builders))
+            if is_shared:
+                self._containers.append((twin, members(twin)))
+        return twin
 
     def _build_object(
         self,
         key: int,
-        like: object,
+        twin: object,
         state: dict[str, object],
         builders: list[_Builder],
         is_shared: bool,
     ) -> object:
-        """It gets all of ``state``, since ``copy.copy`` leaves out what a pickle would."""
         if key not in self._made:
-            for (name, member), build in itertools.zip_longest(state.items(), builders):
-                object.__setattr__(like, name, member if build is None else build())
-            self._made[key] = like
+            self._made[key] = twin
+            for name, member in zip(state, _built(state.values(), builders), strict=True):
+                set_attribute(twin, name, member)
             if is_shared:
-                self._containers.append((like, _own_members(like)))
-        return self._made[key]
+                self._containers.append((twin, _own_members(twin)))
+        return twin
 
     # Afterwards
 
@@ -277,6 +348,8 @@ def _copies_itself(value: object) -> bool:
     """Whether it is a host array with a method for that. A handle of a file's dataset has none."""
     if isinstance(value, (np.ndarray, np.void)):
         return True
+    if isinstance(value, UserList):  # Its copy would share the members.
+        return False
     return any(hasattr(type(value), name) for name in _COPYING) and is_host_array(value)
 
 
@@ -310,11 +383,38 @@ def _plain_view(made: object) -> NDArray | None:
     return array if array.flags.writeable and not array.dtype.hasobject else None
 
 
-def _with_members(like: Any, new: list[object]) -> object:
-    if isinstance(like, dict):
-        return rebuilt_dict(like, new)
-    if isinstance(like, np.ndarray):
-        return np.fromiter(new, object, len(new)).reshape(like.shape)
-    if isinstance(like, deque):
-        return deque(new, like.maxlen)
-    return rebuilt(like, new)
+def _twin_of(value: Any) -> object:
+    """Return an object of the same class, which has yet to get the attributes."""
+    kind: Any = type(value)
+    if hasattr(kind, "__copy__"):
+        return value.__copy__()
+    if hasattr(kind, "__del__"):
+        raise _cannot_copy(value, "its __del__ would also run for the copy")
+    return (SimpleNamespace if isinstance(value, SimpleNamespace) else object).__new__(kind)
+
+
+def _cannot_copy(value: object, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the input can still change this item's {type_name(value)}, which cannot be copied: "
+        f"{reason}. Yield only the data that the item needs. {_WAY_OUT}"
+    )
+
+
+def _refuse(message: str) -> object:
+    raise InvalidArgumentError(message)
+
+
+def _built(originals: Iterable[object], builders: list[_Builder]) -> list[object]:
+    pairs = itertools.zip_longest(originals, builders)
+    return [member if build is None else build() for member, build in pairs]
+
+
+def _refill(container: Any, new: list[object]) -> None:
+    if isinstance(container, dict):
+        for key, member in zip(list(container), new, strict=True):
+            container[key] = member
+    elif isinstance(container, np.ndarray):
+        container[...] = np.fromiter(new, object, len(new)).reshape(container.shape)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(new)

@@ -4,12 +4,18 @@ import array
 import collections
 import ctypes
 import dataclasses
+import datetime
 import enum
 import functools
 import io
+import logging
 import mmap
 import queue
+import random
+import struct
+import threading
 import types
+from xml.etree import ElementTree
 
 import anyio
 import anyio.lowlevel
@@ -49,6 +55,36 @@ class Reader:
         return {"data": self.data}
 
 
+class Plain:
+    def __init__(self, data):
+        self.data = data
+
+    def get(self):
+        return self.data
+
+
+class Callable(Plain):
+    def __call__(self):
+        return self.data
+
+
+class Slotted:
+    __slots__ = ("data",)
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Owner(Plain):
+    def __del__(self):
+        self.data.clear()
+
+
 def filling(buffer, wrap=lambda buffer: buffer):
     """Return a function that fills ``buffer`` with a number, and returns it as an item."""
 
@@ -59,12 +95,43 @@ def filling(buffer, wrap=lambda buffer: buffer):
     return fill
 
 
-def assigning(container, key):
+def assigning(container, key, wrap=lambda container: container):
     def fill(number):
         container[key] = number
-        return container
+        return wrap(container)
 
     return fill
+
+
+def setting(holder, name="data"):
+    return lambda number: setattr(holder, name, number) or holder
+
+
+def nested(value, depth=6):
+    for _ in range(depth):
+        value = Plain(value)
+    return value
+
+
+def innermost(item):
+    return innermost(item.data) if isinstance(item, Plain) else first(item)
+
+
+def a_circle():
+    parent = Plain(0)
+    parent.children = [(Plain(parent),)]
+    return setting(parent)
+
+
+def a_circular_list():
+    numbers = [0]
+    numbers.append((numbers,))
+    return assigning(numbers, 0)
+
+
+def a_text():
+    file = io.StringIO()
+    return lambda number: (file.seek(0), file.write(str(number)), file)[-1]
 
 
 def four():
@@ -155,6 +222,32 @@ KINDS = {
     "ragged": (lambda: filling(four(), ragged), lambda item: first(item[0])),
     "BytesIO": (a_file, lambda item: item.getvalue()[0]),
     "structure": (a_structure, first_of_data),
+    "object with a number": (lambda: setting(Plain(0)), first_of_data),
+    "object with a list": (lambda: assigning([0], 0, Plain), first_of_data),
+    "slots": (lambda: setting(Slotted()), first_of_data),
+    "wrapper": (lambda: setting(Wrapper(Plain(0)), "number"), lambda item: item.number),
+    "deep object": (lambda: filling(four(), nested), innermost),
+    "circle": (a_circle, lambda item: item.children[0][0].data.data),
+    "circular list": (a_circular_list, lambda item: item[1][0][0]),
+    "callable": (lambda: setting(Callable(0)), lambda item: item()),
+    "new callable": (lambda: filling(four(), Callable), lambda item: first(item())),
+    "partial": (lambda: filling(four(), lambda a: functools.partial(first, a)), lambda f: f()),
+    "method": (lambda: filling(four(), lambda a: Plain(a).get), lambda item: first(item())),
+    "compiled method": (lambda: filling(four(), lambda a: a.max), lambda item: item()),
+    "mapping proxy": (lambda: assigning({}, "n", types.MappingProxyType), lambda item: item["n"]),
+    "proxy of an array": (
+        lambda: filling(four(), lambda a: types.MappingProxyType({"n": a})),
+        lambda item: first(item["n"]),
+    ),
+    "dict view": (lambda: assigning({}, "n", dict.values), sum),
+    "frozenset": (
+        lambda: filling(four(), lambda a: frozenset([Plain(a)])),
+        lambda item: first_of_data(*item),
+    ),
+    "UserDict": (lambda: assigning(collections.UserDict(), "n"), lambda item: item["n"]),
+    "UserList": (lambda: filling(four(), lambda a: collections.UserList([a])), first),
+    "StringIO": (a_text, lambda item: int(item.getvalue())),
+    "compiled object": (lambda: setting(ElementTree.Element("a"), "text"), lambda item: item.text),
 }
 
 
@@ -181,7 +274,7 @@ async def test_each_item_has_its_own_data(scope, kind):
 
 def test_each_job_of_a_map_has_its_own_data():
     with Executor("cpu") as executor:
-        for kind in ("array", "list", "dataclass", "bytearray", "mmap", "np.void"):
+        for kind in ("array", "list", "dataclass", "bytearray", "mmap", "np.void", "callable"):
             make, find = KINDS[kind]
             items = list(executor.map(after_the_others, map(make(), range(COUNT))))
             assert [find(item) for item in items] == list(range(COUNT))
@@ -225,6 +318,16 @@ async def test_what_cannot_change_is_not_copied(scope, tmp_path):
             file.create_dataset("a", data=four()),
             zarr.zeros(4),
             tmp_path,
+            object(),
+            first,
+            Plain,
+            np.add,
+            functools.cache(lambda: None),
+            np.dtype("f4"),
+            datetime.date(2000, 1, 1),
+            threading.Lock(),
+            threading.Event(),
+            logging.getLogger("items"),
             enum.Enum("Filter", {"BOX": four()}).BOX,
         ]
         items = await outcomes(scope, after_the_others, iter(given))
@@ -264,6 +367,10 @@ WRITES = {
     "object": lambda item: item.data.fill(9),
     "ragged": lambda item: item[0].fill(9),
     "BytesIO": lambda item: item.write(b"9"),
+    "object with a number": lambda item: setattr(item, "data", 9),
+    "object with a list": lambda item: item.data.append(9),
+    "callable": lambda item: setattr(item, "other", 9),
+    "StringIO": lambda item: item.write("9"),
 }
 
 
@@ -275,6 +382,60 @@ async def test_a_write_to_a_copy_raises_and_names_the_way_out(scope, kind):
     async with scope.stream(write, map(KINDS[kind][0](), [1])) as results:
         with pytest.raises(InvalidArgumentError, match="copy=False"):
             await anext(results)
+
+
+async def test_items_never_draw_the_same_numbers_from_copies_of_a_generator(scope):
+    async def draw(scope, item):
+        return item.random()
+
+    shared = [random.Random(0), np.random.default_rng(0)]
+    assert await outcomes(scope, draw, iter(shared)) == [InvalidArgumentError] * 2
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Owner([1]), "Owner.*__del__"),
+        (lambda: struct.Struct("i").iter_unpack(bytes(4)), "unpack_iterator.*pickle"),
+        (lambda: nested(0, 2000), "too deep"),
+    ],
+)
+async def test_an_item_that_cannot_be_copied_raises_in_its_place(scope, make, reason, in_thread):
+    given = [make(), 1]
+    async with scope.stream(after_the_others, iter(given), in_thread=in_thread) as results:
+        with pytest.raises(InvalidArgumentError, match=f"{reason}.*copy=False"):
+            await anext(results)
+        assert await anext(results) == 1
+    assert await outcomes(scope, after_the_others, iter(given), copy=False) == given
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("kind", [Plain, Callable, Owner])
+async def test_a_new_object_is_never_copied(scope, kind, in_thread):
+    def make(number):
+        made = kind([four()])
+        made.id, made.shared = id(made), shared if number % 2 else None
+        return made
+
+    async def write(scope, item):
+        item.data[0].fill(1)
+        item.data.append(1)
+        item.note = 1
+        return item.id == id(item) and item.shared is not shared
+
+    shared = [0]
+    assert await outcomes(scope, write, map(make, range(4)), in_thread=in_thread) == [True] * 4
+
+
+async def test_a_model_that_items_carry_gives_what_the_original_would(scope):
+    async def apply(scope, item):
+        return item[1](torch.ones(2)).tolist()
+
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
+    expected = await apply(scope, (0, model))
+    assert await outcomes(scope, apply, enumerate([model] * 2)) == [expected] * 2
 
 
 async def test_other_errors_of_an_item_with_copies_stay_as_they_are(scope):
