@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from operator import call, is_
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from .._core.types import NDArray
 from .fingerprints import fingerprint, is_constant
 
@@ -103,18 +105,26 @@ class Computed:
 
 
 class Contents:
-    """The bytes of an array. It compares them all, since nothing else shows every write."""
+    """The shape, the dtype and the bytes of an array, each of which can be set in place.
 
-    def __init__(self, name: object, get: Callable[[], NDArray]) -> None:
-        self._name, self._get = name, get
-        self._bytes = bytearray(self._flat().data)
+    It compares all the bytes, since nothing else shows every write, unless ``is_form_only``.
+    """
 
-    def _flat(self) -> NDArray:
-        return self._get().ravel("K").view("u1")
+    def __init__(
+        self, name: object, get: Callable[[], NDArray], *, is_form_only: bool = False
+    ) -> None:
+        self._name, self._get, array = name, get, get()
+        self._form = array.shape, array.dtype
+        self._bytes = None if is_form_only else bytearray(array.ravel("K").view("u1").data)
 
     def change(self, *, is_own: bool) -> str | None:
+        if not isinstance(array := _try(self._get), np.ndarray):
+            return f"{self._name} is gone"
+        if (form := (array.shape, array.dtype)) != self._form:
+            then, now = (f"shape {shape} and dtype {dtype}" for shape, dtype in (self._form, form))
+            return f"{self._name} had {then}, and now has {now}"
         # A bytearray compares itself with any buffer by memcmp, and makes no copy.
-        if self._bytes.__eq__(_try(self._flat)) is True:
+        if self._bytes is None or self._bytes.__eq__(array.ravel("K")) is True:
             return None
         return f"{self._name} has other contents"
 
@@ -122,7 +132,8 @@ class Contents:
 class Members:
     """The members of a list or the like, or the keys and values of a dict.
 
-    A dict that ``may_grow`` is a cache that the function fills, so further items change nothing.
+    A dict that ``may_grow`` is a cache. The function asks it only for keys that it puts there
+    itself, so further items change nothing.
     """
 
     def __init__(self, name: Name, container: Collection[object], *, may_grow: bool) -> None:

@@ -30,7 +30,18 @@ class OutsideArrays:
         self._uploaded = {id(owner_of(upload.array)) for upload in uploads}
         self._names: dict[int, Name] = {}  # of the owners of large arrays that are uploaded
         self._compared: dict[int, object] = {}  # by their ids
+        self._forms: dict[int, Contents] = {}  # These serve where the bytes are not compared.
         self._large_bytes = 0
+
+    def watch_form(self, name: Name, value: object, get: Callable[[], NDArray]) -> None:
+        """Watch an array's shape and dtype, from `finish` on."""
+        self._forms.setdefault(id(value), Contents(name, get, is_form_only=True))
+
+    def finish(self) -> None:
+        for key, check in self._forms.items():
+            if key not in self._compared:
+                self._outside.add(check)
+        self._forms.clear()
 
     def watch_named(self, name: Name, value: object, get: Callable[[], object]) -> None:
         """Watch an array that shows its memory. ``get`` gives it, or a new one like it."""
@@ -46,6 +57,7 @@ class OutsideArrays:
             array = array_now()
         except Exception:  # NumPy has no dtype for it.
             return
+        self.watch_form(name, value, array_now)
         if array.dtype.hasobject:
             self._outside.add(Computed(name, lambda: array_now().tolist(), array.tolist()))
             return

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,7 @@ class Step(enum.Enum):
     TYPE = enum.auto()
     ANY_ATTRIBUTE = enum.auto()  # It is given to a function such as vars().
     ASSIGNED = enum.auto()  # It, or a part of it, is the target of an assignment.
+    CACHED = enum.auto()  # The code asks it for a key, and also assigns to that very key.
 
 
 _Position: TypeAlias = tuple[int | None, int | None]
@@ -37,11 +39,17 @@ class Read:
     start: _Position | None  # of the expression, in the source
     steps: list[tuple[Step, Any]] = field(default_factory=list)  # Each has its name or key.
 
+    def ends_with(self, attributes: Collection[str]) -> bool:
+        return any(step is Step.ATTRIBUTE and key in attributes for step, key in self.steps[-1:])
+
 
 class _Constant(NamedTuple):
     value: object
 
 
+FORM = frozenset(["dtype", "itemsize", "nbytes", "ndim", "shape", "size"])
+_EQUALITY = ("__eq__", "__ne__")
+COMPARISONS = frozenset([*_EQUALITY, "__ge__", "__gt__", "__le__", "__lt__"])
 _IDLE = frozenset(["EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"])
 _ASSIGNMENTS = frozenset(
     ["STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SLICE", "STORE_SUBSCR"]
@@ -67,6 +75,9 @@ class Reads:
         self.matches_by_position = False  # A class pattern reads attributes that it does not name.
         self._cells = {*code.co_cellvars, *code.co_freevars}
         self._stack: list[Read | _Constant] = []
+        # Each of these two has the spellings of a container and of its key.
+        self._lookups: list[tuple[Read, int, object]] = []  # with the number of steps to it
+        self._stores: list[object] = ["setdefault"]
         instructions = list(dis.get_instructions(code))
         for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
             if instruction.is_jump_target:
@@ -78,6 +89,9 @@ class Reads:
         for read in self.all:
             if read.start in targets:
                 read.steps.append((Step.ASSIGNED, None))
+        for read, count, item in self._lookups:
+            if item in self._stores and read.start not in targets:
+                read.steps.insert(count, (Step.CACHED, None))
 
     def _follow(self, instruction: dis.Instruction, following: str) -> None:
         name, value, stack = instruction.opname, instruction.argval, self._stack
@@ -90,6 +104,8 @@ class Reads:
             stack.append(_Constant(value))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             if stack and isinstance(stack[-1], Read):
+                if value == "setdefault":  # It stores whichever key it looks for.
+                    self._lookups.append((stack[-1], len(stack[-1].steps), value))
                 stack[-1].steps.append((Step.ATTRIBUTE, value))
                 stack[-1].start = _start(instruction)
             else:
@@ -101,7 +117,11 @@ class Reads:
             if name == "CALL":
                 self._call(value, following)
             elif name == "IS_OP":
-                self._compare()
+                self._compare_identity()
+            elif name in ("COMPARE_OP", "CONTAINS_OP"):
+                self._compare(instruction)
+            elif name == "STORE_SUBSCR":
+                self._stores.append([_spelling(each) for each in stack[-2:]])
             elif name in ("IMPORT_NAME", "IMPORT_FROM", "MATCH_CLASS"):
                 self._note_names(name, value)
             self._end_reads()
@@ -132,8 +152,14 @@ class Reads:
             case [Read() as read, _Constant(key)] if not isinstance(key, slice):
                 read.steps.append((Step.ITEM, key))
                 self._stack.pop()
-            case _:
-                self._end_reads()
+                return
+            case [Read() as read, key]:
+                self._look_up(read, len(read.steps), key)
+        self._end_reads()
+
+    def _look_up(self, read: Read, count: int, key: Read | _Constant) -> None:
+        """Note that the code looks for ``key`` in what the first ``count`` steps of a read give."""
+        self._lookups.append((read, count, [(read.name, read.steps[:count]), _spelling(key)]))
 
     def _call(self, count: int, following: str) -> None:
         """Note the calls of built-in functions that use only a part of their argument."""
@@ -148,6 +174,8 @@ class Reads:
             case [Read("getattr" | "hasattr", True), Read() as read, _Constant(str(name)), *_]:
                 read.steps.append((Step.ATTRIBUTE, name))
                 del self._stack[-count - 1]
+            case [Read() as read, key, *_] if read.ends_with(["get"]):
+                self._look_up(read, len(read.steps) - 1, key)
 
     def _note_names(self, instruction: str, argument: Any) -> None:
         """These instructions read from a module or an object that has no name in the code."""
@@ -160,9 +188,20 @@ class Reads:
                 self.attributes.update(names)
                 self.matches_by_position |= argument > 0
 
-    def _compare(self) -> None:
+    def _compare(self, instruction: dis.Instruction) -> None:
+        """Python calls the operands' methods. Against a constant or a shape they are plain data."""
+        match instruction.opname, self._stack[-2:]:
+            case "CONTAINS_OP", [key, Read() as read]:
+                self._look_up(read, len(read.steps), key)
+        if not any(type(each) is _Constant or _is_form(each) for each in self._stack[-2:]):
+            is_order = "<" in instruction.argrepr or ">" in instruction.argrepr
+            self.attributes.update(COMPARISONS.difference(_EQUALITY) if is_order else _EQUALITY)
+
+    def _compare_identity(self) -> None:
         match self._stack[-1:]:
             case [_Constant(None)]:
+                return
+            case [Read() as read] if read.ends_with(["__class__"]):  # A dataclass's == has this.
                 return
             case [_Constant(value)]:
                 self.compared.append(value)
@@ -175,6 +214,14 @@ class Reads:
                 if name in _READS_ANY_ATTRIBUTE:
                     argument.steps.append((Step.ANY_ATTRIBUTE, None))
         self._stack.clear()
+
+
+def _spelling(value: Read | _Constant) -> object:
+    return (value.name, value.steps[:]) if isinstance(value, Read) else value
+
+
+def _is_form(value: Read | _Constant) -> bool:
+    return isinstance(value, Read) and value.ends_with(FORM)
 
 
 def _start(instruction: dis.Instruction) -> _Position | None:

@@ -14,8 +14,9 @@ import inspect
 import pickle
 import random
 import sys
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cached_property, partial
 from importlib.util import resolve_name
 from operator import getitem
@@ -40,7 +41,7 @@ from .fingerprints import fingerprint, is_constant
 from .operations import Upload
 from .outside import MISSING, Computed, Get, Members, Name, Outside, is_ours
 from .outside_arrays import OutsideArrays
-from .reads import Read, Step, reads_of
+from .reads import COMPARISONS, FORM, Read, Step, reads_of
 from .stand_ins import OPERATORS, StandIn
 
 # These packages have none of a program's own code or settings.
@@ -48,7 +49,6 @@ _FOUNDATIONS = frozenset([*sys.stdlib_module_names, "aclasync", "anyio", "numpy"
 _CONVERSIONS = (
     "abs array bool call contains enter float format getitem index int iter len neg next str"
 )
-_FORM = frozenset(["dtype", "itemsize", "nbytes", "ndim", "shape", "size"])
 _ADDING = frozenset(["add", "append", "appendleft", "extend"])  # These only write to a container.
 _CONTAINERS = (
     dict,
@@ -90,8 +90,7 @@ class Survey:
         self._attributes = set(_SPECIAL)  # These are read from objects whose names are not known.
         self._reads_any_attribute = False  # The code gives such an object to vars() or the like.
         self._objects: list[tuple[Name, object, set[str]]] = []  # with the attributes not yet read
-        self._containers: list[tuple[Name, Collection[object]]] = []
-        self._caches: set[int] = set()  # The function assigns to items of these.
+        self._containers: dict[int, tuple[Name, Collection[object]]] = {}
         self._generators: list[tuple[Name, object, bytes]] = []
         self._follow(fn, [_Argument(arg) for arg in args], {}, is_recorded=True)
         self._finish()
@@ -120,6 +119,8 @@ class Survey:
             for name, value, unread in self._objects:
                 if self._reads_any_attribute and not isinstance(value, (type, ModuleType)):
                     self._attributes.update(_stored_in(value))
+                if any(_overrides(type(value), each) for each in COMPARISONS & self._attributes):
+                    self._read_all_attributes(name, value)
                 for attribute in sorted(unread & self._attributes):
                     unread.remove(attribute)
                     self._todo.append(self._attribute(name, value, attribute))
@@ -127,10 +128,11 @@ class Survey:
                 break
             while self._todo:
                 self._look_into(*self._todo.popleft())
-        for name, container in self._containers:
-            may_grow = isinstance(container, Mapping) and id(container) in self._caches
-            self.outside.add(Members(name, container, may_grow=may_grow))
+        for key, (name, container) in self._containers.items():
+            # A container that has been looked into as a whole is more than a cache.
+            self.outside.add(Members(name, container, may_grow=key not in self._seen))
         self._containers.clear()
+        self._arrays.finish()
 
     def _is_new(self, key: object, kept: object) -> bool:
         is_new = key not in self._seen
@@ -220,8 +222,8 @@ class Survey:
             name = Name(read.name, f"{code.co_filename}:{read.line}")
             get = _variable(read, module, cells)
             if get is not None and read.steps == [(Step.ASSIGNED, None)]:
-                self._caches.add(id(get()))
-            elif get is not None:
+                continue
+            if get is not None:
                 holder = module if read.is_global else cells[read.name]
                 self._take_steps(name, self._watch(name, holder, read.name, get), read.steps)
             elif not read.is_global:
@@ -260,8 +262,11 @@ class Survey:
             elif step is Step.LENGTH:
                 length = Name(f"len({name.text})", name.place)
                 value = self._watch(length, value, len, partial(len, value))
-            else:
-                self._caches |= {id(value)} if step is Step.ASSIGNED else set()
+            elif step is not Step.CACHED:
+                value = _UNKNOWN
+            elif type(value) in (dict, defaultdict, OrderedDict):
+                if self._is_new(("cache", id(value)), value):
+                    self._look_into_container(name, value)
                 value = _UNKNOWN
         self._todo.append((name, value))
 
@@ -290,7 +295,10 @@ class Survey:
 
     def _attribute(self, name: Name, holder: Any, attribute: str) -> tuple[Name, object]:
         if isinstance(holder, np.ndarray):
-            return self._passed_on(name, _UNKNOWN if attribute in _FORM else holder)
+            if attribute not in FORM:
+                return self._passed_on(name, holder)
+            self._arrays.watch_form(name, holder, self._made_by.get(id(holder), lambda: holder))
+            return name, _UNKNOWN
         stored = inspect.getattr_static(holder, attribute, None)
         if isinstance(stored, cached_property):
             if isinstance(holder, type):  # The function may make objects of that class.
@@ -300,8 +308,6 @@ class Survey:
             return name, _UNKNOWN
         if attribute == "model_dump":  # This is pydantic's asdict().
             self._read_all_attributes(name, holder)
-        elif attribute == "setdefault":
-            self._caches.add(id(holder))
         get = partial(getattr, holder, attribute, MISSING)
         if isinstance(holder, ModuleType) and _package_of(holder.__name__) in _FOUNDATIONS:
             return name.plus(f".{attribute}"), get()
@@ -348,6 +354,9 @@ class Survey:
         elif isinstance(value, (FunctionType, partial)):
             if not self._follow(value) and isinstance(value, partial):
                 self._todo += [(name, part) for part in (value.func, value.args, value.keywords)]
+        elif isinstance(value, ContextVar):
+            name = name.plus(".get()")
+            self._todo.append((name, self._watch(name, value, (), partial(_value_of, value))))
         elif _is_generator(value):
             self._generators.append((name, value, pickle.dumps(value)))
         elif shows_memory(value) or isinstance(value, np.void):
@@ -365,7 +374,7 @@ class Survey:
 
     def _look_into_container(self, name: Name, container: Collection[object]) -> None:
         if not isinstance(container, (tuple, frozenset)):
-            self._containers.append((name, container))
+            self._containers[id(container)] = (name, container)
         pairs: Iterable[tuple[object, object]]
         pairs = list(container.items() if isinstance(container, Mapping) else enumerate(container))
         for key, member in pairs:
@@ -404,6 +413,17 @@ def _variable(read: Read, module: dict[str, object], cells: Mapping[str, CellTyp
     if read.name in cells and cells[read.name] != CellType():
         return partial(getattr, cells[read.name], "cell_contents")
     return None
+
+
+def _value_of(variable: ContextVar[object]) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+def _overrides(kind: type, method: str) -> bool:
+    return getattr(kind, method) is not getattr(object, method)
 
 
 def _stored_in(value: object) -> list[str]:

@@ -1,5 +1,6 @@
 """A call is refused once something that the function reads by name has changed, and only then."""
 
+import contextvars
 import gc
 import sys
 import textwrap
@@ -17,7 +18,7 @@ from ...helpers.streams import collect
 
 # Each case runs in a module of its own that has these, as a script or a notebook would.
 PRELUDE = """
-import collections, dataclasses, functools, sys, types
+import collections, contextvars, dataclasses, functools, sys, types
 import numpy as np
 
 @dataclasses.dataclass(slots=True)
@@ -85,6 +86,26 @@ def helper():
 def gain_of(settings):
     return settings.gain
 
+def are_equal(one, another):
+    return one == another
+
+def noting(value):
+    options["last"] = 0.0
+    return value
+
+def cached(key):
+    if key not in cache:
+        cache[key] = 1.0
+    return cache[key] + cache.get(key) + cache.setdefault("spare", float("1"))
+
+def cached_or_not(key, another):
+    cache[key] = 1.0
+    return cache[another] if another in cache else cache[key]
+
+@dataclasses.dataclass(order=True)
+class Level:
+    value: float
+
 def with_default(table=np.ones(2)):
     return table.sum()
 
@@ -101,7 +122,7 @@ options = {"gain": 1.0, "other": 0.0, "inner": {"gain": 1.0}}
 weights, rows, recent = [1.0, 2.0], [[1.0], [2.0]], collections.deque([1.0])
 chain, counts = collections.ChainMap({"gain": 1.0}), collections.defaultdict(float)
 dark, cube, raw = np.zeros(4), np.zeros((2, 3, 4)), bytearray(4)
-record = np.zeros((), "f4,f4")[()]
+record, days = np.zeros((), "f4,f4")[()], np.zeros(2, "M8[D]")
 large, torchlike = np.zeros((3, 1 << 17)), Torchlike(np.zeros(4))
 frozen = np.zeros(1 << 18)
 frozen.flags.writeable = False
@@ -111,6 +132,8 @@ sys.modules["recorded_settings"] = config
 later, endless, nested = Later(), Endless(), Settings(Settings())
 masked, objects = np.ma.array([1.0, 3.0]), np.array([1.0, 2.0], object)
 levels, raise_level = closure()
+variable, unset = contextvars.ContextVar("", default=settings), contextvars.ContextVar("")
+usual, space, level, cache = Settings(), types.SimpleNamespace(gain=1.0), Level(1.0), {}
 scaled = functools.partial(np.multiply, dark)
 hidden = iter(lambda dark=dark: dark[1:].data, None)
 """
@@ -183,6 +206,27 @@ CHANGES = [
     ("large.mean()", "large[2, -1] = 1", "`large`"),
     ("frozen.sum()", "frozen.flags.writeable = True", "`frozen.flags.writeable`"),
     ("next(hidden)", "dark[3] = 1", "the array that it uploads at <case>:3"),
+    ("unset.get(1.0)", "unset.set(3.0)", r"`unset.get\(\)`.* is now there"),
+    ("variable.get().gain", "variable.set(Settings(3.0))", r"`variable.get\(\)`"),
+    ("variable.get().gain", "settings.gain = 3.0", r"`variable.get\(\).gain`"),
+    ("settings == usual", "settings.other = 3.0", "`settings.other`"),
+    ("settings != Settings()", "settings.other = 3.0", "`settings.other`"),
+    ("are_equal(settings, usual)", "usual.other = 3.0", "`usual.other`"),
+    ("settings in [usual]", "settings.other = 3.0", "`settings.other`"),
+    ("nested == Settings(usual)", "nested.gain.other = 3.0", r"\.other`"),
+    ("space == types.SimpleNamespace()", "del space.gain", "`space.gain`"),
+    ("level < Level(2.0)", "level.value = 3.0", "`level.value`"),
+    ("dark", "dark.shape = (2, 2)", r"`dark`.* had shape \(4,\).* now has shape \(2, 2\)"),
+    ("dark", "dark.dtype = 'i8'", "`dark`.* float64.* int64"),
+    ("dark.shape", "dark.shape = (2, 2)", "`dark`.* shape"),
+    ("cube[0].size", "cube.shape = (4, 6)", r"`cube\[0\]`.* shape"),
+    ("large[1:2]", "large.shape = (6, -1)", "`large`.* shape"),
+    ("frozen[:2].size", "frozen.shape = (2, -1)", "`frozen`.* shape"),
+    ("noting(options.get('extra', 1.0))", "options['extra'] = 3.0", "`options`"),
+    ("noting('extra' in options)", "options['extra'] = 3.0", "`options`"),
+    ("cached(1) + sum(cache.values())", "cache[2] = 3.0", "`cache`"),
+    ("cached_or_not(1, 2)", "cache[2] = 3.0", "`cache`"),
+    ("cached(1)", "cache[1] = 3.0", r"`cache\[1\]`"),
 ]
 HARMLESS = [
     ("gain", "gain = float('1')"),
@@ -199,6 +243,13 @@ HARMLESS = [
     ("cube[0]", "cube[1] = 1"),
     ("large[1:2]", "large[0] = 1"),
     ("dark", "dark[:] = 0"),
+    ("dark", "dark.shape = (2, 2); dark.shape = 4"),
+    ("variable.get().gain", "settings.other = 3.0; variable.set(settings)"),
+    ("gain_of(settings) == 1.0", "settings.other = 3.0"),
+    ("gain_of(settings) + (dark.shape == cube.shape)", "settings.other = 3.0"),
+    ("gain_of(settings) < gain", "settings.other = 3.0"),
+    ("cached(1)", "cached(2)"),
+    ("days.astype('i8')", "days[:] = 0"),
     ("stage.unused + counts['x'] + weights[7] if debug else len(counts)", "pass"),
 ]
 
@@ -259,6 +310,19 @@ async def test_every_way_of_calling_checks_and_a_refusal_changes_nothing(any_ctx
     source = original
     await nested()
     assert await target.read() == [1]
+
+
+async def test_a_context_variable_is_checked_where_the_function_would_run(cpu_ctx):
+    async def function(scope, number):
+        return await (await scope.upload(gain.get())).read()
+
+    gain = contextvars.ContextVar("gain", default=1.0)
+    gain.set(2.0)
+    recording = await cpu_ctx.record(function, 0)
+    for value, outcome in [(2.0, 2.0), (3.0, InvalidArgumentError)]:
+        gain.set(value)
+        async with cpu_ctx.stream(recording, [0]) as results:
+            assert await collect(results) == [outcome]
 
 
 async def test_an_array_that_is_given_to_an_inner_recording_is_checked(cpu_ctx):
