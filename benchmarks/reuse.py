@@ -128,7 +128,7 @@ async def _spilling(rig: Rig) -> AsyncIterator[Row]:
         }
         name = f"a sweep over {total >> 20:,} MiB, which is four times the limit"
         row = await compare(name, "ms", 5, contestants)
-    row.speedup(_PIPELINE, rig.bound(0.7))
+    row.speedup(_PIPELINE, rig.bound(0.95))
     yield row
     async with Context(device=device, spill_limit=total) as ctx, Context(device=device) as plain:
         without = "with no spill_limit"

@@ -13,7 +13,9 @@ from .storage import Storage
 
 _log = logging.getLogger("aclasync")
 
-_AHEAD = 3  # This many tensors may be on their way back for commands whose turn has not come.
+# This many tensors may be on their way back for commands whose turn has not come. Two keep the link
+# busy, and each one more would displace a tensor that could have stayed.
+_AHEAD = 2
 
 
 class Returns:

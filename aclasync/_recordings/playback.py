@@ -14,12 +14,14 @@ from .._core.lifetime import ScopeState
 from .._core.states import DONE, RUNNING
 from .._core.withdrawal import lasting_writes
 from .._engine.lanes import Kind, Lane
+from .._engine.sharing import Sharing
 from .._engine.steps import QUICK, SLOW, Preamble
 from .._memory.bounce import Bounces
 from .._memory.steps import CallsWithScratch
 from .._memory.unwritten import Flow
 from .plan import Enqueue, Numbers, Plan
 from .portions import PORTION, Portions, make_calls
+from .script import Script
 from .state import Binding, RecordingState
 
 _MAX_PLANS = 64  # for each script
@@ -58,7 +60,7 @@ class Playback(CallsWithScratch):
         self._verb = verb
         self._numbers = numbers
         if sharing := state.runtime.dispatcher.sharing:
-            share = sharing.backlog_of(script.device).units_in_a_share(self.cost())
+            share = calls_in_a_share(sharing, script, numbers)
             self.is_short = self.is_short and self.weight <= max(share, 1)
         self._allocator, self._account = state.runtime.allocator, owner.account
 
@@ -76,9 +78,7 @@ class Playback(CallsWithScratch):
         return f"the temporaries of {self.state.label}"
 
     def cost(self) -> Cost:
-        """Its units are driver calls, so that portions of any length are alike."""
-        kind = cost_of(ref(self.script), 0, self._numbers[0]).kind  # A kind outlives its script.
-        return Cost(kind, max(self.weight, 1))
+        return _cost(self.script, self._numbers, max(self.weight, 1))
 
     def way(self, lane: Lane) -> int:
         self._is_on_thread = self.script.is_cold(lane.kind.device)
@@ -123,6 +123,16 @@ class Playback(CallsWithScratch):
         super().release()
         if self._verb == "replay" and self.bounces is not None:  # No caller waits to do that.
             self.bounces.close()
+
+
+def _cost(script: Script, numbers: Numbers, calls: int) -> Cost:
+    """Its units are driver calls, so that portions of any length are alike."""
+    return Cost(cost_of(ref(script), 0, numbers[0]).kind, calls)  # A kind outlives its script.
+
+
+def calls_in_a_share(sharing: Sharing, script: Script, numbers: Numbers) -> float:
+    """Return how many of a script's driver calls may go at once under the backlog."""
+    return sharing.backlog_of(script.device).units_in_a_share(_cost(script, numbers, 1))
 
 
 def _is_needless(command: Command, scope: Ledger) -> bool:

@@ -14,6 +14,7 @@ from .._core.types import MIB
 from .._memory.staging import INLINE, THREADS
 from .._recordings import running
 from .._recordings.contract import Misfit
+from .._recordings.playback import calls_in_a_share
 from .._recordings.portions import PORTION
 from .._recordings.recording import Recording, call, function_of, state_of, take
 from .._recordings.stand_ins import Values
@@ -159,9 +160,14 @@ class RecordingRunner(FunctionRunner):
             return await self._run_plainly(worker, first)
         except Exception as error:
             return client.end(first, error)
-        items, all_values, room = [first], [values], self._room_for(binding, values, waiting)
+        items, all_values = [first], [values]
+        most = room = self._room_for(binding, values, waiting)
+        if sharing := self._runtime.dispatcher.sharing:
+            # A larger group would go in portions, whose transfers and kernels do not overlap.
+            calls = calls_in_a_share(sharing, binding.script, numbers)
+            most = int(min(room, calls / max(binding.script.weight, 1)))
         try:
-            while waiting and len(items) < room:
+            while waiting and len(items) < most:
                 values = take(self._recording, [waiting[0].value])
                 if running.needs_a_thread(values, state.recorded.arrays):
                     break
