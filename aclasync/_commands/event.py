@@ -107,14 +107,28 @@ def place(queue: QueueState, action: Action, wait_for: object) -> Event:
     if not isinstance(action, DeviceAction):
         return hold(queue, action, wait_for, None)
     lane = queue.lane or queue.take_lane()
+    after: Sequence[Point] | None = ()
     if wait_for is not _NO_EVENTS:
+        after = _points_in_lanes(wait_for := events_to_follow(queue.runtime, wait_for))
+    if after is None:
         return hold(queue, action, wait_for, lane)
     event = Event()
     event._queue = queue
-    event._point = point = queue.dispatcher.submit(action, lane, queue, queue.owner)
+    event._point = point = queue.dispatcher.submit(action, lane, queue, queue.owner, after)
     if point.number > lane.marked:
         lane.last_event = ref(event)
     return event
+
+
+def _points_in_lanes(events: Sequence[AnyEvent]) -> list[Point] | None:
+    """Return the points that the driver has, or ``None`` if any other has not succeeded."""
+    points = []
+    for event in events:
+        if isinstance(event, Event) and event._point.state == SUBMITTED:
+            points.append(event._point)
+        elif not has_succeeded(event):
+            return None
+    return points
 
 
 def hold(queue: QueueState, action: Action, wait_for: object, lane: Lane | None) -> Event:

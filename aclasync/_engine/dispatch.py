@@ -10,7 +10,7 @@ Everything here runs on the loop's thread and never waits. Other threads use the
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from time import sleep
 from typing import cast
@@ -74,29 +74,39 @@ class Dispatcher(Books):
     # Taking calls in
 
     def submit(
-        self, action: DeviceAction, lane: Lane, queue: Kept | None, owner: Ledger | None
+        self,
+        action: DeviceAction,
+        lane: Lane,
+        queue: Kept | None,
+        owner: Ledger | None,
+        after: Collection[Point] = (),
     ) -> Point:
-        """Give a user's call to the driver now, or else hold it as a command."""
-        gate, counted = self.inbox.gate, None
+        """Give a user's call to the driver now, or else hold it as a command.
+
+        It follows the points of ``after``, which the driver has, and fails if one of them does.
+        """
+        gate, counted, point, refusal = self.inbox.gate, None, None, None
+        has_room = lane.sent < lane.limit
         if self.sharing and (backlog := self.sharing.backlog_for(lane)) and (cost := action.cost()):
             counted = cost, self.sharing.priority_of(queue, owner)
-            if not backlog.admits(*counted):
-                return self._keep_back(action, lane, queue, owner, None)
-        if lane.sent >= lane.limit or not gate.acquire(False):
-            return self._keep_back(action, lane, queue, owner, None)
-        try:
+            has_room = backlog.admits(*counted) and has_room
+        if has_room and gate.acquire(False):
             try:
-                point = self._submitter.send(action, action, lane, queue, owner)
-            finally:
-                gate.release()
-        except AclError as refusal:
-            return self._keep_back(action, lane, queue, owner, refusal)
-        except BaseException as fault:
-            self.order.fault = fault  # This makes no call, for which a stack may have no room.
-            self._settle()
-            raise
+                try:
+                    point = self._submitter.send(action, action, lane, queue, owner, after, None)
+                finally:
+                    gate.release()
+            except AclError as error:
+                refusal = error
+            except BaseException as fault:
+                self.order.fault = fault  # This makes no call, for which a stack may have no room.
+                self._settle()
+                raise
         if point is None:
-            return self._keep_back(action, lane, queue, owner, None)
+            # A transfer chooses its way again in its turn, and that may be a thread.
+            command = Command(action, owner, queue, None if action.works_on_host else lane)
+            command.after = after
+            return self.hold(command) if refusal is None else self._refuse(command, refusal)
         if counted and backlog:
             self.mark(point)  # The backlog must learn of its end.
             backlog.add(point, lane, *counted)
@@ -108,18 +118,7 @@ class Dispatcher(Books):
             self.poll_lane(lane)
         return point
 
-    def _keep_back(
-        self,
-        action: DeviceAction,
-        lane: Lane,
-        queue: Kept | None,
-        owner: Ledger | None,
-        refusal: AclError | None,
-    ) -> Command:
-        # A transfer chooses its way again in its turn, and that may be a thread.
-        command = Command(action, owner, queue, None if action.works_on_host else lane)
-        if refusal is None:
-            return self.hold(command)
+    def _refuse(self, command: Command, refusal: AclError) -> Command:
         with self.paused():
             self.order.enter(command)
             if self.trace is not None:

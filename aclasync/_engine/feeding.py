@@ -162,8 +162,8 @@ class Feeder:
         return True
 
     def _send(self, command: Command, step: DeviceStep, calls: DeviceStep, lane: Lane) -> None:
-        sent, action = lane.sent, command.action
-        if not self._submitter.send(action, calls, lane, command.queue, command.owner, command):
+        sent, action, queue, owner = lane.sent, command.action, command.queue, command.owner
+        if not self._submitter.send(action, calls, lane, queue, owner, command.after, command):
             self._wait_on_the_host(command)
             return
         self.allowance -= lane.sent - sent
@@ -182,7 +182,7 @@ class Feeder:
         ahead = [point for use in command.action.uses for point in enter(use, lane)]
         for busy in self._order.context.active:  # None can be marked while the worker has the gate.
             self._submitter.mark(cast("Lane", busy))
-        if not (can_follow := self._submitter.follow(lane, ahead, command)):
+        if not (can_follow := self._submitter.follow(lane, [*ahead, *command.after])):
             self._wait_on_the_host(command)
         return can_follow
 

@@ -5,7 +5,7 @@ All of this is gated, and every call that the driver gets comes through `Submitt
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import cast
 
 from .._backend.protocol import NewEvents
@@ -51,7 +51,8 @@ class Submitter:
         lane: Lane,
         queue: Kept | None,
         owner: Ledger | None,
-        command: Command | None = None,
+        after: Collection[Point],
+        command: Command | None,
     ) -> Point | None:
         """Enqueue a call, and return its point; or ``None`` if it must wait on the host.
 
@@ -61,7 +62,7 @@ class Submitter:
             self.mark(lane)  # Somebody has kept the last call's event, so that must end on its own.
         context = self._context
         context.latest = number = context.latest + 1
-        ahead: Sequence[Point] = ()
+        ahead = after
         has_new_writer = False
         for use in action.uses:
             allocation = use[0]
@@ -79,7 +80,7 @@ class Submitter:
                 allocation.written = number
                 if allocation.writer is not owner:
                     has_new_writer = True
-        if (ahead or command) and not self.follow(lane, ahead, command):
+        if ahead and not self.follow(lane, ahead):
             return None
 
         pace = MARKED if command or lane.exposures else step.pace
@@ -103,6 +104,8 @@ class Submitter:
         point.queue = queue
         if command is None:
             point.state = SUBMITTED
+            if after:
+                point.after, point.is_watched = after, True
         lane.sent += count
         if not lane.calls:
             context.active[lane] = None
@@ -130,12 +133,12 @@ class Submitter:
         if lane.driver.hides_resets:
             self._care.watch_for_resets()
 
-    def follow(self, lane: Lane, ahead: Sequence[Point], command: Command | None) -> bool:
-        """Have the next call of a lane wait for those points, and for a command's ``wait_for``.
+    def follow(self, lane: Lane, ahead: Collection[Point]) -> bool:
+        """Have the next call of a lane wait for those points.
 
         Returns false if the driver cannot be told of one, for which the host must then wait.
         """
-        for point in (*ahead, *command.after) if command and command.after else ahead:
+        for point in ahead:
             other = cast("Lane", point.place)
             if point.state != SUBMITTED or lane.followed.get(other, 0) >= point.number:
                 continue
