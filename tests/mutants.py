@@ -261,8 +261,8 @@ _BUGS = {
     "_recordings/portions.py": [
         (
             "a recording's long replay drops calls",
-            "self._left -= weight",
-            "self._left = max(self._left - PORTION - 4, 0)",
+            "calls.append(call)",
+            "calls.append(call if len(calls) < PORTION - 4 else lambda queue, events: None)",
         ),
     ],
     "_recordings/playback.py": [

@@ -24,6 +24,10 @@ _METHODS = {
 }
 
 
+class Brief(partial[None]):
+    """A call that is too short for a backlog to count."""
+
+
 class Plan:
     """The calls for ``count`` items, which go through the script together, stage by stage.
 
@@ -66,9 +70,10 @@ class Plan:
             self._put_in(numbers)
         for stage, boxes in zip(script.transfers, self._boxes):  # noqa: B905
             parts[stage.index] = part = []
+            bind = Brief if stage.is_brief else partial
             for memory, box, number, start in boxes:
                 ours = HostBytes(hosts[number].array[start:]) if start else hosts[number]
-                part.append(partial(self._transfer, memory, box, ours, stage.up))
+                part.append(bind(self._transfer, memory, box, ours, stage.up))
         if script.has_repeats:
             return _walk([(script.order, times)], parts)
         calls = list(itertools.chain.from_iterable(parts))

@@ -60,8 +60,8 @@ class Playback(CallsWithScratch):
         self._verb = verb
         self._numbers = numbers
         if sharing := state.runtime.dispatcher.sharing:
-            share = calls_in_a_share(sharing, script, numbers)
-            self.is_short = self.is_short and self.weight <= max(share, 1)
+            share = units_in_a_share(sharing, script, numbers)
+            self.is_short = self.is_short and script.units * times * count <= max(share, 1)
         self._allocator, self._account = state.runtime.allocator, owner.account
 
     @property
@@ -78,7 +78,8 @@ class Playback(CallsWithScratch):
         return f"the temporaries of {self.state.label}"
 
     def cost(self) -> Cost:
-        return _cost(self.script, self._numbers, max(self.weight, 1))
+        units = self.script.units * self.times * len(self._numbers)
+        return _cost(self.script, self._numbers, max(units, 1))
 
     def way(self, lane: Lane) -> int:
         self._is_on_thread = self.script.is_cold(lane.kind.device)
@@ -126,12 +127,12 @@ class Playback(CallsWithScratch):
 
 
 def _cost(script: Script, numbers: Numbers, calls: int) -> Cost:
-    """Its units are driver calls, so that portions of any length are alike."""
+    """Its units are driver calls that are not brief, so portions of any length are alike."""
     return Cost(cost_of(ref(script), 0, numbers[0]).kind, calls)  # A kind outlives its script.
 
 
-def calls_in_a_share(sharing: Sharing, script: Script, numbers: Numbers) -> float:
-    """Return how many of a script's driver calls may go at once under the backlog."""
+def units_in_a_share(sharing: Sharing, script: Script, numbers: Numbers) -> float:
+    """Return how many of a script's `units` may go at once under the backlog."""
     return sharing.backlog_of(script.device).units_in_a_share(_cost(script, numbers, 1))
 
 
@@ -173,7 +174,7 @@ class Turn(Preamble):
             command,
             script,
             calls,
-            playback.cost(),
+            playback.cost().kind,
             self._kind,
             should_stop,
             playback.release,

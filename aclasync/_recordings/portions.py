@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
 from time import perf_counter
 from typing import Self
@@ -24,7 +24,7 @@ from .._engine.steps import (
     without_frames,
 )
 from .._runtime.runtime import Runtime
-from .plan import Enqueue
+from .plan import Brief, Enqueue
 from .script import Script
 
 PORTION = 96  # This many calls take the loop about half a millisecond.
@@ -48,9 +48,10 @@ def make_calls(calls: Iterable[Enqueue], most: int, lane: Lane, events: NewEvent
 
 
 class Portions(Parts):
-    """Keeps a command running while commands of aclasync's own make the calls of its ``cost``.
+    """Keeps a command running while commands of aclasync's own make its ``calls``.
 
-    Those take their turn in a lane like any others, so the loop and the driver keep up.
+    Those take their turn in a lane like any others, so the loop and the driver keep up. A backlog
+    knows their cost by ``cost_kind``.
     """
 
     def __init__(
@@ -59,19 +60,20 @@ class Portions(Parts):
         command: Command,
         script: Script,
         calls: Iterator[Enqueue],
-        cost: Cost,
+        cost_kind: Hashable,
         kind: Kind,
         should_stop: Callable[[], bool],
         on_release: Callable[[], None],
     ) -> None:
         self.script = script
-        self.calls = calls
+        self.is_cut_short = False  # Then any further call would work on garbage.
+        self._calls = calls
+        self._next = next(calls, None)
         self._runtime = runtime
         self._command = command
         self._lanes = runtime.lanes
         self._lane = None if runtime.lanes is None else runtime.lanes.take(kind)
-        self.total = cost
-        self._left = cost.units
+        self._unit = Cost(cost_kind, 1)
         self._should_stop = should_stop
         self._on_release = on_release
         self._placed: list[Command] = []
@@ -102,8 +104,8 @@ class Portions(Parts):
             command.owner = None  # That is no failure to report.
         if command.state >= DONE or self._error is not None:
             self._drop_the_rest()
-        while self._left and len(self._placed) < (1 if self._lane is None else _AHEAD):
-            self._place(min(self._left, self._most_at_once()))
+        while self._next and len(self._placed) < (1 if self._lane is None else _AHEAD):
+            self._place_the_next()
         if self._placed:
             if dispatcher.sharing is not None and command.state < DONE:
                 dispatcher.sharing.overseers[self._oversee] = None
@@ -113,7 +115,7 @@ class Portions(Parts):
             dispatcher.finish(command, self._error)
 
     def _drop_the_rest(self) -> None:
-        self._left, self.calls = 0, iter(())
+        self._next, self._calls, self.is_cut_short = None, iter(()), True
         for portion in self._held():
             self._runtime.dispatcher.withdraw(portion)
 
@@ -121,7 +123,7 @@ class Portions(Parts):
         return [portion for portion in self._placed if portion.state == HELD]
 
     def _must_stop(self) -> bool:
-        return self._error is None and self._should_stop() and bool(self._left or self._held())
+        return self._error is None and self._should_stop() and bool(self._next or self._held())
 
     def _oversee(self) -> None:
         """More urgent work may hold its portions for any time, so this cannot wait for one."""
@@ -136,13 +138,21 @@ class Portions(Parts):
     def _most_at_once(self) -> int:
         if (sharing := self._runtime.dispatcher.sharing) is None or self._lane is None:
             return PORTION
-        share = sharing.backlog_of(self._lane.kind.device).units_in_a_share(self.total)
+        share = sharing.backlog_of(self._lane.kind.device).units_in_a_share(self._unit)
         return max(int(min(share, PORTION)), 1)
 
-    def _place(self, weight: int) -> None:
-        runtime, lane = self._runtime, self._lane
-        step = _HostPortion(self, weight, runtime) if lane is None else _Portion(self, weight)
-        self._left -= weight
+    def _place_the_next(self) -> None:
+        """Brief calls go with the others, or they would use up the calls of a backlog."""
+        calls, units, most = list[Enqueue](), 0, self._most_at_once()
+        while (call := self._next) and len(calls) < PORTION:
+            if type(call) is not Brief:
+                if units == most:
+                    break
+                units += 1
+            calls.append(call)
+            self._next = next(self._calls, None)
+        runtime, lane, cost = self._runtime, self._lane, Cost(self._unit.kind, max(units, 1))
+        step = _HostPortion(self, calls, runtime) if lane is None else _Portion(self, calls, cost)
         self._placed.append(
             part := Command(Once(f"part of {self._command.label}", step), lane=lane)
         )
@@ -159,25 +169,28 @@ class Portions(Parts):
 
 
 class _Portion(DeviceStep):
-    def __init__(self, whole: Portions, weight: int) -> None:
+    def __init__(self, whole: Portions, calls: list[Enqueue], cost: Cost) -> None:
         self._whole = whole
-        self._weight = weight
+        self._calls = calls
+        self._cost = cost
 
     def cost(self) -> Cost:
-        return self._whole.total._replace(units=self._weight)
+        return self._cost
 
     def prepare(self, command: Command, lane: Lane) -> int:
         self._whole.note_turn()
         return SLOW if self._whole.script.is_cold(lane.kind.device) else QUICK
 
     def enqueue(self, lane: Lane, events: NewEvents) -> int:
+        if self._whole.is_cut_short:
+            return 1
         try:
-            return make_calls(self._whole.calls, self._weight, lane, events) or 1
+            return make_calls(self._calls, len(self._calls), lane, events)
         except AclError as error:
-            self._whole.calls = iter(())  # The later calls would work on garbage.
+            self._whole.is_cut_short = True
             raise CutShort(1, without_frames(error)) from None
         except CutShort:
-            self._whole.calls = iter(())
+            self._whole.is_cut_short = True
             raise
 
     def release(self) -> None:
@@ -187,13 +200,13 @@ class _Portion(DeviceStep):
 class _HostPortion(ThreadStep):
     """The same on `Target.CPU`."""
 
-    def __init__(self, whole: Portions, weight: int, runtime: Runtime) -> None:
+    def __init__(self, whole: Portions, calls: list[Enqueue], runtime: Runtime) -> None:
         super().__init__(runtime.transfer_threads)
         self._whole = whole
-        self._weight = weight
+        self._calls = calls
 
     def run(self) -> None:
-        for call in islice(self._whole.calls, self._weight):
+        for call in self._calls:
             call(None, None)
 
     def release(self) -> None:

@@ -24,6 +24,7 @@ from .._core.sharing import share_blocks
 from .._core.signature import Parameter
 from .._engine.lanes import Kind
 from .._memory.pinned import RECYCLED_FROM
+from .._memory.staging import INLINE
 from .._memory.steps import Calls, fill_calls, fitting_pattern
 from .._memory.storage import Storage
 from .._resources.image import Image, Sampler, with_lifetime
@@ -68,6 +69,7 @@ class Stage:
         self.calls = calls
         self.holes = holes or {}  # for each parameter of its kernel that takes such a number
         self.weight = len(calls)
+        self.is_brief = False  # No backlog counts its calls.
 
 
 class FillStage(Stage):
@@ -88,6 +90,7 @@ class HostStage(Stage):
         self.dense = Layout(view.layout.shape, view.layout.dtype)  # The host has it so.
         self.boxes = list(view.layout.boxes(self.memory.row)) if view.layout.nbytes else []
         self.weight = len(self.boxes)
+        self.is_brief = view.layout.nbytes <= INLINE
         self.array = array  # It is None for a read that makes a new one.
         self.up = up
         self.checked = checked
@@ -138,7 +141,9 @@ class Script:
         self.upload_bytes = sum([stage.layout.nbytes for stage in self.transfers if stage.up])
         self.stacked_weight = sum([stage.is_stacked for stage in self.transfers])
         self.moved_bytes = sum([stage.layout.nbytes for stage in self.transfers])
-        self.weight = self._weigh(self.order)  # It takes this many driver calls for one item.
+        # It takes this many driver calls for one item, and a backlog counts so many of those.
+        self.weight = _total(self.order, [stage.weight for stage in self.stages])
+        self.units = _total(self.order, [0 if s.is_brief else s.weight for s in self.stages])
         lives = [(self.nbytes[memory], *life) for memory, life in self._lives.items()]
         self.block_sizes, blocks = share_blocks(lives)
         self.temporaries = dict(zip(self._lives, blocks, strict=True))  # the block of each
@@ -230,13 +235,6 @@ class Script:
             if end >= first:  # A later round may need what an earlier one has left.
                 self._lives[memory] = min(start, first), len(self.stages) - 1
         return order, operation.times
-
-    def _weigh(self, order: Order) -> int:
-        stages = self.stages
-        return sum(
-            stages[entry].weight if isinstance(entry, int) else self._weigh(entry[0]) * entry[1]
-            for entry in order
-        )
 
     def _stage_for(self, operation: Launching | Copying | Filling | Reading | Writing) -> Stage:
         match operation:
@@ -350,6 +348,14 @@ class Script:
         ranges[lo, hi] = merged & ~REPLACES if merged & READS else merged
         if mode == REPLACE:
             replaced.append((lo, hi))
+
+
+def _total(order: Order, of_stages: Sequence[int]) -> int:
+    """Add up a number of each stage, as often as that runs."""
+    return sum(
+        of_stages[entry] if isinstance(entry, int) else _total(entry[0], of_stages) * entry[1]
+        for entry in order
+    )
 
 
 def _pack_argument(

@@ -11,10 +11,11 @@ from typing import Any, Protocol, TypeAlias
 from .._core.budget import Account
 from .._core.lifetime import ScopeState
 from .._core.types import MIB
+from .._engine.sharing import Sharing
 from .._memory.staging import INLINE, THREADS
 from .._recordings import running
 from .._recordings.contract import Misfit
-from .._recordings.playback import calls_in_a_share
+from .._recordings.playback import units_in_a_share
 from .._recordings.portions import PORTION
 from .._recordings.recording import Recording, call, function_of, state_of, take
 from .._recordings.stand_ins import Values
@@ -126,14 +127,11 @@ class RecordingRunner(FunctionRunner):
             self.capacity = max(min(limits), 1)
 
     def best_depth(self, *, is_inert: bool) -> int:
-        """Nothing but the speed shows how far ahead a list is read, unless the items write.
-
-        Where the device is shared, the large groups of a deep stream would delay urgent work.
-        """
+        """Nothing but the speed shows how far ahead a list is read, unless the items write."""
         script = self._state.first_script
         if self._runtime.backend.shared and script.moved_bytes > MIB:
             return _SHARED_DEPTH
-        if script.writes_outside or not is_inert or self._runtime.dispatcher.sharing:
+        if script.writes_outside or not is_inert or self._limits_groups():
             return DEPTH
         return max(DEPTH, min(_DEEPEST, _AHEAD_BYTES // max(script.moved_bytes, 1)))
 
@@ -162,10 +160,9 @@ class RecordingRunner(FunctionRunner):
             return client.end(first, error)
         items, all_values = [first], [values]
         most = room = self._room_for(binding, values, waiting)
-        if sharing := self._runtime.dispatcher.sharing:
-            # A larger group would go in portions, whose transfers and kernels do not overlap.
-            calls = calls_in_a_share(sharing, binding.script, numbers)
-            most = int(min(room, calls / max(binding.script.weight, 1)))
+        if sharing := self._limits_groups():
+            units = units_in_a_share(sharing, binding.script, numbers)
+            most = int(min(room, units / max(binding.script.units, 1)))
         try:
             while waiting and len(items) < most:
                 values = take(self._recording, [waiting[0].value])
@@ -193,6 +190,14 @@ class RecordingRunner(FunctionRunner):
                 item.snapshot.unlock()
             client.end(item, None)
         return None
+
+    def _limits_groups(self) -> Sharing | None:
+        """Return the backlogs, if a group must fit a share of one.
+
+        A larger group goes in portions, whose transfers and kernels do not overlap. That loses
+        nothing where the device works on host memory.
+        """
+        return None if self._runtime.backend.shared else self._runtime.dispatcher.sharing
 
     def _room_for(self, binding: Binding, values: Values, waiting: deque[Item]) -> int:
         """Return how many items may go with the first, whose values these are."""

@@ -145,6 +145,25 @@ async def test_a_replay_goes_to_the_driver_in_small_parts(gpu, times):
     assert await equals(gpu.x, START * np.uint32(pow(3, times, 2**32)))
 
 
+async def test_a_recordings_small_transfers_do_not_fill_the_backlog(gpu):
+    async def steps(scope, frame):
+        for _ in range(5):
+            gpu.bump(x := await scope.upload(frame), 1, scope)
+        return await x.read()
+
+    async def call():
+        assert np.array_equal(await recording(START), 3 * START + 1)
+
+    recording = await gpu.ctx.record(steps, START)
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("bump"):
+            tasks.start_soon(call)
+            await until(lambda: launches(gpu) == 2)
+            await settled()
+            assert launches(gpu) == 2
+    assert launches(gpu) == 5
+
+
 @contextlib.asynccontextmanager
 async def starved_replay(gpu):
     """Yield a scope whose long replay cannot get past the context's own launches, and the event."""
