@@ -548,7 +548,7 @@ async def _use_a_context():
 @pytest.mark.parametrize(
     ("where", "name", "planted", "message"),
     [
-        (Submitter, "follow", lambda submitter, lane, ahead, command: True, "race"),
+        (Submitter, "follow", lambda submitter, lane, ahead: True, "race"),
         (_pool.Pool, "give", lambda pool, block: None, "buffer is unreleased"),
         (Inbox, "exclusive", lambda _: contextlib.nullcontext(), "without the gate"),
     ],

@@ -260,3 +260,38 @@ async def test_a_burst_on_an_unordered_queue_keeps_its_order(gpu):
     for k in range(20):
         gpu.bump(gpu.x, k, queue)
     assert await equals(gpu.x, bumped(20))
+
+
+@pytest.mark.parametrize("out_of_order", [False, True])
+@pytest.mark.parametrize("is_same_queue", [False, True])
+async def test_a_call_that_waits_for_a_launch_goes_to_the_driver_behind_it(
+    gpu, out_of_order, is_same_queue
+):
+    first, y = await gpu.ctx.queue(out_of_order=out_of_order), await gpu.ctx.upload(START)
+    second = first if is_same_queue else await gpu.ctx.queue()
+    for queue in (first, second):
+        await queue.launch(gpu.kernels.add, y, y, 0, over=y)
+    await gpu.bump(gpu.x)
+    del gpu.fake.calls[:], gpu.fake.ran[:]
+    with gpu.fake.hold("bump"):
+        earlier = gpu.bump(gpu.x, 1, first)
+        later = second.launch(gpu.kernels.add, y, y, 1, over=y, wait_for=iter([earlier]))
+        assert gpu.fake.calls.count("launch") == 2
+        await settled()
+        assert not later.done
+    await later
+    assert [name for name, _ in gpu.fake.ran if name in ("bump", "add")] == ["bump", "add"]
+
+
+@pytest.mark.parametrize("is_same_queue", [False, True])
+async def test_a_call_that_went_behind_a_launch_fails_with_it(gpu, is_same_queue):
+    queue, y = gpu.ctx if is_same_queue else await gpu.ctx.queue(), await gpu.ctx.upload(START)
+    with gpu.fake.hold("crash"):
+        earlier = gpu.ctx.launch(gpu.kernels.crash, gpu.x, global_size=1)
+        later = queue.fill(y, 7, wait_for=[earlier])
+    with pytest.raises(InvalidObjectStateError, match="event that failed"):
+        await later
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await y.read()
+    with pytest.raises(DeviceError):
+        await earlier
