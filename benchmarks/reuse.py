@@ -46,7 +46,7 @@ async def _varied_sizes(rig: Rig, least: int, most: int) -> Row:
         contestants = {OURS: contestant(varied, sizes.tolist()), _FIXED: contestant(fixed, same)}
         name = f"a stream of random sizes from {least / MIB:g} to {most / MIB:g} MiB, for each"
         row = await compare(name, "µs", 5, contestants)
-    row.speedup(_FIXED, 0.8)
+    row.speedup(_FIXED, 0.95)
     row.goals.append(
         Goal("peak against the most held", varied.statistics().peak_bytes / held, most=2)
     )
@@ -74,7 +74,7 @@ async def _operators(rig: Rig, count: int = 1000, size: int = MIB) -> Row:
 
         row = await compare(f"a chain of {count:,} operators, for each", "µs", 3, {OURS: run}, 0)
     row.goals.append(
-        Goal("tensors' worth of memory", ctx.statistics().peak_bytes / 4 / size, most=8)
+        Goal("tensors' worth of memory", ctx.statistics().peak_bytes / 4 / size, most=3)
     )
     return row
 

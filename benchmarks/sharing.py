@@ -26,6 +26,7 @@ __kernel void bulk(__global float *y, int rounds)
 }
 """
 _SECONDS = 1.2  # Each measurement takes this long.
+_PAIRS = 3  # The bulk work runs so many times alone, and beside urgent work, in turn.
 
 Tick = Callable[[], None]
 Bulk = Callable[[Context, "Load", Tick], Awaitable[None]]
@@ -134,11 +135,15 @@ async def _beside(
 
 
 async def _row(rig: Rig, name: str, bulk: Bulk, rounds: int, percent: int, most: float) -> Row:
-    _, alone = await _beside(rig, bulk, rounds, is_urgent=False)
-    latencies, shared = await _beside(rig, bulk, rounds, is_urgent=True)
+    latencies, speeds = list[float](), list[float]()
+    for _ in range(_PAIRS):
+        _, alone = await _beside(rig, bulk, rounds, is_urgent=False)
+        more, shared = await _beside(rig, bulk, rounds, is_urgent=True)
+        latencies += more
+        speeds.append(alone / shared)
     row = Row(f"an urgent request beside {name}", "ms", {OURS: [1e3 * each for each in latencies]})
     row.goals.append(Goal(f"ms for {percent}%", 1e3 * np.percentile(latencies, percent), most=most))
-    row.goals.append(Goal("of the bulk's speed alone", alone / shared, least=0.9))
+    row.goals.append(Goal("of the bulk's speed alone", statistics.median(speeds), least=0.9))
     return row
 
 

@@ -50,10 +50,12 @@ class Backlog:
 
     def has_room(self, cost: Cost, priority: int) -> bool:
         """Less urgent calls do not count."""
-        count = sum([n for level, n in self._counts.items() if level >= priority])
+        count, seconds = 0, 0.0
+        for level, calls in self._counts.items():
+            if level >= priority:
+                count, seconds = count + calls, seconds + self._seconds[level]
         if not _FEWEST <= count < _MOST:
             return count < _FEWEST or self.limit == math.inf
-        seconds = sum([each for level, each in self._seconds.items() if level >= priority])
         return seconds + self._costs.seconds(cost) <= self.limit
 
     def admits(self, cost: Cost, priority: int) -> bool:

@@ -383,7 +383,7 @@ class Dispatcher(Books):
 
     def hurry(self) -> None:
         """Have the watcher notice the next end soon, or in time if a backlog keeps work in hand."""
-        self.watcher.hurry(self.sharing.time_in_hand() if self.sharing else 0.0)
+        self.watcher.keep_up(self.sharing.time_in_hand() if self.sharing else 0.0)
 
     def _look(self) -> bool:
         """On the watcher, post if something has ended. Say whether there is anything to watch."""

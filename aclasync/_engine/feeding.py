@@ -92,7 +92,7 @@ class Feeder:
     def feed_backlogs(self, sharing: Sharing, *, is_awaited: bool) -> None:
         """Hand over the commands for which calls that have ended have made room."""
         if has_waiting := sharing.has_waiting:
-            self._watcher.hurry(sharing.time_in_hand())
+            self._watcher.keep_up(sharing.time_in_hand())
         for look in tuple(sharing.overseers):
             look()
         for backlog in sharing.backlogs.values():
@@ -125,7 +125,7 @@ class Feeder:
         command.waits_for_backlog, lane.backlogged = True, command
         if self._books.trace is not None:
             self._books.trace.backlogged(command)
-        self._watcher.hurry(backlog.seconds)
+        self._watcher.keep_up(backlog.seconds)
         return True
 
     def _hand_over(

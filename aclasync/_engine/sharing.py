@@ -41,8 +41,16 @@ class Sharing:
         return 0 if owner is None else owner.priority
 
     def time_in_hand(self) -> float:
-        """Return how soon a device for which commands wait would run out of work."""
-        return min([each.seconds for each in self.backlogs.values() if each.waiting], default=0.0)
+        """Return how soon the first of the devices that have work would run out of it."""
+        in_hand = [
+            seconds for each in self.backlogs.values() if (seconds := each.seconds) or each.waiting
+        ]
+        return min(in_hand) if in_hand else 0.0
+
+    def holds_back(self, priority: int) -> bool:
+        """Whether commands of that priority, or more urgent ones, wait for a backlog."""
+        firsts = [backlog.waiting.first() for backlog in self.backlogs.values()]
+        return any(first is not None and first.priority >= priority for first in firsts)
 
     @property
     def has_waiting(self) -> bool:

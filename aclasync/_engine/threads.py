@@ -17,6 +17,7 @@ _SHORTEST_SLEEP = 50e-6
 _LONGEST_SLEEP = 1.3e-3
 _RELIEVED_SLEEP = 8e-3  # while the loop polls for itself, from which each look takes the GIL
 _SLEEP_SHARE = 1 / 16  # of the time waited so far, which bounds how late a waiter wakes
+_LOOKS_IN_HAND = 3  # It looks this often in the time for which the driver has work in hand.
 _LINGER = 0.02  # how long it keeps watching after the last command, since more tend to follow
 
 
@@ -114,11 +115,18 @@ class Watcher:
                 self._alive = True
 
     def hurry(self, seconds: float) -> None:
-        """Poll as often as suits a wait that has lasted, or is expected to last, so long."""
+        """Poll as often as suits a wait that has lasted so long."""
         now = perf_counter()
         self._since, self.is_relieved = max(now - seconds, self._since), False
         if self._next_look > now + 2 * self._pause(now):  # Waking it takes tens of microseconds.
             self.rouse()
+
+    def keep_up(self, in_hand: float) -> None:
+        """Poll often enough that a driver with work for so many seconds never runs out of it.
+
+        That takes far fewer looks than a prompt wake does, and each costs a CPU device its core.
+        """
+        self.hurry(in_hand / _LOOKS_IN_HAND / _SLEEP_SHARE)
 
     def _pause(self, now: float) -> float:
         return max(min((now - self._since) * _SLEEP_SHARE, _LONGEST_SLEEP), _SHORTEST_SLEEP)

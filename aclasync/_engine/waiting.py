@@ -44,7 +44,7 @@ class Waiter:
         self.loop = dispatcher.loop
         self.close_timeout = close_timeout
         self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
-        self.spin = CPU_SPIN
+        self.is_on_cpu = True  # The device's kernels need the cores that the loop runs on.
         self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
         self.maps = OpenMaps()
         self._long_waits = LongWaits(dispatcher, self.maps)
@@ -80,7 +80,7 @@ class Waiter:
             if point.number > (lane := cast("Lane", point.place)).marked:
                 dispatcher.mark(point)
             dispatcher.poll_lane(lane)
-            if point.state < goal and self.loop.is_idle:
+            if point.state < goal and self.loop.is_idle and not self._is_behind_a_backlog(point):
                 until = perf_counter() + _TIGHT_SPIN
                 while point.state < goal and perf_counter() < until:
                     dispatcher.poll_lane(lane)
@@ -102,10 +102,18 @@ class Waiter:
         dispatcher = self.dispatcher
         if point.state == RUNNING and point.obstacle is None:
             return False
-        if dispatcher.sharing and isinstance(point, Command) and point.waits_for_backlog:
+        if self._is_behind_a_backlog(point):
             return False
         has_work = dispatcher.active or dispatcher.foreign.watches
         return bool(has_work) and not self._transfer_threads.running
+
+    def _is_behind_a_backlog(self, point: Point) -> bool:
+        """Whether polling would gain it nothing, or take a core from a CPU device that is busy."""
+        if (sharing := self.dispatcher.sharing) is None:
+            return False
+        if self.is_on_cpu:
+            return sharing.has_waiting
+        return point.state < SUBMITTED and sharing.holds_back(cast("Command", point).priority)
 
     async def _linger_behind_an_obstacle(
         self, command: Command, goal: int, deadline: CloseDeadline | None
@@ -125,7 +133,7 @@ class Waiter:
         ticket, began = object(), perf_counter()
         try:
             while point.state < goal and self._may_poll(point):
-                if perf_counter() - began >= self.spin:
+                if perf_counter() - began >= (CPU_SPIN if self.is_on_cpu else GPU_SPIN):
                     break
                 if self._poller is None:
                     self._poller = ticket
@@ -151,7 +159,9 @@ class Waiter:
             return
         if deadline is not None:
             deadline.arm()
-        if dispatcher.active or dispatcher.foreign.watches:
+        if self._is_behind_a_backlog(point):
+            dispatcher.hurry()
+        elif dispatcher.active or dispatcher.foreign.watches:
             dispatcher.watcher.hurry(perf_counter() - began)
         dispatcher.parked += 1
         try:

@@ -33,7 +33,7 @@ from .._engine.loop import Loop
 from .._engine.steps import ThreadLimit
 from .._engine.supervisor import Supervisor
 from .._engine.trace import Trace
-from .._engine.waiting import CPU_SPIN, GPU_SPIN, Waiter
+from .._engine.waiting import Waiter
 from .._memory import unwritten
 from .._memory.allocator import Allocator
 from .._memory.input_copies import InputCopies
@@ -110,7 +110,7 @@ class Runtime(Supervisor):
         if limit is None:
             limit = min(device.memory for device in self.devices)
         self.root.account.reserved = limit
-        self.waiter.spin = CPU_SPIN if backend.shared else GPU_SPIN
+        self.waiter.is_on_cpu = backend.shared
         tracing, dispatcher = self.settings.trace is not None, self.dispatcher
         share = min(SHARE, self.max_pending)
         self.lanes = None if driver is None else LanePool(driver, share, profile_all=tracing)

@@ -25,7 +25,7 @@ def set_turn(monkeypatch, seconds):
 def set_spin(monkeypatch, seconds):
     """Set how long a waiting task polls before it sleeps."""
     for name in ("CPU_SPIN", "GPU_SPIN"):
-        monkeypatch.setattr(f"aclasync._runtime.runtime.{name}", seconds)
+        monkeypatch.setattr(f"aclasync._engine.waiting.{name}", seconds)
 
 
 def set_long_wait_patience(monkeypatch, seconds):
