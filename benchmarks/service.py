@@ -84,10 +84,10 @@ class Job:
 
 
 @contextmanager
-def _server(device: cl.Device, priority: int, clients: int) -> Iterator[int]:
+def _server(device: cl.Device, priority: int, clients: int, blurs: int) -> Iterator[int]:
     """Run the example in a process of its own, and yield its port."""
     options = {"port": 0, "device": device.name.strip(), "priority": priority, "timeout": 60}
-    options["max-requests"] = 2 * (clients + _URGENT_CLIENTS)
+    options |= {"max-requests": 2 * (clients + _URGENT_CLIENTS), "max-blurs": blurs}
     command = [sys.executable, str(_SERVICE), *(f"--{k}={v}" for k, v in options.items())]
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
@@ -157,13 +157,13 @@ def _plot(results: dict[str, list[Result]], title: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.service", description=__doc__)
     parser.add_argument("--clients", type=int, nargs="+", default=[0, 2, 6, 12], help="of bulk")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each load")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each load")
     parser.add_argument("--side", type=int, help="of a bulk picture: 2048 on a GPU, else 768")
-    parser.add_argument("--blurs", type=int, help="of a bulk picture: 500 on a GPU, else 12")
+    parser.add_argument("--blurs", type=int, help="of a bulk picture: 4000 on a GPU, else 12")
     parser.add_argument("--out", type=Path, default=Path("out/service"), help="without a suffix")
     args = parser.parse_args()
     device = aclasync.devices()[0]
-    side, blurs = (2048, 500) if device.type & cl.device_type.GPU else (768, 12)
+    side, blurs = (2048, 4000) if device.type & cl.device_type.GPU else (768, 12)
     side, blurs = args.side or side, args.blurs or blurs
     bulk = Job("/edges", side, blurs, seed=0)
     urgent = [Job("/urgent", _URGENT_SIDE, 1, seed=1 + n) for n in range(_URGENT_CLIENTS)]
@@ -172,7 +172,7 @@ def main() -> None:
     print(*lines, sep="\n")
     results: dict[str, list[Result]] = {mode: [] for mode in _MODES}
     for mode, priority in _MODES.items():
-        with _server(device, priority, max(args.clients)) as port:
+        with _server(device, priority, max(args.clients), blurs) as port:
             _measure(port, urgent, bulk, 1, 0.3)  # A kernel's first launch may compile it.
             for clients in args.clients:
                 results[mode].append(row := _measure(port, urgent, bulk, clients, args.seconds))

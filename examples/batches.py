@@ -78,11 +78,17 @@ class StackDetector:
         count, height, width = stack.shape
         grid = {"global_size": (width, height, count), "local_size": (*TILE, 1), "round_up": True}
         blur = self.program.blur_stack.bind(weights=self.filters.gauss, size=(width, height))
-        for number in range(1, blurs + 1):
+
+        async def blur_once(scope: Scope) -> None:
             scope.launch(blur, frames, spare, (1, 0), **grid)
-            blurred = scope.launch(blur, spare, frames, (0, 1), **grid)
-            if number % 32 == 0:  # A loop that never awaits would keep urgent requests waiting.
-                await blurred
+            scope.launch(blur, spare, frames, (0, 1), **grid)
+
+        if blurs == 1:
+            await blur_once(scope)
+        else:
+            # Priorities do not order the event loop's tasks, so a thousand launches from Python
+            # would keep urgent requests waiting. A replay costs the loop far less.
+            scope.replay(await scope.record(blur_once), times=blurs)
         gradient = self.program.gradient_stack
         scope.launch(gradient, frames, spare, self.filters.sobel, (width, height), **grid)
         return spare
