@@ -261,9 +261,10 @@ _BUGS = {
     "_recordings/portions.py": [
         (
             "a recording's long replay drops calls",
-            "calls.append(call)",
-            "calls.append(call if len(calls) < PORTION - 4 else lambda queue, events: None)",
+            "batch.append(call)",
+            "batch.append(call if len(batch) < PORTION - 4 else lambda queue, events: None)",
         ),
+        ("a replay's portions swap", "self.batches.popleft()", "self.batches.pop()"),
     ],
     "_recordings/playback.py": [
         (

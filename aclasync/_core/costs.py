@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
 _MAX_KINDS = 4096
 
@@ -14,6 +14,18 @@ class Cost(NamedTuple):
 
     kind: Hashable
     units: int
+
+
+class Mix(tuple[Cost, ...]):
+    """The costs of calls that go to the driver as one, and so are timed together."""
+
+
+Work: TypeAlias = Cost | Mix
+
+
+def mix_of(units: Mapping[Hashable, int]) -> Mix | None:
+    """Return the work of so many units of each kind, or ``None`` if there is none."""
+    return Mix([Cost(*each) for each in units.items()]) if units else None
 
 
 def cost_of(what: Hashable, size: int, numbers: Iterable[object] = ()) -> Cost:
@@ -28,12 +40,20 @@ class Costs:
     def __init__(self) -> None:
         self._seconds_per_unit: dict[Hashable, float] = {}
 
-    def seconds(self, cost: Cost) -> float:
+    def seconds(self, cost: Work) -> float:
         """A call of a new kind may take any time."""
+        if isinstance(cost, Mix):
+            return sum(map(self.seconds, cost))
         return self._seconds_per_unit.get(cost.kind, math.inf) * cost.units
 
-    def learn(self, cost: Cost, seconds: float, *, is_exact: bool) -> None:
+    def learn(self, cost: Work, seconds: float, *, is_exact: bool) -> None:
         """Without ``is_exact`` the call may have ended much sooner than that."""
+        if isinstance(cost, Mix):
+            expected = self.seconds(cost)
+            for part in cost:
+                share = self.seconds(part) / expected if 0 < expected < math.inf else 1.0
+                self.learn(part, seconds * share, is_exact=is_exact)
+            return
         known, rate = self._seconds_per_unit.get(cost.kind), seconds / cost.units
         if known is None and len(self._seconds_per_unit) >= _MAX_KINDS:
             del self._seconds_per_unit[next(iter(self._seconds_per_unit))]

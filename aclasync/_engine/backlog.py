@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import NamedTuple, cast
 
 from .._core.command import Point
-from .._core.costs import Cost, Costs
+from .._core.costs import Costs, Work
 from .._core.states import DONE, SUBMITTED
 from .._core.urgency import Turns
 from .lanes import Lane
@@ -20,7 +20,7 @@ _MOST = 32  # Data can make a kernel slow with no warning, and then no more than
 
 class _Call(NamedTuple):
     point: Point
-    cost: Cost
+    cost: Work
     seconds: float  # It is expected to take this long.
     priority: int
 
@@ -48,7 +48,7 @@ class Backlog:
         """How long the work that the driver has is expected to take."""
         return sum(self._seconds.values())
 
-    def has_room(self, cost: Cost, priority: int) -> bool:
+    def has_room(self, cost: Work, priority: int) -> bool:
         """Less urgent calls do not count."""
         count, seconds = 0, 0.0
         for level, calls in self._counts.items():
@@ -58,18 +58,16 @@ class Backlog:
             return count < _FEWEST or self.limit == math.inf
         return seconds + self._costs.seconds(cost) <= self.limit
 
-    def admits(self, cost: Cost, priority: int) -> bool:
+    def admits(self, cost: Work, priority: int) -> bool:
         """Whether a new call may go now. It passes only commands that are less urgent."""
         first = self.waiting.first()
         return (first is None or first.priority < priority) and self.has_room(cost, priority)
 
-    def units_in_a_share(self, cost: Cost) -> float:
-        """Return how many units of this kind make a call of which two fit."""
-        if self.limit == math.inf:
-            return math.inf
-        return self.limit / _FEWEST / max(self._costs.seconds(cost) / cost.units, 1e-9)
+    def shares_for(self, cost: Work) -> float:
+        """Return how many shares of the backlog it takes. Two of those fit at once."""
+        return 0.0 if self.limit == math.inf else _FEWEST * self._costs.seconds(cost) / self.limit
 
-    def add(self, point: Point, lane: Lane, cost: Cost, priority: int) -> None:
+    def add(self, point: Point, lane: Lane, cost: Work, priority: int) -> None:
         """The driver has got a call. Behind a user's own work it might keep its room for ever."""
         if lane.waits and _is_behind_users(lane):
             return

@@ -8,7 +8,7 @@ from typing import cast
 
 from .._backend.protocol import NewEvents
 from .._core.command import Command, Completion
-from .._core.costs import Cost
+from .._core.costs import Work
 from .._core.errors import OutOfMemoryError
 from .._core.states import HELD, RUNNING
 from .._core.timelines import enter
@@ -99,7 +99,7 @@ class Feeder:
             backlog.note_ends(is_watched=has_waiting or is_awaited)
             while (command := backlog.waiting.first()) and not self._inbox.gate.locked():
                 step, lane = cast("DeviceStep", command.step), cast("Lane", command.place)
-                if not backlog.has_room(cast("Cost", step.cost()), command.priority):
+                if not backlog.has_room(cast("Work", step.cost()), command.priority):
                     break
                 if self.allowance <= 0:
                     self._inbox.post()

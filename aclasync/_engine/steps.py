@@ -9,7 +9,7 @@ from typing import Final, Generic, TypeVar
 from .._backend.calls import Call
 from .._backend.protocol import NewEvents
 from .._core.command import Action, Command, Place, Point, Step
-from .._core.costs import Cost
+from .._core.costs import Work
 from .._core.errors import AclError
 from .._core.urgency import Turns
 from .lanes import PLAIN, Lane
@@ -29,7 +29,7 @@ class DeviceStep(Step):
     pace = PLAIN
     borrows = False  # It wants to be told of its point by `sent`.
 
-    def cost(self) -> Cost | None:
+    def cost(self) -> Work | None:
         """Return what its time depends on, or ``None`` if it is too brief for a backlog."""
         return None
 

@@ -38,6 +38,11 @@ from .unwritten import Flow
 _NO_ARRAY: NDArray = np.empty(0, np.uint8)
 
 
+def transfer_cost(up: bool, nbytes: int) -> Cost | None:
+    """A small transfer is too brief for a backlog."""
+    return cost_of(("transfer", up), nbytes) if nbytes > INLINE else None
+
+
 class Part:
     """Some elements of a storage. ``lives`` are what a call on them keeps open, its own first."""
 
@@ -102,8 +107,7 @@ class Transfer(DeviceAction):
         return Flow(target=self.part) if self.up else Flow(shown=[self.part])
 
     def cost(self) -> Cost | None:
-        nbytes = self.part.layout.nbytes
-        return cost_of(("transfer", self.up), nbytes) if nbytes > INLINE else None
+        return transfer_cost(self.up, self.part.layout.nbytes)
 
     def begin(self) -> Step | None:
         return self._transfers.plan(self)

@@ -11,7 +11,7 @@ from .._backend import host
 from .._backend.calls import Call, CopyCall, FillCall, KernelCall, TransferCall
 from .._backend.protocol import Argument, Driver, HostBytes, Memory, NewEvents, Window
 from .._core.layout import Box
-from .script import FillStage, HostStage, Order, Script
+from .script import FillStage, HostStage, Script
 
 Numbers: TypeAlias = Sequence[Sequence[bytes]]  # Each item has its own.
 # This is a driver call with all its arguments but the queue and the list for its event.
@@ -22,10 +22,6 @@ _METHODS = {
     CopyCall: "copy",
     FillCall: "fill",
 }
-
-
-class Brief(partial[None]):
-    """A call that is too short for a backlog to count."""
 
 
 class Plan:
@@ -70,16 +66,10 @@ class Plan:
             self._put_in(numbers)
         for stage, boxes in zip(script.transfers, self._boxes):  # noqa: B905
             parts[stage.index] = part = []
-            bind = Brief if stage.is_brief else partial
             for memory, box, number, start in boxes:
                 ours = HostBytes(hosts[number].array[start:]) if start else hosts[number]
-                part.append(bind(self._transfer, memory, box, ours, stage.up))
-        if script.has_repeats:
-            return _walk([(script.order, times)], parts)
-        calls = list(itertools.chain.from_iterable(parts))
-        return (
-            calls if times == 1 else itertools.chain.from_iterable(itertools.repeat(calls, times))
-        )
+                part.append(partial(self._transfer, memory, box, ours, stage.up))
+        return script.in_order(parts, times)
 
     def forget_hosts(self) -> None:
         """Let go of the arrays of the last call."""
@@ -159,12 +149,3 @@ def _transfer_on_host(
     memory: Memory, box: Box, ours: HostBytes, up: bool, queue: Any, events: NewEvents
 ) -> None:
     host.perform(TransferCall(memory, box, ours, up))
-
-
-def _walk(order: Order, parts: Sequence[Sequence[Enqueue]]) -> Iterator[Enqueue]:
-    for entry in order:
-        if isinstance(entry, int):
-            yield from parts[entry]
-        else:
-            for _ in range(entry[1]):
-                yield from _walk(entry[0], parts)

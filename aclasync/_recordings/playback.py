@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from weakref import ref
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._backend.protocol import NewEvents
 from .._core.command import Action, Command, Kept, Step
-from .._core.costs import Cost, cost_of
+from .._core.costs import Cost, Mix
 from .._core.failures import Refusal
 from .._core.ledger import Ledger
 from .._core.lifetime import ScopeState
 from .._core.states import DONE, RUNNING
 from .._core.withdrawal import lasting_writes
 from .._engine.lanes import Kind, Lane
-from .._engine.sharing import Sharing
 from .._engine.steps import QUICK, SLOW, Preamble
 from .._memory.bounce import Bounces
 from .._memory.steps import CallsWithScratch
 from .._memory.unwritten import Flow
 from .plan import Enqueue, Numbers, Plan
 from .portions import PORTION, Portions, make_calls
-from .script import Script
 from .state import Binding, RecordingState
+from .timing import timing_of
 
 _MAX_PLANS = 64  # for each script
 
@@ -36,7 +34,8 @@ class Playback(CallsWithScratch):
     bounces: Bounces | None = None  # They are the host's ends of its transfers.
     flow: Flow | None = None
     stand_in: Action | None = None  # This checked launch is placed in its stead.
-    is_stopping = False  # Its caller wants no further round.
+    is_stopping = False  # Its caller wants no more of it.
+    _cost: Mix | None = None
 
     def __init__(
         self,
@@ -59,9 +58,11 @@ class Playback(CallsWithScratch):
         self.sizes = script.block_sizes if room == 1 else script.sizes_for(room)
         self._verb = verb
         self._numbers = numbers
-        if sharing := state.runtime.dispatcher.sharing:
-            share = units_in_a_share(sharing, script, numbers)
-            self.is_short = self.is_short and script.units * times * count <= max(share, 1)
+        if (sharing := state.runtime.dispatcher.sharing) and self.is_short:
+            timing, rounds = timing_of(script, numbers[0]), times * count
+            self._cost = cost = timing.of_rounds(rounds)
+            if cost is not None and timing.count * rounds > 1:
+                self.is_short = sharing.backlog_of(script.device).shares_for(cost) <= 1
         self._allocator, self._account = state.runtime.allocator, owner.account
 
     @property
@@ -77,9 +78,17 @@ class Playback(CallsWithScratch):
     def scratch_name(self) -> str:
         return f"the temporaries of {self.state.label}"
 
-    def cost(self) -> Cost:
-        units = self.script.units * self.times * len(self._numbers)
-        return _cost(self.script, self._numbers, max(units, 1))
+    def cost(self) -> Mix | None:
+        if self._cost is None:  # The context may have got its backlog since this was made.
+            rounds = self.times * len(self._numbers)
+            self._cost = timing_of(self.script, self._numbers[0]).of_rounds(rounds)
+        return self._cost
+
+    def calls_with_costs(self) -> Iterator[tuple[Enqueue, Cost | None]]:
+        """It has a plan of its own for these, since other calls come between its portions."""
+        script, numbers = self.script, self._numbers
+        costs = timing_of(script, numbers[0]).of_each(script, len(numbers), self.times)
+        return zip(self.calls_of(self.new_plan()), costs, strict=False)
 
     def way(self, lane: Lane) -> int:
         self._is_on_thread = self.script.is_cold(lane.kind.device)
@@ -126,16 +135,6 @@ class Playback(CallsWithScratch):
             self.bounces.close()
 
 
-def _cost(script: Script, numbers: Numbers, calls: int) -> Cost:
-    """Its units are driver calls that are not brief, so portions of any length are alike."""
-    return Cost(cost_of(ref(script), 0, numbers[0]).kind, calls)  # A kind outlives its script.
-
-
-def units_in_a_share(sharing: Sharing, script: Script, numbers: Numbers) -> float:
-    """Return how many of a script's `units` may go at once under the backlog."""
-    return sharing.backlog_of(script.device).units_in_a_share(_cost(script, numbers, 1))
-
-
 def _is_needless(command: Command, scope: Ledger) -> bool:
     """Whether nothing that outlives its scope depends on it."""
     is_followed = any(follower.state < DONE for follower in command.followers or ())
@@ -165,19 +164,13 @@ class Turn(Preamble):
             if queue is not None and queue.owner.ends_early:
                 has_begun = command.state == RUNNING  # Until then, its scope withdraws it.
                 return has_rounds or (has_begun and _is_needless(command, queue.owner))
-            return has_rounds and playback.is_stopping
+            # Stopping shows in nothing but the time, if a call writes only its own results.
+            is_seen = script.writes_outside or bool(playback.state.recorded.outs)
+            return playback.is_stopping and (has_rounds or not is_seen)
 
-        # It has a plan of its own, since other calls come between its portions.
-        calls = iter(playback.calls_of(playback.new_plan()))
+        runtime, calls = playback.state.runtime, playback.calls_with_costs()
         return Portions(
-            playback.state.runtime,
-            command,
-            script,
-            calls,
-            playback.cost().kind,
-            self._kind,
-            should_stop,
-            playback.release,
+            runtime, command, script, calls, self._kind, should_stop, playback.release
         ).start()
 
     def release(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
 from time import perf_counter
@@ -9,7 +10,7 @@ from typing import Self
 
 from .._backend.protocol import NewEvents
 from .._core.command import Command
-from .._core.costs import Cost
+from .._core.costs import Cost, Mix, mix_of
 from .._core.errors import AclError, InvalidObjectStateError
 from .._core.states import DONE, HELD
 from .._engine.lanes import LIGHT, Kind, Lane
@@ -24,7 +25,7 @@ from .._engine.steps import (
     without_frames,
 )
 from .._runtime.runtime import Runtime
-from .plan import Brief, Enqueue
+from .plan import Enqueue
 from .script import Script
 
 PORTION = 96  # This many calls take the loop about half a millisecond.
@@ -50,8 +51,8 @@ def make_calls(calls: Iterable[Enqueue], most: int, lane: Lane, events: NewEvent
 class Portions(Parts):
     """Keeps a command running while commands of aclasync's own make its ``calls``.
 
-    Those take their turn in a lane like any others, so the loop and the driver keep up. A backlog
-    knows their cost by ``cost_kind``.
+    Those take their turn in a lane like any others, so the loop and the driver keep up. They may
+    pass each other on the way, so each makes the oldest of the `batches`, whichever was cut for it.
     """
 
     def __init__(
@@ -59,21 +60,19 @@ class Portions(Parts):
         runtime: Runtime,
         command: Command,
         script: Script,
-        calls: Iterator[Enqueue],
-        cost_kind: Hashable,
+        calls: Iterator[tuple[Enqueue, Cost | None]],
         kind: Kind,
         should_stop: Callable[[], bool],
         on_release: Callable[[], None],
     ) -> None:
         self.script = script
-        self.is_cut_short = False  # Then any further call would work on garbage.
+        self.batches: deque[list[Enqueue]] = deque()
         self._calls = calls
         self._next = next(calls, None)
         self._runtime = runtime
         self._command = command
         self._lanes = runtime.lanes
         self._lane = None if runtime.lanes is None else runtime.lanes.take(kind)
-        self._unit = Cost(cost_kind, 1)
         self._should_stop = should_stop
         self._on_release = on_release
         self._placed: list[Command] = []
@@ -114,8 +113,19 @@ class Portions(Parts):
             command.duration = perf_counter() - self._began
             dispatcher.finish(command, self._error)
 
+    def make_no_more(self) -> None:
+        self._next, self._calls = None, iter(())
+        self.batches.clear()
+
+    def take_batch(self) -> list[Enqueue]:
+        """Safe in any thread."""
+        try:
+            return self.batches.popleft()
+        except IndexError:
+            return []
+
     def _drop_the_rest(self) -> None:
-        self._next, self._calls, self.is_cut_short = None, iter(()), True
+        self.make_no_more()
         for portion in self._held():
             self._runtime.dispatcher.withdraw(portion)
 
@@ -135,24 +145,29 @@ class Portions(Parts):
                 portion.priority = priority
                 dispatcher.move_up(portion)
 
-    def _most_at_once(self) -> int:
-        if (sharing := self._runtime.dispatcher.sharing) is None or self._lane is None:
-            return PORTION
-        share = sharing.backlog_of(self._lane.kind.device).units_in_a_share(self._unit)
-        return max(int(min(share, PORTION)), 1)
+    def _cut_a_batch(self) -> Mix | None:
+        """Take calls up to a share of the backlog, and return their cost.
+
+        Brief calls go with the others, or they would use up the two that a driver may always have.
+        """
+        sharing, lane = self._runtime.dispatcher.sharing, self._lane
+        backlog = None if sharing is None or lane is None else sharing.backlog_of(lane.kind.device)
+        batch, units, shares = list[Enqueue](), Counter[Hashable](), 0.0
+        while self._next is not None and len(batch) < PORTION:
+            call, cost = self._next
+            if backlog is not None and cost is not None:
+                shares += backlog.shares_for(cost)
+                if units and shares > 1:
+                    break
+                units[cost.kind] += cost.units
+            batch.append(call)
+            self._next = next(self._calls, None)
+        self.batches.append(batch)
+        return mix_of(units)
 
     def _place_the_next(self) -> None:
-        """Brief calls go with the others, or they would use up the calls of a backlog."""
-        calls, units, most = list[Enqueue](), 0, self._most_at_once()
-        while (call := self._next) and len(calls) < PORTION:
-            if type(call) is not Brief:
-                if units == most:
-                    break
-                units += 1
-            calls.append(call)
-            self._next = next(self._calls, None)
-        runtime, lane, cost = self._runtime, self._lane, Cost(self._unit.kind, max(units, 1))
-        step = _HostPortion(self, calls, runtime) if lane is None else _Portion(self, calls, cost)
+        runtime, lane, cost = self._runtime, self._lane, self._cut_a_batch()
+        step = _HostPortion(self, runtime) if lane is None else _Portion(self, cost)
         self._placed.append(
             part := Command(Once(f"part of {self._command.label}", step), lane=lane)
         )
@@ -169,12 +184,11 @@ class Portions(Parts):
 
 
 class _Portion(DeviceStep):
-    def __init__(self, whole: Portions, calls: list[Enqueue], cost: Cost) -> None:
+    def __init__(self, whole: Portions, cost: Mix | None) -> None:
         self._whole = whole
-        self._calls = calls
         self._cost = cost
 
-    def cost(self) -> Cost:
+    def cost(self) -> Mix | None:
         return self._cost
 
     def prepare(self, command: Command, lane: Lane) -> int:
@@ -182,15 +196,14 @@ class _Portion(DeviceStep):
         return SLOW if self._whole.script.is_cold(lane.kind.device) else QUICK
 
     def enqueue(self, lane: Lane, events: NewEvents) -> int:
-        if self._whole.is_cut_short:
-            return 1
+        batch = self._whole.take_batch()
         try:
-            return make_calls(self._calls, len(self._calls), lane, events)
+            return make_calls(batch, len(batch), lane, events) or 1
         except AclError as error:
-            self._whole.is_cut_short = True
+            self._whole.make_no_more()  # The later calls would work on garbage.
             raise CutShort(1, without_frames(error)) from None
         except CutShort:
-            self._whole.is_cut_short = True
+            self._whole.make_no_more()
             raise
 
     def release(self) -> None:
@@ -200,13 +213,12 @@ class _Portion(DeviceStep):
 class _HostPortion(ThreadStep):
     """The same on `Target.CPU`."""
 
-    def __init__(self, whole: Portions, calls: list[Enqueue], runtime: Runtime) -> None:
+    def __init__(self, whole: Portions, runtime: Runtime) -> None:
         super().__init__(runtime.transfer_threads)
         self._whole = whole
-        self._calls = calls
 
     def run(self) -> None:
-        for call in self._calls:
+        for call in self._whole.take_batch():
             call(None, None)
 
     def release(self) -> None:

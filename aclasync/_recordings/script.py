@@ -6,9 +6,10 @@ whose tensors are alike in alignment and in what they share.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from itertools import chain, repeat
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,7 +25,6 @@ from .._core.sharing import share_blocks
 from .._core.signature import Parameter
 from .._engine.lanes import Kind
 from .._memory.pinned import RECYCLED_FROM
-from .._memory.staging import INLINE
 from .._memory.steps import Calls, fill_calls, fitting_pattern
 from .._memory.storage import Storage
 from .._resources.image import Image, Sampler, with_lifetime
@@ -48,6 +48,8 @@ from .operations import (
 )
 from .stand_ins import Getter, Values
 
+T = TypeVar("T")
+
 # Views of any real tensor lie within a storage of this size.
 _ANY_SIZE = Layout((1 << 62,), np.dtype(np.uint8))
 _REMEMBERED_WRITES = 16
@@ -69,7 +71,7 @@ class Stage:
         self.calls = calls
         self.holes = holes or {}  # for each parameter of its kernel that takes such a number
         self.weight = len(calls)
-        self.is_brief = False  # No backlog counts its calls.
+        self.kernel: DriverKernel | None = None  # Its call may have a copy of this.
 
 
 class FillStage(Stage):
@@ -90,7 +92,6 @@ class HostStage(Stage):
         self.dense = Layout(view.layout.shape, view.layout.dtype)  # The host has it so.
         self.boxes = list(view.layout.boxes(self.memory.row)) if view.layout.nbytes else []
         self.weight = len(self.boxes)
-        self.is_brief = view.layout.nbytes <= INLINE
         self.array = array  # It is None for a read that makes a new one.
         self.up = up
         self.checked = checked
@@ -119,6 +120,7 @@ class Script:
         self.fills: list[tuple[int, FillStage]] = []  # Each comes with its index.
         self.cold: list[DriverKernel] = []  # These may still need a thread for a launch.
         self.plans: dict[object, Any] = {}
+        self.timings: dict[object, Any] = {}
         self.has_repeats = False
         self.nbytes: dict[Memory, int] = {}
         self.outside: dict[Memory, int] = {}  # the place of each in the table of tensors
@@ -141,9 +143,9 @@ class Script:
         self.upload_bytes = sum([stage.layout.nbytes for stage in self.transfers if stage.up])
         self.stacked_weight = sum([stage.is_stacked for stage in self.transfers])
         self.moved_bytes = sum([stage.layout.nbytes for stage in self.transfers])
-        # It takes this many driver calls for one item, and a backlog counts so many of those.
-        self.weight = _total(self.order, [stage.weight for stage in self.stages])
-        self.units = _total(self.order, [0 if s.is_brief else s.weight for s in self.stages])
+        self.runs = _count_runs(self.order, 1, [0] * len(self.stages))  # of each stage, in a round
+        # It takes this many driver calls for one item.
+        self.weight = sum([n * s.weight for n, s in zip(self.runs, self.stages, strict=True)])
         lives = [(self.nbytes[memory], *life) for memory, life in self._lives.items()]
         self.block_sizes, blocks = share_blocks(lives)
         self.temporaries = dict(zip(self._lives, blocks, strict=True))  # the block of each
@@ -164,6 +166,13 @@ class Script:
             and all(len(self._stages_of[memory]) == 1 for memory in written)
             and not any(stage.checked for stage in self.transfers)
         )
+
+    def in_order(self, parts: Sequence[Sequence[T]], times: int) -> Iterable[T]:
+        """Return what ``parts`` has for each stage, as the stages run in so many rounds."""
+        if self.has_repeats:
+            return _walk([(self.order, times)], parts)
+        once = list(chain.from_iterable(parts))
+        return once if times == 1 else chain.from_iterable(repeat(once, times))
 
     def is_cold(self, device: int) -> bool:
         """Whether a thread must make its calls."""
@@ -280,7 +289,9 @@ class Script:
         own = self._kernels.get(id(operation), kernel.handle)
         if calls and kernel.handle not in self.cold:
             self.cold.append(kernel.handle)
-        return Stage([c._replace(kernel=own) if type(c) is KernelCall else c for c in calls], holes)
+        calls = [call._replace(kernel=own) if type(call) is KernelCall else call for call in calls]
+        (stage := Stage(calls, holes)).kernel = kernel.handle
+        return stage
 
     def _hole(self, pack: Callable[[Values], bytes], key: object, number: Number) -> int:
         """Return the position of a packed number. Launches that take the same one share it."""
@@ -350,12 +361,22 @@ class Script:
             replaced.append((lo, hi))
 
 
-def _total(order: Order, of_stages: Sequence[int]) -> int:
-    """Add up a number of each stage, as often as that runs."""
-    return sum(
-        of_stages[entry] if isinstance(entry, int) else _total(entry[0], of_stages) * entry[1]
-        for entry in order
-    )
+def _count_runs(order: Order, times: int, runs: list[int]) -> list[int]:
+    for entry in order:
+        if isinstance(entry, int):
+            runs[entry] = times
+        else:
+            _count_runs(entry[0], times * entry[1], runs)
+    return runs
+
+
+def _walk(order: Order, parts: Sequence[Sequence[T]]) -> Iterator[T]:
+    for entry in order:
+        if isinstance(entry, int):
+            yield from parts[entry]
+        else:
+            for _ in range(entry[1]):
+                yield from _walk(entry[0], parts)
 
 
 def _pack_argument(

@@ -15,12 +15,12 @@ from .._engine.sharing import Sharing
 from .._memory.staging import INLINE, THREADS
 from .._recordings import running
 from .._recordings.contract import Misfit
-from .._recordings.playback import units_in_a_share
 from .._recordings.portions import PORTION
 from .._recordings.recording import Recording, call, function_of, state_of, take
 from .._recordings.stand_ins import Values
 from .._recordings.state import Binding
 from .._recordings.stepwise import must_go_one_by_one
+from .._recordings.timing import timing_of
 from .._runtime.runtime import Runtime
 from .copying import Copier
 from .snapshot import Snapshot
@@ -160,9 +160,10 @@ class RecordingRunner(FunctionRunner):
             return client.end(first, error)
         items, all_values = [first], [values]
         most = room = self._room_for(binding, values, waiting)
-        if sharing := self._limits_groups():
-            units = units_in_a_share(sharing, binding.script, numbers)
-            most = int(min(room, units / max(binding.script.units, 1)))
+        if (sharing := self._limits_groups()) and room > 1:
+            cost = timing_of(binding.script, numbers[0]).of_rounds(1)
+            shares = cost and sharing.backlog_of(first.device).shares_for(cost)
+            most = int(min(room, 1 / shares)) if shares else room
         try:
             while waiting and len(items) < most:
                 values = take(self._recording, [waiting[0].value])

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 
+import anyio
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -162,6 +163,73 @@ async def test_a_recordings_small_transfers_do_not_fill_the_backlog(gpu):
             await settled()
             assert launches(gpu) == 2
     assert launches(gpu) == 5
+
+
+async def test_a_recording_of_small_transfers_passes_a_full_backlog(gpu):
+    recording = await gpu.ctx.record(lambda scope: gpu.x.read())
+    with gpu.fake.hold("bump"):
+        await flood(gpu, gpu.ctx, 5)
+        assert np.array_equal(await recording(), START)
+
+
+async def test_replays_keep_their_order_where_lanes_are_full(fake):
+    async def step(scope, x):
+        for k in range(7):
+            gpu.bump(x, k, scope)
+
+    async def client():
+        async with gpu.ctx.open_scope() as scope:
+            scope.replay(recording, x := await scope.upload(START), times=60)
+            assert await equals(x, wanted)
+
+    wanted = START
+    for k in [*range(7)] * 60:
+        wanted = 3 * wanted + np.uint32(k)
+    async with open_gpu(fake, backlog=0.005, max_pending=32) as gpu:
+        recording = await gpu.ctx.record(step, gpu.x)
+        async with other_tasks() as tasks:
+            for _ in range(8):
+                tasks.start_soon(client)
+
+
+async def test_each_new_kernel_of_a_replay_goes_two_at_a_time(fake):
+    async def steps(scope):
+        for _ in range(50):
+            scope.launch(gpu.kernels.add, gpu.x, gpu.x, 0, over=gpu.x)
+        for _ in range(50):
+            gpu.bump(gpu.x, 0, scope)
+
+    async with open_gpu(fake, backlog=1000) as gpu:
+        await gpu.bump(gpu.x[:1])  # A kernel's first launch is made by a thread.
+        await gpu.ctx.launch(gpu.kernels.add, gpu.x, gpu.x, 0, over=gpu.x)
+        recording = await gpu.ctx.record(steps)
+        fake.calls.clear()
+        with fake.hold("bump"):
+            gpu.ctx.replay(recording)
+            await until(lambda: launches(gpu) >= 52)
+            await settled()
+            assert launches(gpu) == 52
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+async def test_a_cancelled_call_stops_unless_it_writes_the_callers_data(gpu, is_seen):
+    async def steps(scope, frame):
+        x = gpu.x if is_seen else await scope.upload(frame)
+        for _ in range(20):
+            gpu.bump(x, 0, scope)
+        return await x.read()
+
+    recording = await gpu.ctx.record(steps, START)
+    with gpu.fake.hold("bump") as hold:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(recording, START)
+            await until(lambda: launches(gpu) == 2)
+            tasks.cancel_scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await settled()
+            hold.release()
+    assert launches(gpu) == (20 if is_seen else 2)
+    assert await equals(gpu.x, START * np.uint32(3**20 if is_seen else 1))
 
 
 @contextlib.asynccontextmanager
