@@ -184,6 +184,8 @@ _BUGS = {
             "                if missing <= 0:",
             "                if False:",
         ),
+    ],
+    "_memory/items.py": [
         (
             "a command waits for its item's turn",
             "request.check is not None and request.account.is_early",

@@ -14,8 +14,8 @@ class Account:
     """The memory of one scope and all below it. The root's reservation is the limit."""
 
     __slots__ = (
-        "_borrows_from",
         "borrowers",
+        "borrows_from",
         "is_item",
         "is_wanted",
         "parent",
@@ -35,7 +35,7 @@ class Account:
         self.promised = 0  # and theirs come to this.
         # For an item of a stream, this says whether its result is being waited for.
         self.is_wanted: Callable[[], bool] | None = None
-        self._borrows_from: Account | None = None  # It has its reservation out of this one.
+        self.borrows_from: Account | None = None  # It has its reservation out of this one.
 
     def lineage(self) -> Iterator[Account]:
         account: Account | None = self
@@ -81,16 +81,16 @@ class Account:
 
     def borrow(self, lender: Account, nbytes: int) -> None:
         """Take a reservation out of that of ``lender``."""
-        self._borrows_from = lender
+        self.borrows_from = lender
         lender.borrowers += 1
         self._change_reservation(nbytes)
 
     def end(self) -> None:
         """Give up the reservation, if it has one."""
-        if self._borrows_from is not None:
+        if self.borrows_from is not None:
             self._change_reservation(0)
-            self._borrows_from.borrowers -= 1
-            self._borrows_from = None
+            self.borrows_from.borrowers -= 1
+            self.borrows_from = None
 
     def _change_reservation(self, nbytes: int) -> None:
         assert self.parent is not None
@@ -99,8 +99,8 @@ class Account:
         self.parent.charge(max(self.reserved, self.used) - before)
 
     def _set_reserved(self, nbytes: int) -> None:
-        if self._borrows_from is not None:
-            self._borrows_from.promised += nbytes - self.reserved
+        if self.borrows_from is not None:
+            self.borrows_from.promised += nbytes - self.reserved
         self.reserved = nbytes
 
     def hand_up(self, nbytes: int, new_owner: Account) -> None:

@@ -70,6 +70,11 @@ class OpenMaps:
         """Return the commands behind an obstacle for which tasks wait now."""
         return list(self._waiting)
 
+    def holds_up(self, task: object) -> bool:
+        """Whether any task waits for a map that cannot end before ``task`` goes on."""
+        own = self.of_task.get(task)
+        return bool(own and behind_obstacles(self.awaited(), own.__contains__))
+
     def refuse_if_stuck(self, task: object, commands: Iterable[Command] | None = None) -> None:
         """Raise if ``task`` would wait for ever: for ``commands``, or for what it awaits now."""
         if commands is None:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Final, Protocol, TypeAlias
 from weakref import WeakSet
 
+from .budget import Account
 from .invalid import InvalidRanges
 from .ledger import Failure, Ledger
 from .states import COMMAND_CHANGES, COMMAND_STATES, HELD
@@ -130,6 +131,7 @@ class Action:
     uses: Sequence[Use] = ()
     works_on_host = False  # It can use the host's copy of a tensor that is spilled.
     stands_for_after = False  # It fails with the very error of a call that it is placed after.
+    item: Account | None = None  # It serves this item of a stream, which has no scope.
 
     def __init__(self, label: str, uses: Sequence[Use] = (), keeps: Sequence[Kept] = ()) -> None:
         self._label = label

@@ -381,6 +381,11 @@ class Dispatcher(Books):
         if self.parked and self.active:
             self.hurry()
 
+    def note_wait(self) -> None:
+        """A task is about to wait for long. Whoever waits for memory may be holding it up."""
+        if self.is_observed:
+            self._supervisor.note_end(None)
+
     def hurry(self) -> None:
         """Have the watcher notice the next end soon, or in time if a backlog keeps work in hand."""
         self.watcher.keep_up(self.sharing.time_in_hand() if self.sharing else 0.0)

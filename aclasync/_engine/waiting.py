@@ -47,6 +47,7 @@ class Waiter:
         self.is_on_cpu = True  # The device's kernels need the cores that the loop runs on.
         self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
         self.maps = OpenMaps()
+        self.awaiting: dict[object, Point] = {}  # Each task that sleeps on a call has it here.
         self._long_waits = LongWaits(dispatcher, self.maps)
         self._poller: object = None  # the one wait that polls between checkpoints, for all
         self._standing_by: dict[object, Signal] = {}  # waits that can take over from it
@@ -164,11 +165,14 @@ class Waiter:
         elif dispatcher.active or dispatcher.foreign.watches:
             dispatcher.watcher.hurry(perf_counter() - began)
         dispatcher.parked += 1
+        self.awaiting[task := loop.task()] = point
+        dispatcher.note_wait()
         try:
             while point.state < goal:
                 await signal.wait()
         finally:
             dispatcher.parked -= 1
+            del self.awaiting[task]
 
     async def wait_all(
         self, points: Collection[Point], deadline: CloseDeadline | None = None

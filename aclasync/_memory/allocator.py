@@ -10,10 +10,11 @@ from .._core.command import Command, Place, Point
 from .._core.errors import InvalidObjectStateError
 from .._core.lifetime import ScopeState
 from .._core.states import HELD
-from .._engine.dispatch import Dispatcher
 from .._engine.loop import Signal
 from .._engine.steps import ThreadLimit
+from .._engine.waiting import Waiter
 from .eviction import COMMANDS
+from .items import Items
 from .line import Attempt, Line
 from .loans import Loans
 from .pool import Block, Pool
@@ -32,19 +33,22 @@ class Allocator(Home):
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        waiter: Waiter,
         backend: Backend,
         root: ScopeState,
         threads: ThreadLimit,
         spill_limit: int,
         mover: Mover,
     ) -> None:
+        dispatcher = waiter.dispatcher
         self.line = line = Line(dispatcher, self._is_moving, self._look_ahead)
         self.releaser = Releaser(dispatcher, backend, threads, self._note_release)
         self.pool = Pool(backend, root.account, self.releaser, dispatcher.trace)
         self.reclaimer = Reclaimer(root.context, self.pool, self._note_drop)
         self.spiller = Spiller(dispatcher, spill_limit, mover, self.give)
-        self.room = room = Room(dispatcher, root, self.pool, self.reclaimer, self.spiller, line)
+        self.items = items = Items(line, waiter)
+        room = Room(dispatcher, root, self.pool, self.reclaimer, self.spiller, line, items)
+        self.room = room
         self._returns = Returns(room, line)
         self.loans = Loans(dispatcher, room, self._returns, line, self.give)
         self.reservations = Reservations(dispatcher.loop, root, room, line)
@@ -85,6 +89,7 @@ class Allocator(Home):
         if self.line.is_claimed or not self.room.take(request):
             await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             request.group = account, nbytes.bit_length()
+            request.task = self._dispatcher.loop.task()
             await self._wait(request, self.room.find, check)
         elif request.error is not None:
             check()

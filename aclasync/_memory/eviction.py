@@ -114,7 +114,7 @@ class Evictor:
 
     def _can_move(self, storage: Storage) -> bool:
         """Whether it could move now, or once its running commands have ended."""
-        if not storage.is_buffer or storage.is_exported or storage.images or storage.maps:
+        if is_fixed(storage):
             return False
         if storage.state == DOOMED and not (storage.commands or storage.dependents):
             return False
@@ -135,6 +135,11 @@ class Evictor:
         """Whether it may have looked up its memory."""
         has_step = isinstance(command.step, (DeviceStep, ThreadStep))
         return command.state != HELD or (has_step and command not in self.waiting)
+
+
+def is_fixed(storage: Storage) -> bool:
+    """Whether it is an image, or users can reach its memory where that is."""
+    return not storage.is_buffer or bool(storage.is_exported or storage.images or storage.maps)
 
 
 def _slack(storage: Storage) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import TypeAlias
 
 from .._engine.dispatch import Dispatcher
@@ -35,6 +35,7 @@ class Line:
         self._dispatcher = dispatcher
         self._is_moving = is_moving
         self._afterwards = afterwards
+        self._of_items: dict[Request, None] = {}
         self._arrivals = itertools.count()
         self._will_serve = False
         self._is_serving = False
@@ -43,13 +44,23 @@ class Line:
         """Put a request in line, and serve that. The request may then have stopped waiting."""
         request.is_waiting = True
         request.rank = request.rank or (self._dispatcher.order.context.latest,)
+        if request.asker.item() is not None:
+            self._of_items[request] = None
         self._add((_place_of(request), next(self._arrivals), request, attempt))
         self._serve()
 
     def leave(self, request: Request) -> None:
         if request.is_waiting:
-            request.is_waiting = False
+            self._end_wait(request)
             self.look_again()
+
+    def _end_wait(self, request: Request) -> None:
+        request.is_waiting = False
+        self._of_items.pop(request, None)
+
+    def of_items(self) -> Collection[Request]:
+        """Return the requests of streams' items and of jobs."""
+        return self._of_items
 
     def first(self, group: Hashable) -> Request | None:
         return None if (entry := self._head(group)) is None else entry[2]
@@ -103,7 +114,7 @@ class Line:
                 continue
             request.has_claim = False
             if attempt(request):
-                request.is_waiting = False
+                self._end_wait(request)
                 if request.answer is not None:
                     request.answer()
             elif request.group != group:

@@ -63,7 +63,7 @@ class Loans:
         if self._too_large_to_swap(away):
             room, context = self._room, self._dispatcher.order.context
             room.reclaimer.close_all_unreachable()
-            may_clear = context.closing or room.lent or room.streams
+            may_clear = context.closing or room.lent or room.items.crowds
             if (nbytes := self._too_large_to_swap(away)) and not may_clear:
                 raise room.no_room(Request(self._pool.root, (nbytes,), command.label))
         for storage in away:
@@ -125,10 +125,27 @@ class Loans:
         self._line.join(request, self._attempt)
 
     def _attempt(self, request: Request) -> bool:
-        command = request.command
+        """An early item's command that finds no room steps out of the way.
+
+        It tries again only with more room than ever, so two cannot keep displacing each other.
+        """
+        command, items = request.command, self._room.items
         assert command is not None
         if command.state != HELD or self._dispatcher.order.loss is not None:
             return True
+        has_more_room = self._pool.root.room() > request.most_room
+        request.most_room = max(request.most_room, self._pool.root.room())
+        if request.group != COMMANDS:
+            if has_more_room or not items.command_may_wait(request):
+                request.group = COMMANDS
+            return False
+        is_over = self._gather(request, command)
+        if isinstance(request.error, OutOfMemoryError) and items.command_may_wait(request):
+            request.error, request.group = None, command
+            return False
+        return is_over
+
+    def _gather(self, request: Request, command: Command) -> bool:
         if command.action.works_on_host:  # It waits only for moves to end.
             return all(
                 self._spiller.absences[s].move is None for s in self._spiller.away_of(command)

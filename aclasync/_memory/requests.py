@@ -25,6 +25,7 @@ class Request:
     sizes: Sequence[int]
     what: str
     check: Callable[[], None] | None = None  # A task's has this, which raises once it is void.
+    task: object = None
     command: Command | None = None  # A command's has this, whose tensors must stay where they are.
     key: Hashable = None  # An image has one, and its block may come without memory.
     lane: Place | None = None  # It can use a block that is still busy on this lane.
@@ -39,6 +40,7 @@ class Request:
     is_waiting: bool = False
     has_claim: bool = False  # The memory that is on the move is for it.
     is_watchful: bool = True  # It is tried again whenever a call has ended.
+    most_room: int = 0  # No more than this was free in any attempt for its command.
 
     was_refused: bool = False  # After the driver's refusal, it waits for releases.
     refusal: OutOfMemoryError | None = None  # The driver gave it, with nothing left to release.
@@ -52,8 +54,9 @@ class Request:
     @property
     def asker(self) -> Account:
         """The account of the scope that waits. Another may pay, for a tensor that comes back."""
-        owner = None if self.command is None else self.command.owner
-        return self.account if owner is None else owner.account
+        if (command := self.command) is None:
+            return self.account
+        return command.action.item or (command.owner.account if command.owner else self.account)
 
     def is_void(self) -> bool:
         """Whether its task can use no memory any more. It then has its error."""
@@ -78,8 +81,14 @@ def largest_holders(root: ScopeState) -> str:
     return "\nThe largest holders are:" + "".join(lines) if lines else ""
 
 
-def lives_below(scope: ScopeState) -> Iterator[Lifetime]:
+def scopes_below(scope: ScopeState) -> Iterator[ScopeState]:
+    """Yield a scope and all within it, each before its children."""
     stack = [scope]
     while stack:
-        yield from (scope := stack.pop()).lives
+        yield (scope := stack.pop())
         stack += scope.children
+
+
+def lives_below(scope: ScopeState) -> Iterator[Lifetime]:
+    for each in scopes_below(scope):
+        yield from each.lives

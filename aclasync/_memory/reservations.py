@@ -52,7 +52,7 @@ class Reservations:
         signal, arrival = Signal(self._loop), (self._root.context.latest,)
         request = Request(account, (nbytes,), "a nested reservation", check, is_reservation=True)
         request.group, request.rank, request.answer = lender, arrival, signal.wake
-        request.priority = priority
+        request.priority, request.task = priority, self._loop.task()
         parent.applicants[signal] = None
         self.waiting += 1
         try:
@@ -74,6 +74,9 @@ class Reservations:
         finally:
             del parent.applicants[signal]
             self.waiting -= self._granted.pop(request, None) is None
+            if request in self._room.waking:
+                self._room.waking.remove(request)
+                self._line.look_again()
             if self._granted:
                 next(iter(self._granted.values())).wake()
             if not self.waiting:
@@ -92,20 +95,19 @@ class Reservations:
         account, nbytes = request.account, request.sizes[0]
         # It may have to wait for other reservations to end, but this much would be missing still.
         if lender.parent is None:
-            is_stuck = nbytes > account.room() + lender.promised
+            is_stuck = nbytes > self._attainable(account, lender)
         else:
             is_stuck = nbytes > account.room() and not lender.borrowers
         if is_stuck and self._room.reclaimer.close_all_unreachable():
             return self._attempt(lender, arrival, priority, signal, request)
 
-        group = request.group
+        group, item = request.group, account.item()
         if is_stuck and lender.parent is None:
             # Later ones pass it. If the smallest of these is stuck, so are the others.
-            is_item = account.is_wanted is not None
-            request.group, request.rank = account if is_item else "stuck", (-1, nbytes)
+            request.group, request.rank = "stuck" if item is None else account, (-1, nbytes)
             request.priority = math.inf
         elif group is not lender:
-            is_wanted = account.is_wanted is not None and account.is_wanted()
+            is_wanted = item is not None and item.is_wanted is not None and item.is_wanted()
             request.group, request.rank = lender, (-1,) if is_wanted else arrival
             # Later items of its stream may hold what a more urgent one is waiting for.
             request.priority = math.inf if is_wanted else priority
@@ -119,12 +121,19 @@ class Reservations:
         if nbytes <= account.room():
             account.borrow(lender, nbytes)
             self._granted[request] = signal
+            self._room.waking.add(request)
             self.waiting -= 1
             return True
         return is_stuck and not self._can_wait(lender, request)
 
+    def _attainable(self, account: Account, lender: Account) -> int:
+        """Return its room once all the reservations have ended that will do so by themselves."""
+        stalled = self._room.items.stalled_reservations(account)
+        lasting = sum([other.reserved for other in stalled if other.borrows_from is lender])
+        return account.room() + lender.promised - lasting
+
     def _can_wait(self, lender: Account, request: Request) -> bool:
-        nbytes, attainable = request.sizes[0], request.account.room() + lender.promised
+        nbytes, attainable = request.sizes[0], self._attainable(request.account, lender)
         if self._room.will_come(request, nbytes - attainable) or request.error is not None:
             return request.error is None
         if lender.parent is not None:  # To wait for more while holding memory starts deadlocks.

@@ -71,8 +71,7 @@ class Returns:
 
     def recall(self) -> None:
         """Bring back the parked tensors that no item has any more, if there is room for them."""
-        items = self._room.items_beside(self._room.pool.root)
-        kept = {life for item in items for life in item.lives()}
+        kept = set(self._room.items.lives_beside(self._room.pool.root))
         for storage in [storage for storage in self._spiller.parked if storage not in kept]:
             if storage in self._spiller.parked and not storage.state:
                 self._spiller.owed[storage] = self._spiller.parked.pop(storage)

@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, cast
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import cast
 
-from .._core.budget import Account
-from .._core.command import Command
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.graph import behind_obstacles
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
 from .eviction import Evictor
+from .items import Items
 from .line import Line
 from .pool import Pool
 from .reclaim import Reclaimer
 from .requests import Request, largest_holders, lives_below
 from .spill import Spiller
 from .storage import Storage
-
-
-class Ahead(Protocol):
-    """An item of a stream."""
-
-    @property
-    def account(self) -> Account | None: ...
-
-    def lives(self) -> Iterable[Lifetime]:
-        """Yield its resources, its input's and its result's."""
 
 
 class Room:
@@ -42,15 +33,15 @@ class Room:
         reclaimer: Reclaimer,
         spiller: Spiller,
         line: Line,
+        items: Items,
     ) -> None:
         self.pool = pool
         self.reclaimer = reclaimer
         self.spiller = spiller
         self.evictor = Evictor(spiller, line)
-        # Each open stream lists its items, the latest first, but for those of a given account.
-        self.streams: dict[object, Callable[[Account], Iterable[Ahead]]] = {}
+        self.items = items
         self.lent: dict[Request, None] = {}  # Commands have these temporary buffers.
-        self.waking: set[Request] = set()  # These have their blocks, but their task has not run.
+        self.waking: set[Request] = set()  # These have their memory, but their task has not run.
         self._dispatcher = dispatcher
         self._root = root
         self._context = root.context
@@ -110,8 +101,7 @@ class Room:
             return False
         self.reclaimer.close_all_unreachable()
         own = {life for life in lives_below(self._root) if life.owner.account.item() is item}
-        for other in self.items_beside(item):  # These may be of a stream within the item.
-            own.difference_update(other.lives())
+        own.difference_update(self.items.lives_beside(item))  # It may have a stream within it.
         parked = sum([s.nbytes for s in self.spiller.parked if s in own and not s.state])
         here = [life for life in own if not life.state and life not in self.spiller.parked]
         return parked > 0 and parked + sum([life.charged for life in here]) > most
@@ -186,17 +176,25 @@ class Room:
     def _will_close(self, request: Request, lives: Iterable[Lifetime]) -> bool:
         """Whether closing resources need no help from any user's task, nor from the request."""
         commands, maps = (c for life in lives for c in life.commands), self._context.maps
-        if request.check is None:  # Held commands may be waiting for the one that asks.
+        # Held commands may be waiting for the one that asks, or for one that waits for its item.
+        if request.check is None or self.items.has_waiting_commands:
             return next(commands, None) is None
         return not (maps and behind_obstacles(commands, maps.__contains__))
 
     def displace(self, request: Request, missing: int) -> bool:
         """Whether the request can wait for its turn in a stream, or others leave the device."""
-        if request.check is not None and request.account.is_early:
+        if self.items.task_may_wait(request):
             return True  # Earlier items will end, and their results will be taken.
-        if self.waking and (self.spiller.limit or self.streams or request.command):
+        if self.waking and (self.spiller.limit or self.items.crowds or request.command):
             return True  # Blocks that are about to become tensors cannot be moved yet, but soon.
-        ways = (self._must_let_closings_end, self.evictor.spill, self._set_aside, self._leave_alone)
+        ways = (
+            self._must_let_closings_end,
+            self.evictor.spill,
+            self._set_aside,
+            self._leave_alone,
+            self._set_newcomers_aside,
+            self.items.will_let_go,
+        )
         return any(way(request, missing) for way in ways if request.error is None)
 
     def _slack_will_go(self, request: Request, missing: int) -> bool:
@@ -218,48 +216,53 @@ class Room:
             for lives, _ in self._context.closing.values()
         )
 
-    def items_beside(self, account: Account) -> list[Ahead]:
-        return [item for others in self.streams.values() for item in others(account)]
-
     def _set_aside(self, request: Request, missing: int) -> bool:
         """What is only there because the program has run ahead must not fail a request."""
-        items = self.items_beside(request.asker)
-        if self._move_out(request, missing, items, request.command):
+        asker, command = request.asker, request.command
+        lives = () if command is None else lives_below(self._root)
+        later = (life for life in lives if command and life.born >= command.serial)
+        if self._move_out(request, missing, self.items.lives_beside(asker), later):
             return True
-        # The items can do without their reservations, since they get room in their turn.
-        accounts = [item.account for item in items]
-        reserved = next((account for account in accounts if account and account.reserved), None)
-        if reserved is None or request.is_reservation or request.error is not None:
+        # The items can do without their reservations, since they get room in their turn. Another
+        # reservation waits for those that will end by themselves.
+        find = (
+            self.items.stalled_reservations if request.is_reservation else self.items.reservations
+        )
+        if request.error is not None or (reserved := next(iter(find(asker)), None)) is None:
             return False
         reserved.end()
         self._line.look_again()
         return True
 
+    def _set_newcomers_aside(self, request: Request, missing: int) -> bool:
+        """Nor may what the consumer has made meanwhile fail an item's command, or an early item."""
+        item = request.asker.item()
+        if item is None or not (request.command or request.asker.is_early):
+            return False
+        lives = [life for life in lives_below(self._root) if self.items.is_newcomer(life, item)]
+        lives.sort(key=attrgetter("serial"), reverse=True)
+        theirs = self.items.lives_beside(request.asker)
+        return self._move_out(request, missing, [*theirs, *lives], ())
+
     def _leave_alone(self, request: Request, missing: int) -> bool:
         """Clear other items out of both limits, step by step, until a spill can do the rest."""
         if not self.spiller.limit:
             return False
-        items = self.items_beside(request.asker)
-        if any([self.spiller.stop_counting(life) for item in items for life in item.lives()]):  # noqa: C419
+        theirs = self.items.lives_beside(request.asker)
+        if any([self.spiller.stop_counting(life) for life in theirs]):  # noqa: C419
             self._line.look_again()
             return True
-        return self._move_out(request, 1, items, None)
+        return self._move_out(request, 1, theirs, ())
 
     def _move_out(
-        self, request: Request, missing: int, items: Sequence[Ahead], command: Command | None
+        self, request: Request, missing: int, parked: Sequence[Lifetime], owed: Iterable[Lifetime]
     ) -> bool:
-        lives = (life for life in self._ahead(items, command) if life.charged)
+        """Set those aside. The ``owed`` ones keep their room, and come back as soon as they can."""
+        lives = cast("Iterable[Storage]", filter(attrgetter("charged"), chain(parked, owed)))
         count = len(self.evictor.gone)
-        will_come = self.evictor.set_aside(request, missing, cast("Iterable[Storage]", lives))
+        will_come = self.evictor.set_aside(request, missing, lives)
         if gone := set(self.evictor.gone[count:]):
-            # Another item may need the room for as long as it runs.
-            for storage in gone.intersection(life for item in items for life in item.lives()):
+            # An item may need the room for as long as it runs.
+            for storage in gone.intersection(parked):
                 self.spiller.park(storage)
         return will_come
-
-    def _ahead(self, items: Iterable[Ahead], command: Command | None) -> Iterator[Lifetime]:
-        """Yield what other items of streams have, and what was made after a command's call."""
-        for item in items:
-            yield from item.lives()
-        if command is not None:
-            yield from [life for life in lives_below(self._root) if life.born >= command.serial]

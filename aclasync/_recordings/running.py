@@ -17,6 +17,7 @@ from .._commands.event import (
     place,
     point_of,
 )
+from .._core.budget import Account
 from .._core.command import Action, Command, Point
 from .._core.layout import Layout
 from .._core.lifetime import ScopeState
@@ -150,8 +151,12 @@ async def call(
     items: Sequence[Values],
     numbers: Numbers,
     room: int = 1,
+    item: Account | None = None,
 ) -> None:
-    """Make one call for all the items, and put what it reads among their values."""
+    """Make one call for all the items, and put what it reads among their values.
+
+    In a stream, ``item`` stands for them in the line for memory.
+    """
     runtime = state.runtime
     lanes, kind = runtime.lanes, runtime.kinds[device]
     lane, runs = None if lanes is None else lanes.take(kind), list[Run]()
@@ -161,7 +166,7 @@ async def call(
         else:
             playbacks = iter([Playback("call", state, binding, owner, numbers, 1, room)])
         for playback in playbacks:
-            playback.pace = MARKED
+            playback.pace, playback.item = MARKED, item
             runs.append(run := Run(playback, items))
             first = None if run is runs[0] else runs[0].point
             run.start(owner, None, lane, kind, state.recorded.events, first)

@@ -115,7 +115,7 @@ class Runtime(Supervisor):
         share = min(SHARE, self.max_pending)
         self.lanes = None if driver is None else LanePool(driver, share, profile_all=tracing)
         self.allocator = Allocator(
-            dispatcher, backend, self.root, self.driver_threads, self.settings.spill_limit, self
+            self.waiter, backend, self.root, self.driver_threads, self.settings.spill_limit, self
         )
         self.releaser = self.allocator.releaser
         self.programs = Programs(self.releaser)

@@ -127,7 +127,10 @@ class Pipeline:
             while isinstance(raised, BaseExceptionGroup) and len(raised.exceptions) == 1:
                 raised = raised.exceptions[0]
             return raised if was_cancelled else gravest(error, raised)
-        return error
+        else:
+            return error
+        finally:
+            del error, traceback  # The traceback of what is returned has this frame.
 
     # For the reader
 

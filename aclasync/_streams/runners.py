@@ -149,6 +149,8 @@ class RecordingRunner(FunctionRunner):
 
     async def _run_group(self, worker: Worker, waiting: deque[Item]) -> None:
         state, client, first = self._state, self.client, waiting.popleft()
+        first.account = account = Account(self._parent.account, is_item=True)
+        first.worker = worker
         client.begin(first)
         try:
             values = take(self._recording, [first.value])
@@ -178,7 +180,7 @@ class RecordingRunner(FunctionRunner):
         room = room if len(items) > 1 else 1
         try:
             await running.call(
-                state, binding, self._parent, first.device, all_values, numbers, room
+                state, binding, self._parent, first.device, all_values, numbers, room, account
             )
         except BaseException as error:
             for item in items:

@@ -91,9 +91,12 @@ class Stream(Generic[R]):
         traceback: TracebackType | None,
     ) -> bool | None:
         outcome = await self._pipeline.close(error, traceback)
-        if outcome is not None and outcome is not error:
-            raise outcome
-        return outcome is None
+        try:
+            if outcome is not None and outcome is not error:
+                raise outcome
+            return outcome is None
+        finally:
+            del outcome, error, traceback  # A cycle would keep the consumer's tensors reachable.
 
     def __aiter__(self) -> Self:
         return self

@@ -20,7 +20,7 @@ from .snapshot import Snapshot
 class Item:
     """One value of an input, or one job, from when it is taken until its result is."""
 
-    # It has these only if it gets a scope.
+    # A recording's item has no scope, and only the first of a group has an account and a worker.
     account: Account | None = None  # This measures its memory.
     adopted: list[Lifetime] | None = None  # It has handed these up.
     scope: ScopeState | None = None
@@ -37,6 +37,10 @@ class Item:
     def __init__(self, index: int, value: object) -> None:
         self.index = index
         self.value = value
+
+    @property
+    def task(self) -> object:
+        return None if self.worker is None else self.worker.task
 
     def lives(self) -> Iterator[Lifetime]:
         yield from self.adopted or ()
@@ -90,6 +94,7 @@ class Window:
         members: Reversible[Item],
     ) -> None:
         self.waiting: deque[Item] = deque()
+        self.since = runtime.context.serial
         self.is_held = False  # No further item may start.
         self._runtime = runtime
         self._nursery = nursery
@@ -122,11 +127,11 @@ class Window:
 
     def _hire(self, worker: Worker) -> None:
         self._workers[worker] = None
-        self._runtime.allocator.room.streams[self] = self._others
+        self._runtime.allocator.items.crowds[self] = None
         work, nursery = self._work_inside_maps, self._nursery
         self._context.run(lambda: nursery.start_soon(work, worker, name="aclasync worker"))
 
-    def _others(self, account: Account) -> list[Item]:
+    def others(self, account: Account) -> list[Item]:
         own = set(account.lineage())
         return [item for item in reversed(self._members) if item.account not in own]
 
@@ -142,7 +147,7 @@ class Window:
 
     def close(self) -> None:
         """Call this once the workers have gone."""
-        self._runtime.allocator.room.streams.pop(self, None)
+        self._runtime.allocator.items.crowds.pop(self, None)
         self._runtime.allocator.note_item_end()
 
     @atomic

@@ -27,15 +27,43 @@ class Work:
         self.ctx, self.kernels, self.total, self.table = ctx, kernels, total, table
         self.random = random.Random(seed)
         self.priority = sharing.priority
+        self.may_reserve = False  # An inner reservation must fit within an outer one.
         self.added = np.zeros(WIDTH, np.uint32)
 
     async def dawdle(self):
         for _ in range(self.random.choice([0, 0, 1, 3])):
             await anyio.lowlevel.checkpoint()
 
+    async def borrow_for_a_moment(self, scope, part, number, rows):
+        """Take more memory under a reservation of its own, or inside a map that others wait for."""
+        is_reserved = self.may_reserve and self.random.choice([True, False])
+        async with scope.open_scope(reserve=is_reserved * rows * UNIT) as child:
+            if is_reserved:
+                more = await child.empty((rows, WIDTH), np.uint32)
+            else:
+                async with self.table.map():
+                    more = await child.empty((rows, WIDTH), np.uint32)
+            child.copyto(more[0], part[0])
+            assert (await more[0].read() == number).all()
+
+    async def consume(self):
+        """Take nearly all the memory between two results, and perhaps wait for the items' work."""
+        reserve = self.random.choice([0, 0, MOST * UNIT])
+        async with self.ctx.open_scope(reserve=reserve) as scope:
+            own = await scope.upload(np.full((MOST, WIDTH), 9, np.uint32))
+            await self.dawdle()
+            if not reserve and self.random.choice([True, False]):
+                await self.random.choice([self.total, self.table]).read()
+            assert (await own.read() == 9).all()
+
     async def item(self, scope, number, adopts=False):
         """Add some tensors to the total, and return one that is full of ``number``."""
         choose, parts, left = self.random.choice, [], self.random.randint(1, MOST)
+        if left > 2 and choose([True, False, False]):
+            parts.append(await scope.upload(np.full((2, WIDTH), number, np.uint32)))
+            await self.dawdle()
+            await self.borrow_for_a_moment(scope, parts[0], number, left - 2)
+            left -= 2
         while left:
             left -= (rows := min(choose([1, 1, 2]), left))
             parts.append(await scope.upload(np.full((rows, WIDTH), number, np.uint32)))
@@ -64,6 +92,7 @@ class Work:
         choose, first = self.random.choice, self.random.randrange(1000)
         numbers, adopts = range(first, first + self.random.randint(1, 7)), choose([True, False])
         options = {"depth": choose([2, 4, 8]), "reserve": choose([0, 0, 2, MOST + 1]) * UNIT}
+        self.may_reserve = not options["reserve"]
 
         async def work(scope, number):
             return await self.item(scope, number, adopts)
@@ -76,6 +105,27 @@ class Work:
                 else:
                     assert result == number
                 await self.dawdle()
+                if choose([True, False, False]):
+                    await self.consume()
+
+    async def recorded_stream(self):
+        """Each item's call borrows its temporaries, and adds to the total."""
+
+        async def add(scope, frame):
+            x = await scope.upload(frame)
+            scope.launch(self.kernels.mix, x[0], self.total, self.total, global_size=WIDTH)
+            return await x[-1].read()
+
+        rows, count = self.random.randint(1, MOST), self.random.randint(1, 7)
+        frames = [np.full((rows, WIDTH), number, np.uint32) for number in range(count)]
+        recording = await self.ctx.record(add, frames[0])
+        async with self.ctx.stream(recording, frames, priority=self.priority()) as results:
+            for number in range(count):
+                assert (await anext(results) == number).all()
+                self.added += 5 * number
+                if self.random.choice([True, False]):
+                    await self.consume()
+        await recording.aclose()
 
     async def jobs(self):
         """Scopes that reserve all that they need. Some are cancelled, in line or later."""
@@ -86,6 +136,7 @@ class Work:
                 async with self.ctx.open_scope(reserve=reserve, priority=priority) as scope:
                     await self.item(scope, number)
 
+        self.may_reserve = True
         async with anyio.create_task_group() as tasks:
             for number in range(self.random.randint(1, 5)):
                 tasks.start_soon(job, number, cancel_scope := anyio.CancelScope())
@@ -104,7 +155,8 @@ async def run_streams(seed):
         work = Work(ctx, await ctx.build(SOURCE), total, table, seed, sharing)
         with anyio.fail_after(PATIENCE):
             for _ in range(4):
-                await work.random.choice([work.stream, work.stream, work.jobs])()
+                kinds = [work.stream, work.stream, work.recorded_stream, work.jobs]
+                await work.random.choice(kinds)()
             np.testing.assert_array_equal(await total.read(), work.added)
         assert ctx.statistics().peak_bytes <= limit
         for tensor in (total, table):
