@@ -221,7 +221,10 @@ class Room:
         asker, command = request.asker, request.command
         lives = () if command is None else lives_below(self._root)
         later = (life for life in lives if command and life.born >= command.serial)
-        if self._move_out(request, missing, self.items.lives_beside(asker), later):
+        ahead = self.items.lives_beside(asker)
+        if self.items.has_waiting_commands:  # What is closing may then wait for an item's turn.
+            ahead += [life for lives, _ in self._context.closing.values() for life in lives]
+        if self._move_out(request, missing, ahead, later):
             return True
         # The items can do without their reservations, since they get room in their turn. Another
         # reservation waits for those that will end by themselves.
