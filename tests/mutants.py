@@ -188,8 +188,8 @@ _BUGS = {
     "_memory/items.py": [
         (
             "a command waits for its item's turn",
-            "request.check is not None and request.account.is_early",
-            "request.asker.is_early",
+            "request.check is None or not request.account.is_early",
+            "not request.asker.is_early",
         ),
     ],
     "_memory/line.py": [

@@ -184,8 +184,9 @@ class Window:
                 raise
             raise outcome or error from None
         finally:
-            if not nest.is_left and (outcome := nest.leave(await nest.join(None))) is not None:
-                raise outcome
+            outcome = None  # A cycle through this frame would keep the canceller's tensors alive.
+            if not nest.is_left and (late := nest.leave(await nest.join(None))) is not None:
+                raise late
 
     async def _serve(self, worker: Worker, nest: Nest) -> bool:
         loop, waiting, maps = self._runtime.loop, self.waiting, self._runtime.waiter.open_maps

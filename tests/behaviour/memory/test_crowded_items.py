@@ -85,7 +85,7 @@ async def test_later_items_may_ask_first_for_more_memory(fake, inside):
         nbytes = 4 * UNIT if number else 1
         _first = await scope.zeros(nbytes, np.uint8)
         if number == 1:
-            await until(lambda: 2 in asking)
+            await until(lambda: asking & {2, 3})
             await settled()
         asking.add(number)
         if inside == "a reservation":
