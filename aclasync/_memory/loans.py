@@ -142,6 +142,7 @@ class Loans:
         is_over = self._gather(request, command)
         if isinstance(request.error, OutOfMemoryError) and items.command_may_wait(request):
             request.error, request.group = None, command
+            self._line.look_again()  # Those before it may have counted on its end.
             return False
         return is_over
 

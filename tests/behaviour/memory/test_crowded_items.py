@@ -79,6 +79,27 @@ async def test_a_command_does_not_wait_for_its_items_turn_once_the_consumer_wait
                     await latest.read()
 
 
+async def test_the_consumer_stops_waiting_for_an_item_whose_command_waits_for_its_turn(fake):
+    async def work(scope, number):
+        if number:
+            here, aside = await scope.zeros(UNIT, np.uint8), await scope.zeros(3 * UNIT, np.uint8)
+            await has_room.wait()
+            scope.copyto(latest, aside[:UNIT])
+            scope.copyto(latest, here)
+
+    async with Context(memory_limit=LIMIT, spill_limit=UNIT) as ctx:
+        latest = await ctx.zeros(UNIT, np.uint8)
+        for _ in range(10):  # The item and the consumer ask in one turn, in either order.
+            has_room = anyio.Event()
+            async with ctx.stream(work, range(2), priority=-1) as results:
+                await anext(results)
+                await settled()
+                async with ctx.open_scope(reserve=8 * UNIT) as scope:
+                    has_room.set()
+                    await scope.empty(8 * UNIT, np.uint8)
+                assert await collect(results) == [None]
+
+
 @pytest.mark.parametrize("inside", ["a reservation", "a map that all need"])
 async def test_later_items_may_ask_first_for_more_memory(fake, inside):
     async def work(scope, number):
