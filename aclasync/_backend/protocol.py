@@ -55,6 +55,7 @@ class DeviceInfo:
     max_allocation: int
     handle: ClDevice | None = None
     alignment: int = 1  # of a buffer that starts inside another, in bytes
+    is_gpu: bool = False
     doubles: bool = True
     out_of_order: bool = True
     max_items: Shape = ()

@@ -76,6 +76,10 @@ class Copy:
         # Unwritten bytes get these. Those of the first world may stay in a result.
         self.blanks = self.patterns if scalar.kind == "f" else self.patterns[::-1]
 
+    @property
+    def is_partly_written(self) -> bool:
+        return self.unwritten is not None and not self.unwritten.runs.is_range(0, self.nbytes)
+
     def offset_of(self, pointer: Pointer) -> int:
         """Return where a pointer points in the arena."""
         return self.start + pointer.view.layout.offset - self.lo

@@ -1,4 +1,4 @@
-"""Judges one launch, by running it in two worlds. This blocks, and is for the workshop's thread.
+"""Judges one launch, by running it in two worlds.
 
 The worlds differ in what the guards and the unwritten bytes hold, so a right kernel gives the same
 in both. That is found out on the device. Only if it does not, the results come to the host.
@@ -29,26 +29,31 @@ _Masks: TypeAlias = dict[Copy, Mask]
 _Scene: TypeAlias = Callable[[], object]  # It changes the first world, just before a run.
 
 
-def inspect(box: Sandbox) -> dict[Copy, Unwritten]:
-    """Run the launch, or raise its fault. Returns the bytes of its outputs that mean nothing."""
+def look_quickly(box: Sandbox) -> None:
+    """Gather the calls that run the launch, and deliver its outputs unless they raise the flag."""
     is_repeatable = box.launch.kernel.is_repeatable
     if is_repeatable:
         # The far guards hold what the memory held, which serves as well and costs nothing.
-        box.paint_guards(SECOND, only_near=True)
-        box.load(SECOND)
+        box.enter(SECOND, only_near=True)
         box.run()
-        box.scan(SECOND, only_near=True)
-        for copy in box.outputs:
-            box.keep(copy)
-    box.paint_guards(FIRST)
-    box.load(FIRST)
+        box.scan_near_and_keep(SECOND)
+    box.enter(FIRST)
     box.run()
     box.scan(FIRST, with_outputs=is_repeatable)
-    found = {}
-    if box.is_flagged():
-        box.refuse_stray_writes(FIRST)
-        found = _CloseLook(box).judge() if is_repeatable else {}
-    box.write_back()
+    box.deliver()
+    box.fetch_flag()
+
+
+def look_closely(box: Sandbox) -> dict[Copy, Unwritten]:
+    """After a raised flag, raise the launch's fault or else deliver its outputs. This blocks.
+
+    Returns the bytes of those that mean nothing.
+    """
+    box.refuse_stray_writes(FIRST)
+    found = _CloseLook(box).judge() if box.launch.kernel.is_repeatable else {}
+    box.lower_flag()
+    box.deliver()
+    box.flush()
     return found
 
 
@@ -87,8 +92,7 @@ class _CloseLook:
         self._box.load(SECOND)
 
     def _run(self, *changes: _Scene) -> _Results:
-        self._box.paint_guards(FIRST)
-        self._box.load(FIRST)
+        self._box.enter(FIRST)
         for change in changes:
             change()
         self._box.run()

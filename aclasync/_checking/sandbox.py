@@ -1,15 +1,18 @@
-"""Runs a kernel on copies between guards. Its methods block, and are for the workshop's thread."""
+"""Runs a kernel on copies between guards. The methods that return what it holds block."""
 
 from __future__ import annotations
 
 import functools
+import itertools
+import secrets
 import struct
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
-from .._backend.calls import Call, CopyCall, FillCall, KernelCall, TransferCall
-from .._backend.protocol import DriverKernel, Memory, Window
+from .._backend.calls import Call, KernelCall, TransferCall
+from .._backend.protocol import Argument, DriverKernel, Handle, Memory, Window
 from .._commands.launch import Launch
 from .._core.errors import KernelFaultError
 from .._core.layout import Box
@@ -19,10 +22,15 @@ from .._memory.steps import fill_calls
 from .copies import NEAR, Copy, Pointer
 from .workshop import Workshop
 
-FLAG_BYTES = 16
-_GROUP = 64  # One size serves all arenas, since some drivers compile for each.
-_STRETCH = 64  # A work-item of guards.cl takes this many bytes.
-_JOB = struct.Struct("4Q8sQ16x")  # This is the `ulong8` that guards.cl takes.
+FLAG_BYTES = 8
+
+# These are as in guards.cl.
+_TILE = 4096
+_SKIP, _LOAD, _BLANK, _COMPARE, _KEEP = range(5)
+_JOB = struct.Struct("4Q8s3Q")
+
+# The flag is raised while it holds the latest of these, so it is lowered with no driver call.
+_tokens = itertools.count(secrets.randbits(63))
 
 
 class Sandbox:
@@ -45,9 +53,11 @@ class Sandbox:
         self.outputs = [copy for copy in copies if copy.writes]
         self._workshop = workshop
         self._flag = flag
+        self._token = next(_tokens)
+        self._device = device
         self._timed = timed
-        self._queue = workshop.queue(device, profiling=timed)
         self._tools = workshop.prepare()
+        self._group = workshop.group_sizes[device]
         self._calls: list[Call] = []
         self._is_loaded = False
         self._values = values = launch.values.copy()
@@ -55,11 +65,19 @@ class Sandbox:
             for pointer in copy.pointers:
                 nbytes = pointer.view.layout.nbytes
                 values[pointer.position] = Window(copy.arena, copy.offset_of(pointer), nbytes)
-        self.lower_flag()
+
+    @property
+    def _queue(self) -> Handle:
+        return self._workshop.queue(self._device, profiling=self._timed)
+
+    def take_calls(self) -> list[Call]:
+        """Return the calls so far, for the caller to make."""
+        calls, self._calls = self._calls, []
+        return calls
 
     def flush(self) -> list[float]:
         """Make the calls so far. Returns the seconds of each run among them, if it is timed."""
-        calls, self._calls = self._calls, []
+        calls = self.take_calls()
         return self._workshop.run(calls, self._queue, timed=self._timed) if calls else []
 
     # Setting the scene
@@ -67,83 +85,118 @@ class Sandbox:
     def paint(self, copy: Copy, world: int, lo: int, hi: int) -> None:
         self._calls += fill_calls(copy.arena, lo, hi, copy.patterns[world])
 
-    def paint_guards(self, world: int, *, only_near: bool = False) -> None:
+    def paint_guards(self, world: int) -> None:
         for copy in self.copies:
-            self._walk(self._tools.paint, copy, world, only_near, False)
+            self._walk(self._tools.stage, copy, copy.start, world, _SKIP, 0, copy.arena)
 
     def load(self, worlds: int | dict[Copy, int]) -> None:
         """Fill the copies, with a world's pattern for the bytes that were never written."""
         for copy in self.copies:
-            world = worlds if isinstance(worlds, int) else worlds[copy]
-            if copy.unwritten is None:
-                if not (copy.is_constant and self._is_loaded):
-                    self._copy(copy.arena, copy.start, copy.storage.memory, copy.lo, copy.nbytes)
-            elif copy.unwritten.runs.is_range(0, copy.nbytes):
-                self._calls += fill_calls(copy.arena, copy.start, copy.end, copy.blanks[world])
-            else:
-                data = self._download(copy.storage.memory, copy.lo, copy.lo + copy.nbytes)
-                mask = copy.unwritten.runs.mask(copy.nbytes)
-                np.copyto(data, copy.blank(world), where=mask)
-                self._workshop.upload(copy.arena, copy.start, data, self._queue)
-            if not (copy.writes or copy.is_constant):
-                self.keep(copy)
+            self._stage(copy, 0, worlds if isinstance(worlds, int) else worlds[copy])
         self._is_loaded = True
+
+    def enter(self, world: int, *, only_near: bool = False) -> None:
+        """Paint the guards and load the copies."""
+        for copy in self.copies:
+            self._stage(copy, min(NEAR, copy.start) if only_near else copy.start, world)
+        self._is_loaded = True
+
+    def _stage(self, copy: Copy, reach: int, world: int) -> None:
+        """This blocks only for a copy that is partly written."""
+        if copy.unwritten is None:
+            mode, other = _SKIP if copy.is_constant and self._is_loaded else _LOAD, copy.lo
+        elif copy.is_partly_written:
+            mode, other = _SKIP, 0
+            data = self._download(copy.storage.memory, copy.lo, copy.lo + copy.nbytes)
+            np.copyto(data, copy.blank(world), where=copy.unwritten.runs.mask(copy.nbytes))
+            self._workshop.upload(copy.arena, copy.start, data, self._queue)
+        else:
+            mode, other = _BLANK, int.from_bytes((copy.blanks[world] * 8)[:8], sys.byteorder)
+        self._walk(self._tools.stage, copy, reach, world, mode, other, copy.storage.memory)
+        if not (copy.writes or copy.is_constant):
+            self.keep(copy)
 
     def keep(self, copy: Copy) -> None:
         """Have later scans compare a copy with what it is now."""
-        self._copy(copy.kept, 0, copy.arena, copy.start, copy.nbytes)
+        self._walk(self._tools.scan, copy, 0, 0, _KEEP, 0, copy.kept, self._flag)
 
     def run(self, grid: Grid | None = None) -> None:
         launch = self.launch
         self._calls.append(KernelCall(launch.kernel.handle, self._values, grid or launch.grid))
 
-    def write_back(self) -> None:
-        """Unaligned views come last, as they do in a plain launch."""
-        unaligned = dict(self.launch.copied)
-        for copy in sorted(self.outputs, key=lambda copy: copy.pointers[0].position in unaligned):
+    def deliver(self) -> None:
+        """Copy the outputs to their tensors, unless the flag is raised.
+
+        Unaligned views come last, as they do in a plain launch.
+        """
+        outputs, unaligned = self.outputs, dict(self.launch.copied)
+        if unaligned:
+            outputs = sorted(outputs, key=lambda copy: copy.pointers[0].position in unaligned)
+        for copy in outputs:
             for pointer in copy.pointers:
                 if pointer.writes:
-                    layout, at = pointer.view.layout, copy.offset_of(pointer)
-                    self._copy(copy.storage.memory, layout.offset, copy.arena, at, layout.nbytes)
-        self.flush()
-
-    def _copy(self, target: Memory, to: int, source: Memory, at: int, nbytes: int) -> None:
-        self._calls.append(CopyCall(target, Box(to, nbytes), source, Box(at, nbytes)))
+                    layout, start = pointer.view.layout, copy.offset_of(pointer)
+                    end = start + layout.nbytes
+                    job = _JOB.pack(start, start, end, end, b"", _LOAD, layout.offset, self._token)
+                    values: list[Argument] = [copy.arena, job, copy.storage.memory, self._flag]
+                    grid = _grid(-(-layout.nbytes // _TILE), self._group)
+                    self._calls.append(KernelCall(self._tools.deliver, values, grid))
 
     # A quick look, on the device
 
     def lower_flag(self) -> None:
-        self._calls.append(FillCall(self._flag, Box(0, FLAG_BYTES), bytes(FLAG_BYTES)))
+        self._token = next(_tokens)
 
-    def scan(self, world: int, *, only_near: bool = False, with_outputs: bool = False) -> None:
+    def scan(self, world: int, *, with_outputs: bool = False) -> None:
         """Raise the flag for a changed guard or input, or an output unlike the kept one."""
         for copy in self.copies:
-            if copy.is_constant:
-                continue
-            has_kept = with_outputs or not copy.writes
-            self._walk(self._tools.scan, copy, world, only_near, has_kept, copy.kept, self._flag)
+            if not copy.is_constant:
+                mode = _COMPARE if with_outputs or not copy.writes else _SKIP
+                self._scan(copy, copy.start, world, mode)
+
+    def scan_near_and_keep(self, world: int) -> None:
+        """Raise the flag for a changed near guard or input, and keep the outputs."""
+        for copy in self.copies:
+            if not copy.is_constant:
+                self._scan(copy, min(NEAR, copy.start), world, _KEEP if copy.writes else _COMPARE)
+
+    def _scan(self, copy: Copy, reach: int, world: int, mode: int) -> None:
+        self._walk(self._tools.scan, copy, reach, world, mode, 0, copy.kept, self._flag)
 
     def _walk(
         self,
         kernel: DriverKernel,
         copy: Copy,
+        reach: int,
         world: int,
-        only_near: bool,
-        has_kept: bool,
-        *more: Memory,
+        mode: int,
+        other: int,
+        *buffers: Memory,
     ) -> None:
-        """Send a kernel of ``guards.cl`` over the guards, and with ``has_kept`` the copy too."""
-        reach = min(NEAR, copy.start) if only_near else copy.start
-        lo, hi = copy.start - reach, copy.end + reach
-        job = _JOB.pack(lo, copy.start, copy.end, hi, copy.patterns[world] * 8, has_kept)
-        if nbytes := 2 * reach + (copy.nbytes if has_kept else copy.nbytes % _STRETCH):
-            grid = _grid(-(-nbytes // (_STRETCH * _GROUP)))
-            self._calls.append(KernelCall(kernel, [copy.arena, job, *more], grid))
+        """Send a kernel of ``guards.cl`` over a copy, and ``reach`` bytes of each guard."""
+        start, end = copy.start, copy.end
+        tiles = 0 if mode == _SKIP else -(-copy.nbytes // _TILE)
+        if reach:
+            tiles += -(-reach // _TILE) - (-(end % _TILE + reach) // _TILE)
+        if tiles:
+            pattern = copy.patterns[world] * 8
+            job = _JOB.pack(
+                start - reach, start, end, end + reach, pattern, mode, other, self._token
+            )
+            grid = _grid(tiles, self._group)
+            self._calls.append(KernelCall(kernel, [copy.arena, job, *buffers], grid))
+
+    def fetch_flag(self) -> None:
+        self._calls.append(TransferCall(self._flag, Box(0, FLAG_BYTES), self._workshop.flag, False))
+
+    def was_flagged(self) -> bool:
+        """Say what `fetch_flag` has brought, once its call has ended."""
+        return self._workshop.flag.array[:FLAG_BYTES].view(np.uint64).item() == self._token
 
     def is_flagged(self) -> bool:
-        self._calls.append(TransferCall(self._flag, Box(0, 4), self._workshop.flag, False))
+        self.fetch_flag()
         self.flush()
-        return bool(self._workshop.flag.array[:4].any())
+        return self.was_flagged()
 
     # A close look, on the host
 
@@ -200,5 +253,5 @@ class Sandbox:
 
 
 @functools.lru_cache
-def _grid(groups: int) -> Grid:
-    return Grid((groups * _GROUP,), (_GROUP,), None, groups * _GROUP)
+def _grid(groups: int, size: int) -> Grid:
+    return Grid((groups * size,), (size,), None, groups * size)

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
 
-from .._commands.launch import Launch, Site, launch_behind, make_launch
+from .._commands.launch import Launch
 from .._core.command import Action, Command, Step, Use
-from .._core.signature import Grid
 from .._engine.steps import Preamble, ThreadStep
-from .._memory import unwritten
 from .._memory.requests import Request
-from .._memory.unwritten import Flow, Unwritten
-from .._resources.kernel import KernelState
-from .copies import Copy, copies_for
-from .inspection import inspect
+from .copies import copies_for
 from .sandbox import FLAG_BYTES, Sandbox
 from .workshop import workshop_of
 
@@ -41,10 +35,11 @@ class Trial(Action):
         self.line = line  # It becomes text only in a message.
 
     def begin(self) -> Step:
-        return _Admission(self)
+        return Admission(self)
 
-    def look_at_tensors(self) -> None:
-        """On the loop, its turn has come."""
+    def start(self, command: Command, admission: Admission) -> Step:
+        """On the loop, it has the workshop and its memory."""
+        return OnThread(admission, lambda: self.run(admission.sandbox()))
 
     def run(self, box: Sandbox) -> None:
         raise NotImplementedError
@@ -53,7 +48,9 @@ class Trial(Action):
         """On the loop, it has succeeded."""
 
 
-class _Admission(Preamble):
+class Admission(Preamble):
+    """Gets the workshop and the memory for a trial, and gives them back."""
+
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.runtime = trial.launch.kernel.runtime
@@ -72,13 +69,17 @@ class _Admission(Preamble):
         if not self._request.blocks:
             return None
         memories = iter([block.memory for block in self._request.blocks])
-        self.flag = next(memories)
+        self._flag = next(memories)
         for copy in copies:
             copy.arena = next(memories)
         for copy in copies:
             copy.kept = copy.arena if copy.is_constant else next(memories)
-        self.trial.look_at_tensors()
-        return _Run(self)
+        return self.trial.start(command, self)
+
+    def sandbox(self) -> Sandbox:
+        trial = self.trial
+        scene = (trial.launch, trial.copies, self._flag, trial.device, trial.line)
+        return Sandbox(self.workshop, *scene, timed=trial.is_timed)
 
     def move_up(self, command: Command) -> None:
         self.workshop.move_up(command)
@@ -90,57 +91,19 @@ class _Admission(Preamble):
             self.workshop.leave(self._command)
 
 
-class _Run(ThreadStep):
-    def __init__(self, admission: _Admission) -> None:
+class OnThread(ThreadStep):
+    """The last step of a trial: ``work`` on the workshop's thread."""
+
+    def __init__(self, admission: Admission, work: Callable[[], None]) -> None:
         super().__init__(admission.workshop.thread)
         self._admission = admission
+        self._work = work
 
     def run(self) -> None:
-        trial, workshop, flag = (
-            self._admission.trial,
-            self._admission.workshop,
-            self._admission.flag,
-        )
-        scene = (trial.launch, trial.copies, flag, trial.device, trial.line)
-        trial.run(Sandbox(workshop, *scene, timed=trial.is_timed))
+        self._work()
 
     def complete(self) -> None:
         self._admission.trial.complete()
 
     def release(self) -> None:
         self._admission.release()
-
-
-class _CheckedLaunch(Trial):
-    purpose = "the guarded copies of check=True"
-    flow = Flow(is_its_own=True)
-    _found: dict[Copy, Unwritten]
-
-    def look_at_tensors(self) -> None:
-        for copy in self.copies:
-            copy.unwritten = unwritten.within(copy.storage, copy.lo, copy.lo + copy.nbytes)
-
-    def run(self, box: Sandbox) -> None:
-        self._found = inspect(box)
-
-    def complete(self) -> None:
-        # What the kernel may write through an image counts as written.
-        unwritten.follow(Action(self.label, self.launch.other_uses))
-        for copy in self.copies:
-            found = self._found.get(copy)
-            for pointer in copy.pointers:
-                if pointer.writes:
-                    lo, hi = pointer.view.layout.offset, pointer.view.layout.end
-                    runs = found and found.runs.part(lo - copy.lo, hi - copy.lo)
-                    new = cast("Unwritten", found)._replace(runs=runs) if runs else None
-                    unwritten.put(copy.storage, lo, hi, new)
-
-
-def checked_launch(
-    kernel: KernelState, args: Sequence[object], grid: Grid, queue: Site, line: object
-) -> Action:
-    """Return what a launch is in a context with ``check=True``."""
-    launch = launch_behind(plain := make_launch(kernel, args, grid, queue))
-    if not grid.items:
-        return plain
-    return _CheckedLaunch(launch.label, launch.uses, launch, args, queue.kind.device, line)

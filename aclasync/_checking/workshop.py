@@ -23,8 +23,9 @@ from .._runtime.runtime import Runtime
 class Tools(NamedTuple):
     """The kernels of ``guards.cl``."""
 
-    paint: DriverKernel
+    stage: DriverKernel
     scan: DriverKernel
+    deliver: DriverKernel
 
 
 class Workshop:
@@ -34,6 +35,8 @@ class Workshop:
         self.thread = ThreadLimit("checked launches", 1)
         self.driver = runtime.need_driver("a kernel")
         self.flag = HostBytes(host_bytes(mmap.PAGESIZE, whole_pages=True))
+        # A GPU's work-items share a tile, and a CPU is fastest with one plain loop.
+        self.group_sizes = [64 if device.is_gpu else 1 for device in runtime.devices]
         self._dispatcher = runtime.dispatcher
         self._holder: Command | None = None
         self._waiting = Turns()
@@ -59,6 +62,10 @@ class Workshop:
     def move_up(self, command: Command) -> None:
         if command in self._waiting:
             self._waiting.add(command)
+
+    def is_warm(self, device: int) -> bool:
+        """Whether its kernels can be launched with no risk of blocking."""
+        return self._tools is not None and not any([device in tool.cold for tool in self._tools])  # noqa: C419
 
     # On its thread
 

@@ -16,7 +16,7 @@ from .dispatch import Dispatcher
 from .lanes import Lane
 from .long_waits import LongWaits
 from .loop import Signal, will_repeat
-from .steps import Job, ThreadLimit
+from .steps import Job, Parts, ThreadLimit
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -101,7 +101,7 @@ class Waiter:
     def _may_poll(self, point: Point) -> bool:
         """Whether the device may end it soon, and no transfer threads need the GIL and cores."""
         dispatcher = self.dispatcher
-        if point.state == RUNNING and point.obstacle is None:
+        if point.state == RUNNING and not (point.obstacle or isinstance(point.step, Parts)):
             return False
         if self._is_behind_a_backlog(point):
             return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._checking.trial import checked_launch
+from .._checking.checked import checked_launch
 from .._core.lifetime import ScopeState
 from .._engine.lanes import Kind
 from .._memory.storage import Storage

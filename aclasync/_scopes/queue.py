@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._backend.opencl.public import ClDevice, ClQueue
-from .._checking.trial import checked_launch
+from .._checking.checked import checked_launch
 from .._commands.copy import make_copy, make_fill
 from .._commands.event import AnyEvent, CallEvent, Event, place
 from .._commands.hosttask import HostTask

@@ -238,6 +238,7 @@ def describe(device: cl.Device) -> DeviceInfo:
         max_allocation=device.max_mem_alloc_size,
         handle=device,
         alignment=device.mem_base_addr_align // _BITS_PER_BYTE,
+        is_gpu=bool(device.type & cl.device_type.GPU),
         doubles=bool(device.double_fp_config),
         out_of_order=bool(
             device.queue_properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
