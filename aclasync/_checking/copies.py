@@ -102,8 +102,11 @@ class Copy:
         return used
 
 
-def copies_for(launch: Launch, args: Sequence[object]) -> list[Copy]:
-    """Pointers that share memory in a plain launch share a copy, and so behave alike."""
+def copies_for(launch: Launch, args: Sequence[object], serial: int) -> list[Copy]:
+    """Pointers that share memory in a plain launch share a copy, and so behave alike.
+
+    The ``serial`` counts launches, so that one's guards are unlike what the last has left.
+    """
     runtime, unaligned = launch.kernel.runtime, dict(launch.copied)
     pointers = [
         Pointer(at, launch.kernel.parameters[at], view_of(args[at]), bool(use[3] & WRITES))
@@ -119,7 +122,7 @@ def copies_for(launch: Launch, args: Sequence[object]) -> list[Copy]:
         start, end = reach.get(storage, (0, 0))
         reach[storage] = (start if layout.offset < end else layout.offset, max(end, layout.end))
         groups.setdefault((storage, reach[storage][0]), []).append(pointer)
-    step, serial = max(runtime.alignment, 128), runtime.context.latest
+    step = max(runtime.alignment, 128)
     ordered = sorted(groups.values(), key=lambda group: group[0].position)
     return [
         Copy(group, runtime.max_allocation, step, (7 * serial + index) % _SALTS)

@@ -30,7 +30,7 @@ class Trial(Action):
     ) -> None:
         super().__init__(label, uses, launch.keeps)
         self.launch = launch
-        self.copies = copies_for(launch, args)
+        self.copies = copies_for(launch, args, next(workshop_of(launch.kernel.runtime).serials))
         self.device = device
         self.line = line  # It becomes text only in a message.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,6 +38,7 @@ class Workshop:
         self.flag = HostBytes(host_bytes(mmap.PAGESIZE, whole_pages=True))
         # A GPU's work-items share a tile, and a CPU is fastest with one plain loop.
         self.group_sizes = [64 if device.is_gpu else 1 for device in runtime.devices]
+        self.serials = itertools.count()
         self._dispatcher = runtime.dispatcher
         self._holder: Command | None = None
         self._waiting = Turns()

@@ -2,15 +2,24 @@
 
 import inspect
 import pickle
+from itertools import count, product
 
+import anyio
 import numpy as np
 import pytest
 
-from aclasync import Context, InvalidObjectStateError, KernelFaultError, OutOfMemoryError
+from aclasync import (
+    Context,
+    DeviceError,
+    InvalidObjectStateError,
+    KernelFaultError,
+    OutOfMemoryError,
+)
 
 from ...helpers.checks import assert_same
 from ...helpers.data import ramp
 from ...helpers.device import DEVICE, IS_OCLGRIND, needs_images
+from ...helpers.patches import limit_devices
 from ...helpers.streams import collect
 
 pytestmark = pytest.mark.skipif(IS_OCLGRIND, reason="Oclgrind reports the planted bugs itself")
@@ -58,7 +67,11 @@ def anyio_backend(request):
 
 @pytest.fixture
 async def checked(device_options, anyio_backend):
+    """A context's first launch is checked on a thread, and these tests are of the later ones."""
     async with Context(**device_options, check=True) as ctx:
+        async with ctx.open_scope() as scope:
+            program, y = await scope.build(SOURCE), await scope.empty(1, "f4")
+            scope.launch(program.put, y, 0, 1, over=y)
         yield ctx
 
 
@@ -90,6 +103,77 @@ async def test_a_write_beyond_an_argument_is_named_and_changes_nothing_else(
     with pytest.raises(InvalidObjectStateError, match="invalid"):
         await y.read()
     assert pickle.loads(pickle.dumps(error)).element == element
+
+
+async def test_a_contexts_first_launch_is_checked_too(device_options):
+    async with Context(**device_options, check=True) as ctx:
+        kernels, y = await ctx.build(SOURCE), await ctx.zeros(N, "f4")
+        assert (await fault_of(ctx.launch(kernels.put, y, 1, 7, over=y))).element == N
+
+
+async def test_a_far_read_is_found_in_every_launch(checked, kernels):
+    x = await checked.zeros(100_000, "f4")
+    for calls_between in range(25):
+        for _ in range(calls_between):
+            checked.fill(x, 0)
+        y = await checked.zeros(1, "f4")
+        await checked.launch(kernels.take, x, y, 0, over=y)
+        await fault_of(checked.launch(kernels.take, x, y, 190_000, over=y))
+
+
+@pytest.mark.parametrize("is_gpu", [False, True], ids=["the CPU's form", "the GPU's form"])
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_every_edge_of_a_copy_and_its_guards_is_seen(monkeypatch, is_gpu, anyio_backend):
+    limit_devices(monkeypatch, is_gpu=is_gpu)
+    source = """__kernel void k(__global const uchar *x, __global uchar *y, int at)
+    { int i = get_global_id(0); y[i] += x[i]; if (!i && at) y[at] = 1; }"""
+    async with Context(device=DEVICE, check=True) as ctx:
+        kernel = (await ctx.build(source)).k
+        for n, skew in product([1, 15, 4095, 4096, 4097, 70_001], [0, 3]):
+            data = ramp(n + 8, np.uint8)
+            x, y = await ctx.upload(data), await ctx.upload(data)
+            ctx.launch(kernel, x[skew:][:n], y[skew:][:n], 0, global_size=n)
+            data[skew:][:n] *= 2
+            assert_same(await y.read(), data)
+            guard = max(n, 64 << 10)
+            for at in (-guard, -1, n, n + 4096, n + guard - 1):
+                y = await ctx.zeros(n, np.uint8)
+                assert (await fault_of(ctx.launch(kernel, x, y, at, over=y))).element == at
+
+
+@pytest.mark.parametrize("skip", range(9))
+async def test_a_call_that_the_driver_refuses_fails_only_that_launch(
+    checked, kernels, monkeypatch, skip
+):
+    def refuse_one(*args):
+        if next(calls) == skip:
+            raise DeviceError("refused")
+        launch(*args)
+
+    x, y, z = [await checked.upload(ramp(N, np.float32)) for _ in range(3)]
+    driver, calls = type(checked._runtime.driver), count()
+    launch = driver.launch
+    monkeypatch.setattr(driver, "launch", refuse_one)
+    with pytest.raises(DeviceError, match="refused"):
+        await checked.launch(kernels.take, x, y, 0, over=y)
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await y.read()
+    checked.launch(kernels.take, x[1:], z, 0, global_size=N - 1)
+    assert_same(await z[:-1].read(), ramp(N, np.float32)[1:])
+
+
+async def test_a_cancelled_scope_sees_out_the_launch_that_is_being_checked(checked, kernels):
+    y, before = await checked.zeros(N, "f4"), checked.statistics().bytes_in_use
+    with anyio.CancelScope() as cancel_scope:
+        async with checked.open_scope() as scope:
+            x = await scope.upload(np.ones(N, np.float32))
+            await y.read()
+            event = scope.launch(kernels.take, x, y, 0, over=y)
+            cancel_scope.cancel()
+            await anyio.sleep_forever()
+    assert event.done
+    assert (await y.read() == 1).all()
+    assert checked.statistics().bytes_in_use == before
 
 
 async def test_a_guard_is_as_large_as_its_tensor(checked, kernels):
