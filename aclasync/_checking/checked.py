@@ -18,7 +18,7 @@ from .._engine.steps import DeviceStep, Once, Parts, enqueue_all
 from .._memory import unwritten
 from .._memory.unwritten import Flow, Unwritten
 from .._resources.kernel import KernelState
-from .copies import Copy
+from .copies import FIRST, Copy
 from .inspection import look_closely, look_quickly
 from .sandbox import Sandbox
 from .trial import Admission, OnThread, Trial
@@ -29,9 +29,14 @@ class _CheckedLaunch(Trial):
     flow = Flow(is_its_own=True)
     _found: Mapping[Copy, Unwritten] = {}
 
+    @property
+    def _compares_pixels(self) -> bool:
+        """Whether a stray read could show in an image, which only a close look compares."""
+        return bool(self.images and self.copies)
+
     def start(self, command: Command, admission: Admission) -> Step:
         """The loop makes the calls of the quick look, unless any of them may block."""
-        may_block = self.device in self.launch.kernel.handle.cold
+        may_block = self.device in self.launch.kernel.handle.cold or self._compares_pixels
         for copy in self.copies:
             copy.unwritten = unwritten.within(copy.storage, copy.lo, copy.lo + copy.nbytes)
             may_block |= copy.is_partly_written
@@ -40,10 +45,15 @@ class _CheckedLaunch(Trial):
         return _QuickLook(self, command, admission)
 
     def run(self, box: Sandbox) -> None:
-        look_quickly(box)
-        box.flush()
-        if box.was_flagged():
-            self.look_closely(box)
+        if self._compares_pixels:
+            box.enter(FIRST)
+            box.run()
+        else:
+            look_quickly(box)
+            box.flush()
+            if not box.was_flagged():
+                return
+        self.look_closely(box)
 
     def look_closely(self, box: Sandbox) -> None:
         self._found = look_closely(box)

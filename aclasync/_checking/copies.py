@@ -12,7 +12,7 @@ from .._backend.protocol import Memory
 from .._commands.launch import Launch
 from .._core.command import WRITES
 from .._core.runs import Mask
-from .._core.signature import Parameter
+from .._core.signature import IMAGE, Parameter
 from .._core.structs import Struct
 from .._core.types import KIB, DType, NDArray
 from .._memory.storage import Storage
@@ -20,8 +20,7 @@ from .._memory.unwritten import Unwritten, used_bytes
 from .._resources.array import view_of
 from .._resources.view import View
 
-NEAR = 64 * KIB  # A guard has this many bytes, or as many as its copy if that is more.
-
+_GUARD = 64 * KIB  # A guard has this many bytes, or as many as its copy if that is more.
 _SALTS = 23
 _BYTE = np.dtype(np.uint8)
 
@@ -67,7 +66,7 @@ class Copy:
         self.nbytes = max([pointer.view.layout.end for pointer in pointers]) - self.lo
         self.writes = any(pointer.writes for pointer in pointers)
         self.is_constant = all(pointer.parameter.read_only for pointer in pointers)
-        guard = max(NEAR, self.nbytes + -self.nbytes % step)
+        guard = max(_GUARD, self.nbytes + -self.nbytes % step)
         self.start = min(guard, max(most_bytes - self.nbytes, 0) // 2 // step * step)
         self.end = self.start + self.nbytes
         self.size = self.end + self.start
@@ -102,11 +101,8 @@ class Copy:
         return used
 
 
-def copies_for(launch: Launch, args: Sequence[object], serial: int) -> list[Copy]:
-    """Pointers that share memory in a plain launch share a copy, and so behave alike.
-
-    The ``serial`` counts launches, so that one's guards are unlike what the last has left.
-    """
+def copies_for(launch: Launch, args: Sequence[object]) -> list[Copy]:
+    """Pointers that share memory in a plain launch share a copy, and so behave alike."""
     runtime, unaligned = launch.kernel.runtime, dict(launch.copied)
     pointers = [
         Pointer(at, launch.kernel.parameters[at], view_of(args[at]), bool(use[3] & WRITES))
@@ -125,9 +121,15 @@ def copies_for(launch: Launch, args: Sequence[object], serial: int) -> list[Copy
     step = max(runtime.alignment, 128)
     ordered = sorted(groups.values(), key=lambda group: group[0].position)
     return [
-        Copy(group, runtime.max_allocation, step, (7 * serial + index) % _SALTS)
+        Copy(group, runtime.max_allocation, step, index % _SALTS)
         for index, group in enumerate(ordered)
     ]
+
+
+def written_images(launch: Launch, args: Sequence[object]) -> list[View]:
+    """They get no copies, but their pixels are among the kernel's results."""
+    pairs = zip(launch.kernel.parameters, args, strict=True)
+    return [view_of(arg) for each, arg in pairs if each.kind == IMAGE and each.mode & WRITES]
 
 
 def _repeated(pattern: bytes, nbytes: int) -> NDArray:

@@ -17,6 +17,7 @@ from .._core.errors import KernelFaultError
 from .._core.runs import Mask, Runs
 from .._core.types import NDArray
 from .._memory.unwritten import Unwritten
+from .._resources.view import View
 from .copies import FIRST, SECOND, Copy
 from .sandbox import Sandbox
 
@@ -24,8 +25,9 @@ from .sandbox import Sandbox
 _REPEATS = 10
 _LOOKS = 3
 
-_Results: TypeAlias = dict[Copy, NDArray]  # Each output has its bytes.
-_Masks: TypeAlias = dict[Copy, Mask]
+_Output: TypeAlias = Copy | View  # It is a tensor's copy, or an image.
+_Results: TypeAlias = dict[_Output, NDArray]  # Each output has its bytes.
+_Masks: TypeAlias = dict[_Output, Mask]
 _Scene: TypeAlias = Callable[[], object]  # It changes the first world, just before a run.
 
 
@@ -33,10 +35,9 @@ def look_quickly(box: Sandbox) -> None:
     """Gather the calls that run the launch, and deliver its outputs unless they raise the flag."""
     is_repeatable = box.launch.kernel.is_repeatable
     if is_repeatable:
-        # The far guards hold what the memory held, which serves as well and costs nothing.
-        box.enter(SECOND, only_near=True)
+        box.enter(SECOND)
         box.run()
-        box.scan_near_and_keep(SECOND)
+        box.scan_and_keep(SECOND)
     box.enter(FIRST)
     box.run()
     box.scan(FIRST, with_outputs=is_repeatable)
@@ -45,9 +46,9 @@ def look_quickly(box: Sandbox) -> None:
 
 
 def look_closely(box: Sandbox) -> dict[Copy, Unwritten]:
-    """After a raised flag, raise the launch's fault or else deliver its outputs. This blocks.
+    """After a run in the first world, raise the launch's fault or else deliver its outputs.
 
-    Returns the bytes of those that mean nothing.
+    This blocks. It returns the bytes of those that mean nothing.
     """
     box.refuse_stray_writes(FIRST)
     found = _CloseLook(box).judge() if box.launch.kernel.is_repeatable else {}
@@ -62,7 +63,7 @@ class _CloseLook:
 
     def __init__(self, box: Sandbox) -> None:
         self._box = box
-        self._used = {copy: copy.used_bytes() for copy in box.outputs}
+        self._used: _Masks = {copy: copy.used_bytes() for copy in box.outputs}
         self._first = self._results()
 
     def judge(self) -> dict[Copy, Unwritten]:
@@ -71,7 +72,9 @@ class _CloseLook:
         box.refuse_stray_writes(SECOND)
         untouched = {copy: self._untouched(copy, self._first, second) for copy in box.outputs}
         computed: _Masks = {}
-        if any((self._differences(c, second) & ~untouched[c]).any() for c in box.outputs):
+        differences = [self._differences(copy, second) & ~untouched[copy] for copy in box.outputs]
+        differences += [self._differences(image, second) for image in box.images]
+        if any(mask.any() for mask in differences):
             for _ in range(_LOOKS):  # A result that varies may look untouched by chance.
                 pair = self._run(), self._run(self._second_unwritten)
                 untouched = {c: mask & self._untouched(c, *pair) for c, mask in untouched.items()}
@@ -99,11 +102,15 @@ class _CloseLook:
         return self._results()
 
     def _results(self) -> _Results:
-        return {copy: self._box.contents(copy) for copy in self._box.outputs}
+        box = self._box
+        results: _Results = {copy: box.contents(copy) for copy in box.outputs}
+        return results | {image: box.pixels(image) for image in box.images}
 
-    def _differences(self, copy: Copy, results: _Results, base: _Results | None = None) -> Mask:
-        differences: Mask = (results[copy] != (base or self._first)[copy]) & self._used[copy]
-        return differences
+    def _differences(
+        self, output: _Output, results: _Results, base: _Results | None = None
+    ) -> Mask:
+        differences: Mask = results[output] != (base or self._first)[output]
+        return differences & self._used.get(output, True)
 
     def _untouched(self, copy: Copy, first: _Results, second: _Results) -> Mask:
         """Return the bytes that were never written, and that the kernel has left as they were."""
@@ -116,13 +123,13 @@ class _CloseLook:
     def _depends_on(self, change: _Scene) -> _Masks:
         """Return the bytes that a change decides, in outputs that nothing else makes differ."""
         changed = self._run(change)
-        masks = {copy: self._differences(copy, changed) for copy in self._box.outputs}
-        steady = [copy for copy, mask in masks.items() if mask.any()]
+        masks = {output: self._differences(output, changed) for output in changed}
+        steady = [output for output, mask in masks.items() if mask.any()]
         for base, changes in [(self._first, ()), (changed, (change,))] * _REPEATS:
             if steady:
                 again = self._run(*changes)
-                steady = [copy for copy in steady if not self._differences(copy, again, base).any()]
-        return {copy: masks[copy] for copy in steady}
+                steady = [each for each in steady if not self._differences(each, again, base).any()]
+        return {output: masks[output] for output in steady}
 
     def _refuse_stray_read(self) -> None:
         box = self._box

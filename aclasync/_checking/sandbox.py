@@ -19,7 +19,8 @@ from .._core.layout import Box
 from .._core.signature import Grid
 from .._core.types import NDArray
 from .._memory.steps import fill_calls
-from .copies import NEAR, Copy, Pointer
+from .._resources.view import View
+from .copies import Copy, Pointer
 from .workshop import Workshop
 
 FLAG_BYTES = 8
@@ -41,6 +42,7 @@ class Sandbox:
         workshop: Workshop,
         launch: Launch,
         copies: Sequence[Copy],
+        images: Sequence[View],
         flag: Memory,
         device: int,
         line: object,
@@ -49,6 +51,7 @@ class Sandbox:
     ) -> None:
         self.launch = launch
         self.copies = copies
+        self.images = images
         self.line = line
         self.outputs = [copy for copy in copies if copy.writes]
         self._workshop = workshop
@@ -95,10 +98,10 @@ class Sandbox:
             self._stage(copy, 0, worlds if isinstance(worlds, int) else worlds[copy])
         self._is_loaded = True
 
-    def enter(self, world: int, *, only_near: bool = False) -> None:
+    def enter(self, world: int) -> None:
         """Paint the guards and load the copies."""
         for copy in self.copies:
-            self._stage(copy, min(NEAR, copy.start) if only_near else copy.start, world)
+            self._stage(copy, copy.start, world)
         self._is_loaded = True
 
     def _stage(self, copy: Copy, reach: int, world: int) -> None:
@@ -152,16 +155,16 @@ class Sandbox:
         for copy in self.copies:
             if not copy.is_constant:
                 mode = _COMPARE if with_outputs or not copy.writes else _SKIP
-                self._scan(copy, copy.start, world, mode)
+                self._scan(copy, world, mode)
 
-    def scan_near_and_keep(self, world: int) -> None:
-        """Raise the flag for a changed near guard or input, and keep the outputs."""
+    def scan_and_keep(self, world: int) -> None:
+        """Raise the flag for a changed guard or input, and keep the outputs."""
         for copy in self.copies:
             if not copy.is_constant:
-                self._scan(copy, min(NEAR, copy.start), world, _KEEP if copy.writes else _COMPARE)
+                self._scan(copy, world, _KEEP if copy.writes else _COMPARE)
 
-    def _scan(self, copy: Copy, reach: int, world: int, mode: int) -> None:
-        self._walk(self._tools.scan, copy, reach, world, mode, 0, copy.kept, self._flag)
+    def _scan(self, copy: Copy, world: int, mode: int) -> None:
+        self._walk(self._tools.scan, copy, copy.start, world, mode, 0, copy.kept, self._flag)
 
     def _walk(
         self,
@@ -202,10 +205,16 @@ class Sandbox:
 
     def _download(self, memory: Memory, lo: int, hi: int) -> NDArray:
         self.flush()
-        return self._workshop.download(memory, lo, hi, self._queue)
+        return self._workshop.download(memory, Box(lo, hi - lo), self._queue)
 
     def contents(self, copy: Copy) -> NDArray:
         return self._download(copy.arena, copy.start, copy.end)
+
+    def pixels(self, image: View) -> NDArray:
+        self.flush()
+        memory = image.storage.memory
+        boxes = image.layout.boxes(memory.row)
+        return np.concatenate([self._workshop.download(memory, box, self._queue) for box in boxes])
 
     def refuse_stray_writes(self, world: int) -> None:
         """Raise for the first byte that the last run had no right to change."""

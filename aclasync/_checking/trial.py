@@ -8,7 +8,7 @@ from .._commands.launch import Launch
 from .._core.command import Action, Command, Step, Use
 from .._engine.steps import Preamble, ThreadStep
 from .._memory.requests import Request
-from .copies import copies_for
+from .copies import copies_for, written_images
 from .sandbox import FLAG_BYTES, Sandbox
 from .workshop import workshop_of
 
@@ -30,7 +30,8 @@ class Trial(Action):
     ) -> None:
         super().__init__(label, uses, launch.keeps)
         self.launch = launch
-        self.copies = copies_for(launch, args, next(workshop_of(launch.kernel.runtime).serials))
+        self.copies = copies_for(launch, args)
+        self.images = written_images(launch, args)
         self.device = device
         self.line = line  # It becomes text only in a message.
 
@@ -78,7 +79,7 @@ class Admission(Preamble):
 
     def sandbox(self) -> Sandbox:
         trial = self.trial
-        scene = (trial.launch, trial.copies, self._flag, trial.device, trial.line)
+        scene = (trial.launch, trial.copies, trial.images, self._flag, trial.device, trial.line)
         return Sandbox(self.workshop, *scene, timed=trial.is_timed)
 
     def move_up(self, command: Command) -> None:

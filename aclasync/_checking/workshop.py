@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,7 +37,6 @@ class Workshop:
         self.flag = HostBytes(host_bytes(mmap.PAGESIZE, whole_pages=True))
         # A GPU's work-items share a tile, and a CPU is fastest with one plain loop.
         self.group_sizes = [64 if device.is_gpu else 1 for device in runtime.devices]
-        self.serials = itertools.count()
         self._dispatcher = runtime.dispatcher
         self._holder: Command | None = None
         self._waiting = Turns()
@@ -110,10 +108,10 @@ class Workshop:
                 self._dispatcher.release_later(events)
         return [(finished - began) * 1e-9 for _, began, finished in times]
 
-    def download(self, memory: Memory, lo: int, hi: int, queue: Handle) -> NDArray:
-        array = np.empty(hi - lo, np.uint8)
+    def download(self, memory: Memory, box: Box, queue: Handle) -> NDArray:
+        array = np.empty(box.nbytes, np.uint8)
         if array.size:
-            self.driver.transfer(memory, Box(lo, hi - lo), array, False, queue)
+            self.driver.transfer(memory, box, array, False, queue)
         return array
 
     def upload(self, memory: Memory, lo: int, array: NDArray, queue: Handle) -> None:

@@ -112,13 +112,27 @@ async def test_a_contexts_first_launch_is_checked_too(device_options):
 
 
 async def test_a_far_read_is_found_in_every_launch(checked, kernels):
-    x = await checked.zeros(100_000, "f4")
-    for calls_between in range(25):
-        for _ in range(calls_between):
-            checked.fill(x, 0)
+    x, other = await checked.zeros(100_000, "f4"), await checked.zeros(1, "f4")
+    for launches_between in range(25):
         y = await checked.zeros(1, "f4")
         await checked.launch(kernels.take, x, y, 0, over=y)
+        for _ in range(launches_between):
+            checked.launch(kernels.put, other, 0, 1, over=other)
         await fault_of(checked.launch(kernels.take, x, y, 190_000, over=y))
+
+
+@pytest.mark.parametrize("at", [-90_000, -1, 100_000, 190_000])
+async def test_an_access_that_only_a_large_value_shows_is_found_in_all_the_guard(checked, at):
+    kernels = await checked.build("""
+    __kernel void larger(__global const float *x, __global float *y, int at)
+    { y[0] = fmax(x[0], x[at]); }
+    __kernel void clip(__global float *x, int at) { if (x[at] > 100) x[at] = 100; }
+    """)
+    x, y = await checked.zeros(100_000, "f4"), await checked.zeros(2, "f4")
+    await checked.launch(kernels.larger, x, y, 0, global_size=1)
+    await checked.launch(kernels.clip, x, 0, global_size=1)
+    assert (await fault_of(checked.launch(kernels.larger, x, y, at, global_size=1))).element == at
+    assert (await fault_of(checked.launch(kernels.clip, x, at, global_size=1))).element == at
 
 
 @pytest.mark.parametrize("is_gpu", [False, True], ids=["the CPU's form", "the GPU's form"])
@@ -371,6 +385,31 @@ async def test_images_and_samplers_pass_through(checked):
 
     await (await checked.record(look))()
     assert_same(await y.read(), pixels[..., 1])
+
+
+@needs_images
+@pytest.mark.parametrize("is_over_a_tensor", [False, True])
+async def test_a_stray_read_is_found_when_its_result_goes_to_an_image(checked, is_over_a_tensor):
+    kind, place = (
+        ("image1d_buffer_t", "i") if is_over_a_tensor else ("image2d_t", "(int2)(i%4, i/4)")
+    )
+    program = await checked.build(f"""
+    __kernel void draw(__global const float *x, write_only {kind} image, __global int *n, int shift)
+    {{ int i = get_global_id(0); write_imagef(image, {place}, (float4)(x[i + shift])); n[i]++; }}
+    """)
+    x, counts = await checked.upload(data := ramp(12, np.float32)), await checked.zeros(12, "i4")
+    if is_over_a_tensor:
+        image = await checked.image(12, "f4", tensor=await checked.empty(12, "f4"))
+    else:
+        image = await checked.image((3, 4), "f4")
+    for _ in range(2):
+        checked.launch(program.draw, x, image, counts, 0, over=x)
+    assert_same((await image.read()).ravel(), data)
+    assert (await counts.read() == 2).all()
+    error = await fault_of(checked.launch(program.draw, x, image, counts, 1, over=x))
+    assert (error.argument, error.element) == ("x", 12)
+    with pytest.raises(InvalidObjectStateError, match="invalid"):
+        await image.read()
 
 
 async def test_its_copies_count_towards_the_limit(device_options):
