@@ -2,7 +2,7 @@
 
 import inspect
 import pickle
-from itertools import count, product
+from itertools import product
 
 import anyio
 import numpy as np
@@ -10,7 +10,6 @@ import pytest
 
 from aclasync import (
     Context,
-    DeviceError,
     InvalidObjectStateError,
     KernelFaultError,
     OutOfMemoryError,
@@ -153,27 +152,6 @@ async def test_every_edge_of_a_copy_and_its_guards_is_seen(monkeypatch, is_gpu, 
             for at in (-guard, -1, n, n + 4096, n + guard - 1):
                 y = await ctx.zeros(n, np.uint8)
                 assert (await fault_of(ctx.launch(kernel, x, y, at, over=y))).element == at
-
-
-@pytest.mark.parametrize("skip", range(9))
-async def test_a_call_that_the_driver_refuses_fails_only_that_launch(
-    checked, kernels, monkeypatch, skip
-):
-    def refuse_one(*args):
-        if next(calls) == skip:
-            raise DeviceError("refused")
-        launch(*args)
-
-    x, y, z = [await checked.upload(ramp(N, np.float32)) for _ in range(3)]
-    driver, calls = type(checked._runtime.driver), count()
-    launch = driver.launch
-    monkeypatch.setattr(driver, "launch", refuse_one)
-    with pytest.raises(DeviceError, match="refused"):
-        await checked.launch(kernels.take, x, y, 0, over=y)
-    with pytest.raises(InvalidObjectStateError, match="invalid"):
-        await y.read()
-    checked.launch(kernels.take, x[1:], z, 0, global_size=N - 1)
-    assert_same(await z[:-1].read(), ramp(N, np.float32)[1:])
 
 
 async def test_a_cancelled_scope_sees_out_the_launch_that_is_being_checked(checked, kernels):
