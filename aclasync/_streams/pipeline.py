@@ -111,7 +111,14 @@ class Pipeline:
         report_unreached(unreached, outcome)
         if self._reader.closing_error is not None:
             outcome = combine(outcome, [self._reader.closing_error])
-        return outcome
+        try:
+            return outcome
+        finally:
+            del (
+                error,
+                traceback,
+                outcome,
+            )  # From Python 3.12, its traceback leads to this frame too.
 
     async def _join(
         self, error: BaseException | None, traceback: TracebackType | None
