@@ -16,6 +16,9 @@ from ...helpers.checks import refused
 from ...helpers.data import MIB, ints
 from ...helpers.streams import collect
 
+# NumPy discourages setting a shape or a dtype in place, but programs still can.
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the (shape|dtype) on:DeprecationWarning")
+
 # Each case runs in a module of its own that has these, as a script or a notebook would.
 PRELUDE = """
 import collections, contextvars, dataclasses, functools, sys, types
