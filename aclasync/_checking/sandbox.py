@@ -132,10 +132,8 @@ class Sandbox:
 
         Unaligned views come last, as they do in a plain launch.
         """
-        outputs, unaligned = self.outputs, dict(self.launch.copied)
-        if unaligned:
-            outputs = sorted(outputs, key=lambda copy: copy.pointers[0].position in unaligned)
-        for copy in outputs:
+        unaligned = dict(self.launch.copied)
+        for copy in sorted(self.outputs, key=lambda copy: copy.pointers[0].position in unaligned):
             for pointer in copy.pointers:
                 if pointer.writes:
                     layout, start = pointer.view.layout, copy.offset_of(pointer)
@@ -152,19 +150,18 @@ class Sandbox:
 
     def scan(self, world: int, *, with_outputs: bool = False) -> None:
         """Raise the flag for a changed guard or input, or an output unlike the kept one."""
-        for copy in self.copies:
-            if not copy.is_constant:
-                mode = _COMPARE if with_outputs or not copy.writes else _SKIP
-                self._scan(copy, world, mode)
+        self._scan(world, _COMPARE if with_outputs else _SKIP)
 
     def scan_and_keep(self, world: int) -> None:
         """Raise the flag for a changed guard or input, and keep the outputs."""
+        self._scan(world, _KEEP)
+
+    def _scan(self, world: int, output_mode: int) -> None:
+        kernel = self._tools.scan
         for copy in self.copies:
             if not copy.is_constant:
-                self._scan(copy, world, _KEEP if copy.writes else _COMPARE)
-
-    def _scan(self, copy: Copy, world: int, mode: int) -> None:
-        self._walk(self._tools.scan, copy, copy.start, world, mode, 0, copy.kept, self._flag)
+                mode = output_mode if copy.writes else _COMPARE
+                self._walk(kernel, copy, copy.start, world, mode, 0, copy.kept, self._flag)
 
     def _walk(
         self,

@@ -114,11 +114,8 @@ class Pipeline:
         try:
             return outcome
         finally:
-            del (
-                error,
-                traceback,
-                outcome,
-            )  # From Python 3.12, its traceback leads to this frame too.
+            # From Python 3.12, the outcome's traceback leads to this frame too.
+            del error, traceback, outcome
 
     async def _join(
         self, error: BaseException | None, traceback: TracebackType | None

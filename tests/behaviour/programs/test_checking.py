@@ -8,12 +8,7 @@ import anyio
 import numpy as np
 import pytest
 
-from aclasync import (
-    Context,
-    InvalidObjectStateError,
-    KernelFaultError,
-    OutOfMemoryError,
-)
+from aclasync import Context, InvalidObjectStateError, KernelFaultError, OutOfMemoryError
 
 from ...helpers.checks import assert_same
 from ...helpers.data import ramp
