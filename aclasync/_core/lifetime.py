@@ -21,6 +21,7 @@ class OpenAccess(Protocol):
     """A map or a borrow whose array a user has."""
 
     ticket: Command
+    fixes_memory: bool  # A library has the driver's object, so the tensor cannot move.
 
     def revoke(self) -> object:
         """Take the array from the user."""

@@ -271,14 +271,18 @@ class Dispatcher(Books):
 
     def resume(self, command: Command, step: Step | None) -> None:
         """Give a running command the step that ends it, if it needs one."""
-        command.obstacle = None
         if step is None:
+            command.obstacle = None
             self.finish(command)
         else:
-            command.become(HELD)
-            command.step, command.must_run = step, True
-            self._feeder.allowance = max(self._feeder.allowance, 1)
-            self.retry(command)
+            self.start_again(command, step)
+
+    def start_again(self, command: Command, step: Step | None = None) -> None:
+        """Give a running command a second turn. With no ``step``, its action begins once more."""
+        command.become(HELD)
+        command.obstacle, command.step, command.must_run = None, step, True
+        self._feeder.allowance = max(self._feeder.allowance, 1)
+        self.retry(command)
 
     def may_copy(self, nbytes: int) -> bool:
         """Whether the loop has time left in this go to copy ``nbytes`` for a held command."""

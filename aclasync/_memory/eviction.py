@@ -42,7 +42,7 @@ class Evictor:
 
         def may_go(storage: Storage) -> bool:
             is_needed = storage.commands and next(iter(storage.commands)).serial < later_than
-            return not is_needed
+            return not (is_needed or storage.maps)  # The host would have a mapped one twice.
 
         if self._ranking and self._free(request, missing, filter(may_go, self._ranked()), True):
             return True
@@ -129,6 +129,7 @@ class Evictor:
             or self.has_started(command)
             or (first is not None and command is first.command is not asker)
             for command in storage.commands
+            if command not in storage.context.maps  # An open map works on an array of the host's.
         )
 
     def has_started(self, command: Command) -> bool:
@@ -138,8 +139,10 @@ class Evictor:
 
 
 def is_fixed(storage: Storage) -> bool:
-    """Whether it is an image, or users can reach its memory where that is."""
-    return not storage.is_buffer or bool(storage.is_exported or storage.images or storage.maps)
+    """Whether it is an image, or a driver object that others have is over its memory."""
+    if not storage.is_buffer or storage.is_exported or storage.images:
+        return True
+    return any(access.fixes_memory for access in storage.maps.values())
 
 
 def _slack(storage: Storage) -> int:

@@ -55,7 +55,7 @@ class Items:
     def lives_beside(self, account: Account) -> list[Lifetime]:
         return [life for item in self.beside(account) for life in item.lives()]
 
-    def is_newcomer(self, life: Lifetime, item: Account) -> bool:
+    def is_newcomer(self, life: Lifetime, item: Account | None) -> bool:
         """Whether anybody but that item has made it since the streams began."""
         is_young = any(life.serial > crowd.since for crowd in self.crowds)
         return is_young and life.owner.account.item() is not item

@@ -7,12 +7,14 @@ from itertools import chain
 from operator import attrgetter
 from typing import cast
 
+from .._core.budget import Account
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.graph import behind_obstacles
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
 from .eviction import Evictor
+from .idle import IdleTensors
 from .items import Items
 from .line import Line
 from .pool import Pool
@@ -46,6 +48,7 @@ class Room:
         self._root = root
         self._context = root.context
         self._line = line
+        self._idle = IdleTensors(dispatcher, root, line)
 
     def take(self, request: Request) -> bool:
         """Give a request its blocks if they can be had now, or an error that no room would mend."""
@@ -144,7 +147,7 @@ class Room:
         if spiller.parked:
             text += f"Items have {format_bytes(spiller.set_aside)} more, set aside on the host. "
         elif sum(request.sizes) <= request.account.room() and pool.slack > 0:
-            text += f"Mapped or exported tensors keep {format_bytes(pool.slack)} of slack. "
+            text += f"Borrowed or exported tensors keep {format_bytes(pool.slack)} of slack. "
         if spiller.limit:
             text += (
                 f"Of the spill_limit of {format_bytes(spiller.limit)}, "
@@ -184,7 +187,8 @@ class Room:
     def displace(self, request: Request, missing: int) -> bool:
         """Whether the request can wait for its turn in a stream, or others leave the device."""
         if self.items.task_may_wait(request):
-            return True  # Earlier items will end, and their results will be taken.
+            self._pass_the_idle(request, missing)
+            return request.error is None  # Earlier items will end, and their results be taken.
         if self.waking and (self.spiller.limit or self.items.crowds or request.command):
             return True  # Blocks that are about to become tensors cannot be moved yet, but soon.
         ways = (
@@ -231,21 +235,45 @@ class Room:
         find = (
             self.items.stalled_reservations if request.is_reservation else self.items.reservations
         )
-        if request.error is not None or (reserved := next(iter(find(asker)), None)) is None:
+        return request.error is None and self._end_one(find(asker))
+
+    def _end_one(self, reservations: Iterable[Account]) -> bool:
+        if (reserved := next(iter(reservations), None)) is None:
             return False
         reserved.end()
         self._line.look_again()
         return True
 
+    def _pass_the_idle(self, request: Request, missing: int) -> None:
+        """An item that waits for its turn may have the room of those who do nothing with it."""
+        idle, asker = self._idle, request.asker
+        if request.is_reservation and request.account.is_item:
+            return  # Its item has not begun, and so holds nobody up.
+        idle.look_later()
+        if not idle.has_looked:
+            return
+        lives = [*self.items.lives_beside(asker), *self._newcomers(asker)]
+        in_use = {life for life in lives if life.charged and life not in idle}
+        if self._move_out(request, missing, [life for life in lives if life not in in_use], ()):
+            return
+        busy = {account for life in in_use for account in life.owner.account.lineage()}
+        unused = (each for each in self.items.reservations(asker) if each not in busy)
+        if not (request.error or request.is_reservation or self._end_one(unused) or in_use):
+            idle.name_fixed([life for life in lives if life.owner.account.item()])
+
     def _set_newcomers_aside(self, request: Request, missing: int) -> bool:
         """Nor may what the consumer has made meanwhile fail an item's command, or an early item."""
-        item = request.asker.item()
-        if item is None or not (request.command or request.asker.is_early):
+        asker = request.asker
+        if asker.item() is None or not (request.command or asker.is_early):
             return False
+        lives = [*self.items.lives_beside(asker), *self._newcomers(asker)]
+        return self._move_out(request, missing, lives, ())
+
+    def _newcomers(self, asker: Account) -> list[Lifetime]:
+        """Return what anybody but the asker's item has made since the streams began."""
+        item = asker.item()
         lives = [life for life in lives_below(self._root) if self.items.is_newcomer(life, item)]
-        lives.sort(key=attrgetter("serial"), reverse=True)
-        theirs = self.items.lives_beside(request.asker)
-        return self._move_out(request, missing, [*theirs, *lives], ())
+        return sorted(lives, key=attrgetter("serial"), reverse=True)
 
     def _leave_alone(self, request: Request, missing: int) -> bool:
         """Clear other items out of both limits, step by step, until a spill can do the rest."""

@@ -7,6 +7,7 @@ from time import perf_counter
 from types import TracebackType
 from typing import Generic, TypeVar
 
+from .._backend.protocol import Memory
 from .._core.command import READ, UPDATE, Action, Command, Step
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
 from .._core.lifetime import OpenAccess
@@ -16,6 +17,7 @@ from .._engine.loop import atomic
 from .._engine.reporting import combine
 from .._engine.steps import DeviceStep, Grant
 from .._engine.waiting import raise_outcome
+from .._memory.transfer import Transfer
 from .._memory.unwritten import Flow
 from .caller import caller
 from .interception import refuse_if_recorded
@@ -27,18 +29,20 @@ A = TypeVar("A")
 
 
 class _Turn(Action):
-    """Waits for its turn on some bytes, and then runs until it is resumed."""
+    """Waits for its turn on some bytes, and then runs until the user has done with them."""
 
     flow: Flow | None = None
+    upload: Transfer | None = None  # A map's second turn is for this.
 
-    def begin(self) -> Step:
-        return Grant()
+    def begin(self) -> Step | None:
+        return Grant() if self.upload is None else self.upload.begin()
 
 
 class Access(Generic[A]):
     """Waits for its turn on some bytes, lends them out as an array, and takes them back."""
 
     noun: str
+    fixes_memory: bool
 
     def __init__(self, view: View, mode: object, source: object) -> None:
         if not isinstance(mode, str) or mode not in ("r", "w", "rw"):
@@ -52,17 +56,18 @@ class Access(Generic[A]):
         self._used = False
         use = view.use(view.runtime, UPDATE if self._writes else READ)
         label = f'the "{mode}" {self.noun} of {view.life.label} at {caller()}'
-        self.ticket = Command(turn := _Turn(label, (use,), view.lives))
+        self._turn = _Turn(label, (use,), view.lives)
+        self.ticket = Command(self._turn)
         if view.runtime.checks and self.noun == "map":
             flows = {"r": Flow(shown=[view]), "w": Flow(target=view), "rw": Flow(edited=[view])}
-            turn.flow = flows[mode]
+            self._turn.flow = flows[mode]
 
     async def _present(self) -> A:
         """Return the user's array."""
         raise NotImplementedError
 
-    def _last_step(self, array: A) -> Step | None:
-        """Return what ends the access."""
+    def _hand_back(self, array: A) -> None:
+        """Have the dispatcher go on with the ticket."""
         raise NotImplementedError
 
     def _disarm(self, array: A) -> None:
@@ -101,6 +106,7 @@ class Access(Generic[A]):
             for outer in runtime.waiter.open_maps():
                 self._meet(runtime.context.maps[outer])
             runtime.waiter.maps.open(ticket, runtime.loop.task())
+        runtime.allocator.line.look_again()  # A mapped tensor can be set aside from now on.
         return array
 
     def revoke(self) -> A:
@@ -118,7 +124,8 @@ class Access(Generic[A]):
     async def close(self) -> None:
         runtime, ticket, array = self._runtime, self.ticket, self.revoke()
         if ticket.state == RUNNING:
-            runtime.dispatcher.resume(ticket, step := self._last_step(array))
+            self._hand_back(array)
+            step = ticket.step
             is_light = (
                 isinstance(step, DeviceStep) and step.pace == LIGHT and not self._view.life.state
             )
@@ -153,6 +160,8 @@ class HostMap(Access[HostArray]):
     """What `Array.map` returns: use it with ``async with``, or await it and unmap later."""
 
     noun = "map"
+    fixes_memory = False
+    _shown: Memory | None = None  # The array is of this memory, and no copy.
 
     def __await__(self) -> Generator[object, None, HostArray]:
         return self._open(scoped=False).__await__()
@@ -162,6 +171,8 @@ class HostMap(Access[HostArray]):
         if (array := view.storage.show(view.layout)) is None:
             array = runtime.host.empty(view.layout)
             await see_through(runtime, view.transfer("download for a map", (), array, False), None)
+        else:
+            self._shown = view.storage.memory
         if not self._writes:
             array.flags.writeable = False
         return array
@@ -169,9 +180,17 @@ class HostMap(Access[HostArray]):
     def _disarm(self, array: HostArray) -> None:
         array.flags.writeable = False
 
-    def _last_step(self, array: HostArray) -> Step | None:
-        view = self._view
-        if not self._writes or view.storage.memory.host is not None:
-            return None
-        upload = view.transfer("upload from a map", (), array.reshape(view.layout.shape), True)
-        return self._runtime.transfers.plan(upload)
+    def _hand_back(self, array: HostArray) -> None:
+        """What was written goes to where the tensor is now, since it may have been set aside."""
+        runtime, view, turn = self._runtime, self._view, self._turn
+        is_in_place = (
+            view.storage.memory is self._shown and view.storage not in runtime.context.away
+        )
+        if is_in_place or not self._writes:
+            runtime.dispatcher.resume(self.ticket, None)
+        else:
+            turn.upload = view.transfer(
+                "upload from a map", (), array.reshape(view.layout.shape), True
+            )
+            turn.works_on_host = True
+            runtime.dispatcher.start_again(self.ticket)

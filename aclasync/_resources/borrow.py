@@ -84,6 +84,7 @@ class Borrowing(Access[ClArray]):
     """What `Tensor.borrow` returns: use it with ``async with``."""
 
     noun = "borrow"
+    fixes_memory = True
     _scratch: Block | None = None
 
     async def _present(self) -> ClArray:
@@ -129,6 +130,7 @@ class Borrowing(Access[ClArray]):
     def _disarm(self, array: ClArray) -> None:
         self._events = self._runtime.need_driver("borrow").interop.disarm(array)
 
-    def _last_step(self, array: ClArray) -> Step:
+    def _hand_back(self, array: ClArray) -> None:
         events, self._events = self._events, ()
-        return HandBack([*self._lanes], events, self._copies(back=True), self.ticket.step)
+        step = HandBack([*self._lanes], events, self._copies(back=True), self.ticket.step)
+        self._runtime.dispatcher.resume(self.ticket, step)

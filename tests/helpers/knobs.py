@@ -65,6 +65,11 @@ def set_busy_pool_age(monkeypatch, seconds):
     monkeypatch.setattr("aclasync._memory.releases.BUSY_AGE", seconds)
 
 
+def set_idle_tensor_age(monkeypatch, seconds):
+    """Set how long a tensor lies unused before an item that waits for its turn may displace it."""
+    monkeypatch.setattr("aclasync._memory.idle.PATIENCE", seconds)
+
+
 def set_pinning_cap(monkeypatch, nbytes):
     """Set the cap on pinned memory, which is half of what the host seems to have."""
     monkeypatch.setattr("aclasync._memory.pinned.physical_memory", lambda: 2 * nbytes)

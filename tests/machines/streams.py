@@ -28,6 +28,7 @@ class Work:
         self.random = random.Random(seed)
         self.priority = sharing.priority
         self.may_reserve = False  # An inner reservation must fit within an outer one.
+        self.lock = anyio.Lock()
         self.added = np.zeros(WIDTH, np.uint32)
 
     async def dawdle(self):
@@ -35,13 +36,22 @@ class Work:
             await anyio.lowlevel.checkpoint()
 
     async def borrow_for_a_moment(self, scope, part, number, rows):
-        """Take more memory under a reservation of its own, or inside a map that others wait for."""
-        is_reserved = self.may_reserve and self.random.choice([True, False])
-        async with scope.open_scope(reserve=is_reserved * rows * UNIT) as child:
-            if is_reserved:
+        """Take more memory under a reservation of its own, or inside a map or a lock."""
+        inside = self.random.choice(["table", "own map", "lock", *["reserve"] * self.may_reserve])
+        async with scope.open_scope(reserve=(inside == "reserve") * rows * UNIT) as child:
+            if inside == "reserve":
                 more = await child.empty((rows, WIDTH), np.uint32)
+            elif inside == "own map":
+                child.fill(part, 0)
+                async with part.map() as array:
+                    array[0] = number
+                    await self.dawdle()
+                    more = await child.empty((rows, WIDTH), np.uint32)
+                    await self.dawdle()
+                    array[1] = number
             else:
-                async with self.table.map():
+                async with self.lock if inside == "lock" else self.table.map():
+                    await self.dawdle()
                     more = await child.empty((rows, WIDTH), np.uint32)
             child.copyto(more[0], part[0])
             assert (await more[0].read() == number).all()

@@ -328,7 +328,8 @@ def test_crowded_tensors_keep_their_contents(run_seeds, regime):
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
 @pytest.mark.parametrize("flavour", ["fake", *DEVICE_FLAVOURS])
-def test_crowded_streams_and_reservations_finish(run_seeds):
+def test_crowded_streams_and_reservations_finish(run_seeds, monkeypatch):
+    knobs.set_idle_tensor_age(monkeypatch, 0.005)
     run_seeds(run_streams)
 
 

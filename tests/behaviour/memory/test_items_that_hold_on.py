@@ -1,0 +1,169 @@
+"""Items that each fit alone finish, though they ask for memory while they hold a lock or a map."""
+
+import contextlib
+
+import anyio
+import numpy as np
+import pytest
+
+from aclasync import Context, OutOfMemoryError
+
+from ...fake import fake_driver
+from ...helpers import knobs
+from ...helpers.data import values
+from ...helpers.streams import collect
+from ...helpers.waiting import settled, until
+
+UNIT = 512
+LIMIT = 11 * UNIT
+
+
+@pytest.fixture(params=["shared memory", "memory of its own"])
+def device(request, monkeypatch):
+    knobs.set_idle_tensor_age(monkeypatch, 0.01)
+    with contextlib.nullcontext() if request.param == "shared memory" else fake_driver():
+        yield
+
+
+def full(units, number):
+    return np.full(units * UNIT, number, np.uint8)
+
+
+@pytest.mark.parametrize("holder", ["a tensor", "a map", "a reservation"])
+async def test_a_later_item_gets_memory_inside_a_lock_that_an_earlier_one_needs(device, holder):
+    async def first(scope):
+        async with scope.open_scope(reserve=4 * UNIT * (holder == "a reservation")) as child:
+            x = await child.upload(full(1 if holder == "a reservation" else 4, 1))
+            async with x.map() if holder == "a map" else contextlib.nullcontext():
+                has_room.set()
+                await is_locked.wait()
+                async with lock:
+                    pass
+            return set(await values(x))
+
+    async def second(scope):
+        await has_room.wait()
+        async with lock:
+            is_locked.set()
+            return set(await values(await scope.upload(full(8, 2))))
+
+    async def work(scope, step):
+        return step and await step(scope)
+
+    lock, has_room, is_locked = anyio.Lock(), anyio.Event(), anyio.Event()
+    async with (
+        Context(memory_limit=LIMIT) as ctx,
+        ctx.stream(work, [None, first, second]) as results,
+    ):
+        assert await collect(results) == [None, {1}, {2}]
+    assert ctx.statistics().peak_bytes <= LIMIT
+
+
+async def test_an_item_gets_memory_inside_a_lock_that_the_consumer_needs(device):
+    async def work(scope, number):
+        if number:
+            await has_room.wait()
+            async with lock:
+                is_locked.set()
+                return set(await values(await scope.upload(full(8, 2))))
+
+    lock, has_room, is_locked = anyio.Lock(), anyio.Event(), anyio.Event()
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(2)) as results:
+        await anext(results)
+        await settled()
+        own = await ctx.upload(full(8, 9))
+        has_room.set()
+        await is_locked.wait()
+        async with lock:
+            assert set(await values(own)) == {9}
+        assert await collect(results) == [{2}]
+
+
+async def test_the_log_names_what_cannot_make_way_for_an_item(device, caplog):
+    async def work(scope, number):
+        if number == 1:
+            x = await scope.zeros(4 * UNIT, np.uint8, name="lent")
+            assert x.cl_mem is not None
+            has_room.set()
+            await until(lambda: "cannot be set aside" in caplog.text)
+        elif number == 2:
+            await has_room.wait()
+            await scope.zeros(8 * UNIT, np.uint8)
+
+    has_room = anyio.Event()
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        await collect(results)
+    (record,) = caplog.records
+    assert "lent" in record.getMessage()
+    assert "reserve=" in record.getMessage()
+    caplog.clear()
+
+
+@pytest.mark.parametrize("mode", ["r", "w", "rw"])
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_items_that_each_have_a_map_open_can_ask_for_more(device, mode, is_new):
+    async def work(scope, number):
+        if not number:
+            return None
+        x = await (scope.empty(3 * UNIT, np.uint8) if is_new else scope.upload(full(3, 7)))
+        async with x.map(mode) as array:
+            if mode != "r":
+                array[:UNIT] = number
+            mapped.add(number)
+            await until(lambda: len(mapped) == 3)
+            more = await scope.upload(full(8, number))
+            assert set(await values(more)) == {number}
+            await more.aclose()
+            if mode != "r":
+                array[UNIT:] = 10 * number
+            elif not is_new:
+                assert set(array) == {7}
+        scope.copyto(y := await scope.empty(3 * UNIT, np.uint8), x)
+        return None if is_new and mode == "r" else set(await values(y))
+
+    mapped = set()
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(4)) as results:
+        got = (await collect(results))[1:]
+    if mode == "r":
+        assert got == [None if is_new else {7}] * 3
+    else:
+        assert got == [{1, 10}, {2, 20}, {3, 30}]
+    assert ctx.statistics().peak_bytes <= LIMIT
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_map_may_end_at_any_moment_while_its_tensor_is_set_aside(device, turns):
+    async def work(scope, number):
+        if number == 1:
+            await is_mapped.wait()
+            is_asking.set()
+            await scope.zeros(8 * UNIT, np.uint8)
+        elif number == 2:
+            x = await scope.upload(full(4, 1))
+            async with x[UNIT:].map() as array:
+                is_mapped.set()
+                await is_asking.wait()
+                for _ in range(turns):
+                    await anyio.lowlevel.checkpoint()
+                array += 1
+            return np.bincount(await x.read()).tolist()
+
+    is_mapped, is_asking = anyio.Event(), anyio.Event()
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        assert await collect(results) == [None, None, [0, UNIT, 3 * UNIT]]
+
+
+async def test_an_error_names_the_tensors_that_cannot_be_set_aside(device):
+    async def work(scope, number):
+        if number:
+            x = await scope.zeros(4 * UNIT, np.uint8, name=f"lent {number}")
+            lent.append(x.cl_mem)
+            await until(lambda: len(lent) == 2)
+            await scope.zeros(4 * UNIT, np.uint8)
+
+    lent = []
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        await anext(results)
+        with pytest.raises(OutOfMemoryError, match="lent 2"):
+            await anext(results)
+        assert await collect(results) == [None]
