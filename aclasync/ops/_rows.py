@@ -180,7 +180,10 @@ class Planner(NamedTuple):
                 break
             each = TURN  # A tile must hold a turn, however small the groups.
         count = size_of(rows.kept)
-        neighbours = min(power_of_two(count), _NEIGHBOURS // 2) if rows.lie_side_by_side else 1
+        # Rows that fit a narrow tile need no second pass. Any others are read faster in wide ones.
+        is_short = size_of(rows.along) * _NEIGHBOURS // 2 <= tile
+        most = _NEIGHBOURS // 2 if is_short else 2 * _NEIGHBOURS
+        neighbours = min(power_of_two(count), most) if rows.lie_side_by_side else 1
         length = min(max(tile // neighbours, TURN), power_of_two(size_of(rows.along)))
         blocks, chunks = -(-count // (tile // length)), -(-size_of(rows.along) // length)
         numbers = rows.numbers(blocks) | _shifts(rows, tile // length, length)
