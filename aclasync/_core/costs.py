@@ -7,6 +7,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 _MAX_KINDS = 4096
+# The host notices each end a little late, so times within this factor of each other are averaged.
+# To go by the slowest would leave the backlog part empty, and wake the loop more often.
+_NOISE = 2
 
 
 class Cost(NamedTuple):
@@ -35,7 +38,7 @@ def cost_of(what: Hashable, size: int, numbers: Iterable[object] = ()) -> Cost:
 
 
 class Costs:
-    """Learns at once that calls have become slower, and step by step that they are faster."""
+    """Learns at once that calls have become much slower, and step by step that they are faster."""
 
     def __init__(self) -> None:
         self._seconds_per_unit: dict[Hashable, float] = {}
@@ -57,7 +60,9 @@ class Costs:
         known, rate = self._seconds_per_unit.get(cost.kind), seconds / cost.units
         if known is None and len(self._seconds_per_unit) >= _MAX_KINDS:
             del self._seconds_per_unit[next(iter(self._seconds_per_unit))]
-        if known is None or (rate > known and is_exact):
+        if known is None or (rate > _NOISE * known and is_exact):
             self._seconds_per_unit[cost.kind] = rate
-        elif rate < known:
+        elif rate < known / _NOISE:
             self._seconds_per_unit[cost.kind] = (known + rate) / 2
+        elif rate < known or is_exact:
+            self._seconds_per_unit[cost.kind] = (3 * known + rate) / 4

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
 from time import perf_counter
@@ -152,14 +152,16 @@ class Portions(Parts):
         """
         sharing, lane = self._runtime.dispatcher.sharing, self._lane
         backlog = None if sharing is None or lane is None else sharing.backlog_of(lane.kind.device)
-        batch, units, shares = list[Enqueue](), Counter[Hashable](), 0.0
+        batch: list[Enqueue] = []
+        units: dict[Hashable, int] = {}
+        shares = 0.0
         while self._next is not None and len(batch) < PORTION:
             call, cost = self._next
             if backlog is not None and cost is not None:
                 shares += backlog.shares_for(cost)
                 if units and shares > 1:
                     break
-                units[cost.kind] += cost.units
+                units[cost.kind] = units.get(cost.kind, 0) + cost.units
             batch.append(call)
             self._next = next(self._calls, None)
         self.batches.append(batch)

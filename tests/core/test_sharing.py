@@ -20,7 +20,9 @@ def test_calls_are_alike_within_a_power_of_two():
 def test_costs_rise_at_once_if_exact_and_fall_by_halves():
     known = Costs()
     assert known.seconds(Cost("k", 1)) == math.inf
-    for took, is_exact, expected in [(8, False, 8), (99, False, 8), (16, True, 16), (4, True, 10)]:
+    changes = [(8, False, 8), (99, False, 8), (17, True, 17), (3, True, 10)]
+    noise = [(14, False, 10), (14, True, 11), (7, False, 10)]
+    for took, is_exact, expected in changes + noise:
         known.learn(Cost("k", 2), took, is_exact=is_exact)
         assert known.seconds(Cost("k", 4)) == 2 * expected
 
