@@ -222,11 +222,7 @@ _BUGS = {
         ("aclose hides a leak", "raise life.leak()", "return"),
     ],
     "_resources/access.py": [
-        (
-            "a map is not written back",
-            "if not self._writes or view.storage",
-            "if True or view.storage",
-        ),
+        ("a map is not written back", "if is_in_place or not self._writes:", "if True:"),
     ],
     "_resources/borrow.py": [
         ("a borrow is not copied back", "self._copies(back=True)", "()"),

@@ -347,16 +347,28 @@ async def test_tensors_that_fill_both_areas_leave_no_room_and_lose_nothing():
 # The programs above found these, which they meet only now and then.
 
 
-async def test_others_spill_where_the_slack_is_that_of_a_mapped_tensor():
+async def test_others_spill_where_the_slack_is_that_of_a_borrowed_tensor():
+    async with Context(memory_limit=8000, spill_limit=8000) as ctx:
+        await (await ctx.empty(2000, np.uint8)).aclose()
+        roomy = await ctx.zeros(1000, np.uint8)
+        idle = await ctx.upload(np.full(3000, 7, np.uint8))
+        async with roomy.borrow():
+            await ctx.empty(4000, np.uint8)
+        assert ctx.statistics().bytes_spilled == idle.nbytes
+        assert (await idle.read() == 7).all()
+
+
+async def test_a_mapped_tensor_sheds_its_slack_and_keeps_what_was_written():
     with fake_driver():
-        async with Context(memory_limit=8000, spill_limit=8000) as ctx:
+        async with Context(memory_limit=8000) as ctx:
             await (await ctx.empty(2000, np.uint8)).aclose()
             roomy = await ctx.zeros(1000, np.uint8)
-            idle = await ctx.upload(np.full(3000, 7, np.uint8))
-            async with roomy.map():
+            await ctx.empty(3000, np.uint8)
+            async with roomy.map() as array:
+                array[:500] = 1
                 await ctx.empty(4000, np.uint8)
-            assert ctx.statistics().bytes_spilled == idle.nbytes
-            assert (await idle.read() == 7).all()
+                array[500:] = 2
+            assert (await roomy.read() == np.repeat([1, 2], 500)).all()
 
 
 async def test_a_tensor_that_cannot_come_back_from_shedding_its_slack_loses_nothing():
