@@ -12,6 +12,7 @@ from .._backend.protocol import NewEvents
 from .._core.command import Command
 from .._core.costs import Cost, Mix, mix_of
 from .._core.errors import AclError, InvalidObjectStateError
+from .._core.ledger import Failure
 from .._core.states import DONE, HELD
 from .._engine.lanes import LIGHT, Kind, Lane
 from .._engine.steps import (
@@ -97,10 +98,7 @@ class Portions(Parts):
             self._placed.remove(portion)
             self._error = self._error or portion.error
         if self._must_stop():
-            self._error = InvalidObjectStateError(
-                "it was stopped between rounds, because its scope or its caller ended early"
-            )
-            command.owner = None  # That is no failure to report.
+            self._stop()
         if command.state >= DONE or self._error is not None:
             self._drop_the_rest()
         while self._next and len(self._placed) < (1 if self._lane is None else _AHEAD):
@@ -133,7 +131,18 @@ class Portions(Parts):
         return [portion for portion in self._placed if portion.state == HELD]
 
     def _must_stop(self) -> bool:
-        return self._error is None and self._should_stop() and bool(self._next or self._held())
+        is_going = self._error is None and self._command.state < DONE
+        return is_going and self._should_stop() and bool(self._next or self._held())
+
+    def _stop(self) -> None:
+        """This is no failure to report. Nor is what follows from it in a scope that ends early."""
+        command, owner = self._command, self._command.owner
+        self._error = InvalidObjectStateError(
+            "it was stopped between rounds, because its scope or its caller ended early"
+        )
+        self._error.add_note(f"in {command.label}")
+        origin = owner if owner is not None and owner.ends_early else None
+        command.failure, command.owner = Failure(self._error, command.label, origin), None
 
     def _oversee(self) -> None:
         """More urgent work may hold its portions for any time, so this cannot wait for one."""

@@ -79,6 +79,20 @@ async def test_a_long_replay_stops_if_its_scope_ends_early(gpu, caplog):
         await gpu.x.read()
 
 
+async def test_what_follows_a_stopped_replay_in_its_scope_is_not_reported(gpu, caplog):
+    recording = await record_bumps(gpu)
+    with pytest.raises(Boom) as caught:
+        async with gpu.ctx.open_scope() as scope:
+            inner = await scope.zeros(gpu.x.shape, gpu.x.dtype)
+            scope.replay(recording, inner, 2, times=10**12)
+            scope.copyto(gpu.x, inner)
+            await until(lambda: len(gpu.fake.ran) > 300)
+            raise Boom
+    assert (getattr(caught.value, "__notes__", []), caplog.records) == ([], [])
+    with pytest.raises(InvalidObjectStateError, match=r"invalid.*stopped between rounds"):
+        await gpu.x.read()
+
+
 async def test_a_cancelled_call_stops_the_long_replay_in_it(gpu):
     inner = await record_bumps(gpu)
 
