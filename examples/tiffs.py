@@ -40,7 +40,8 @@ def find_pictures(path: Path) -> list[Picture]:
     tifffile.logger().addHandler(log)
     try:
         with TiffFile(path, **ONE_FILE) as tiff:
-            pictures = list(_pictures(path, tiff))
+            if (pictures := list(_pictures(path, tiff))) and not log.buffer:
+                _check_that_it_is_whole(tiff, len(pictures))
     finally:
         tifffile.logger().removeHandler(log)
     if log.buffer:
@@ -48,6 +49,17 @@ def find_pictures(path: Path) -> list[Picture]:
     if not pictures:
         raise ValueError("it has no page, other than thumbnails and masks")
     return pictures
+
+
+def _check_that_it_is_whole(tiff: TiffFile, found: int) -> None:
+    """Not every version of tifffile takes these two kinds of cut for an error."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    if tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+        raise ValueError("its list of pages has no end")
+    # ImageJ may count the samples of a pixel as images.
+    promised = (tiff.imagej_metadata or {}).get("images", 0)
+    if found * tiff.pages.first.samplesperpixel < promised:
+        raise ValueError(f"it has {found} of its {promised} images")
 
 
 def _pictures(path: Path, tiff: TiffFile) -> Iterator[Picture]:

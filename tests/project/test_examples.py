@@ -393,6 +393,16 @@ def test_a_damaged_page_does_not_take_the_others_with_it(folder):
     np.testing.assert_allclose(results, [stretched(STACK[n]) for n in (0, 1, 3, 4, 5)], atol=1e-6)
 
 
+def test_a_stale_shape_in_the_description_gives_no_wrong_frame(folder):
+    """Versions of tifffile differ in whether that is an error."""
+    tiff(PIECE, metadata=None, description='{"shape": [50, 50]}')(folder / "a.tif")
+    (result,) = outcomes(folder)
+    if isinstance(result, str):
+        assert re.match(r"cannot read a\.tif: .*shape does not match", result)
+    else:
+        np.testing.assert_allclose(result, stretched(PIECE), atol=1e-6)
+
+
 def animated(path):
     Image.fromarray(PIECE).save(path, save_all=True, append_images=[Image.fromarray(OTHER)])
 
@@ -404,10 +414,6 @@ REFUSED = {
     "lab.tif": (tiff(COLOUR, photometric="cielab"), "CIELAB with 3 samples"),
     "palette-alpha.tif": (pillow(CUT_OUT, "PA"), "PALETTE with 2 samples"),
     "thumbnail.tif": (tiff(PIECE, subfiletype=1), "no page, other than thumbnails"),
-    "stale-shape.tif": (
-        tiff(PIECE, metadata=None, description='{"shape": [50, 50]}'),
-        "shape does not match",
-    ),
     "other-json.tif": (tiff(STACK, metadata=None, description='{"shape": "round"}'), "no usual"),
     "animated.png": (animated, "this PNG holds several pictures"),
 }
