@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from .._backend.protocol import Backend
 from .._core.budget import Account
@@ -86,6 +87,8 @@ class Allocator(Home):
     ) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
         request = Request(account, (nbytes,), what, check, key=key, lane=lane, priority=priority)
+        if key is not None:
+            self.items.note_fixed()
         if self.line.is_claimed or not self.room.take(request):
             await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             request.group = account, nbytes.bit_length()
@@ -95,6 +98,16 @@ class Allocator(Home):
             check()
             raise request.error
         return request.blocks[0]
+
+    @contextlib.contextmanager
+    def unowned(self, block: Block) -> Iterator[None]:
+        """Have requests that lack room wait until this block is an image's, or has come back."""
+        self.room.waking.add(block)
+        try:
+            yield
+        finally:
+            self.room.waking.remove(block)
+            self.line.look_again()
 
     async def reserve(
         self,
@@ -175,8 +188,9 @@ class Allocator(Home):
         self.spiller.forget(storage)
 
     def settle(self, storage: Storage) -> None:
+        self.items.note_fixed(storage)
         if (absence := self.spiller.absences.get(storage)) is not None:
-            why = "within spill_limit" if absence.counts else "to make room for earlier work"
+            why = "within spill_limit" if absence.counts else "to make room for other work"
             raise InvalidObjectStateError(
                 f"{storage.label} is on the host for now, {why}, and cl_mem cannot wait for it: "
                 "take it inside `async with tensor.borrow()`"

@@ -7,15 +7,13 @@ cannot see, such as a lock. So the item may have the room of tensors that lie un
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
 from functools import partial
 from typing import cast
 
 from .._core.lifetime import Lifetime, ScopeState
 from .._engine.dispatch import Dispatcher
-from .eviction import is_fixed
 from .line import Line
-from .requests import lives_below
+from .requests import largest_holders, lives_below
 from .storage import Storage
 
 _log = logging.getLogger("aclasync")
@@ -24,7 +22,7 @@ PATIENCE = 1.0  # A tensor is idle once no call has used it for this many second
 
 
 class IdleTensors:
-    """Looks at the tensors of one context now and then, for as long as an early item waits."""
+    """Looks at the tensors of one context now and then, for as long as an item waits."""
 
     def __init__(self, dispatcher: Dispatcher, root: ScopeState, line: Line) -> None:
         self.has_looked = False
@@ -38,17 +36,15 @@ class IdleTensors:
     def __contains__(self, life: Lifetime) -> bool:
         return life in self._found and cast("Storage", life).used <= self._since
 
-    def name_fixed(self, lives: Iterable[Lifetime]) -> None:
-        """Say once in the log which of those has the room, and cannot give it up."""
-        fixed = [life for life in lives if life in self and is_fixed(cast("Storage", life))]
-        if fixed and not self._has_warned:
+    def warn(self) -> None:
+        """Say once in the log that an item waits for those who might be waiting for it."""
+        if not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "an item of a stream waits for the memory of %s, made at %s, which lies unused "
-                "and cannot be set aside. If its item waits for that one, neither can go on: give "
-                "the stream a reserve= that covers a whole item",
-                fixed[0].label,
-                fixed[0].origin,
+                "an item or a job waits for memory that lies unused and cannot be set aside for "
+                "it. If the holder waits for that one, as for a lock, neither can go on: give each "
+                "a reserve= that covers all it needs.%s",
+                largest_holders(self._root),
             )
 
     def look_later(self) -> None:
@@ -61,7 +57,7 @@ class IdleTensors:
 
     def _look(self, since: int) -> None:
         self._will_look, self._since, self._found = False, since, set()
-        self.has_looked = any(request.asker.is_early for request in self._line.of_items())
+        self.has_looked = bool(self._line.of_items())
         if self.has_looked:
             storages = cast("list[Storage]", [s for s in lives_below(self._root) if s.charged])
             self._found = {s for s in storages if s.born <= since and not s.points_on_memory()}

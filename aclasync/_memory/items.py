@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol, cast
 
 from .._core.budget import Account
-from .._core.command import Point
+from .._core.command import Command, Point
 from .._core.lifetime import Lifetime, ScopeState
 from .._engine.waiting import Waiter
 from .eviction import COMMANDS, is_fixed
@@ -44,7 +44,7 @@ class Items:
     """An item is *early* until its result is waited for. It may wait for that turn to get room."""
 
     def __init__(self, line: Line, waiter: Waiter) -> None:
-        self.crowds: dict[Crowd, None] = {}
+        self.crowds: dict[Crowd, bool] = {}  # Each says whether memory was fixed in its time.
         self._line = line
         self._awaiting = waiter.awaiting
         self._maps = waiter.maps
@@ -60,6 +60,16 @@ class Items:
         is_young = any(life.serial > crowd.since for crowd in self.crowds)
         return is_young and life.owner.account.item() is not item
 
+    def note_fixed(self, life: Lifetime | None = None) -> None:
+        """That tensor, or else a new image, is about to have memory that cannot move."""
+        for crowd in self.crowds:
+            self.crowds[crowd] |= life is None or life.serial > crowd.since
+
+    @property
+    def may_fix_memory(self) -> bool:
+        """Whether room that an item gets out of turn might not come back when it is needed."""
+        return any(self.crowds.values())
+
     # Who may wait for a turn
 
     def task_may_wait(self, request: Request) -> bool:
@@ -71,15 +81,17 @@ class Items:
         return all(point.obstacle is None for point in self._awaited_in_earnest())
 
     def command_may_wait(self, request: Request) -> bool:
-        """Not so once anybody but an early item waits for it, for one behind it, or for a map."""
-        if request.command is None or not request.asker.is_early:
+        """An item's command may wait for its turn, or for other items' memory that cannot move.
+
+        That ends once those on whom it counts wait for it, for one behind it, or for a map.
+        """
+        if request.command is None or request.asker.item() is None:
             return False
-        behind = [request.command]
-        seen: set[Point] = {request.command}
-        for each in behind:
-            behind += (new := set(each.followers or ()) - seen)
-            seen |= new
-        return not any(point in seen or point.obstacle for point in self._awaited_in_earnest())
+        behind = _behind([request.command])
+        if request.asker.is_early and _are_free(self._awaited_in_earnest(), behind):
+            return True
+        stalled = filter(_may_last, self._line.of_items())
+        return self._fixed_for_a_while(request.asker, stalled, behind) > 0
 
     def _awaited_in_earnest(self) -> list[Point]:
         """Return the calls for which tasks wait, other than those of early items."""
@@ -89,8 +101,8 @@ class Items:
 
     @property
     def has_waiting_commands(self) -> bool:
-        """Whether any command waits for its item's turn, and with it all that follow it."""
-        return any(each.command and each.group != COMMANDS for each in self._line.of_items())
+        """Whether any command waits for other items, and with it all that follow it."""
+        return any(map(_has_stepped_aside, self._line.of_items()))
 
     # What the others have
 
@@ -110,15 +122,55 @@ class Items:
 
     def will_let_go(self, request: Request, missing: int) -> bool:
         """Whether a task gets enough once running items have ended whose memory cannot move."""
-        if request.check is None or self._maps.awaited() or self.has_waiting_commands:
+        if request.check is None:
             return False
-        waiting = {account for r in self._line.of_items() for account in r.asker.lineage()}
-        fixed = movable = 0
-        for item in self.beside(request.asker):
-            goes_on = item.scope is not None and item.account not in waiting
-            for storage in cast("set[Storage]", {life for life in item.lives() if life.charged}):
-                if not is_fixed(storage):
-                    movable += storage.charged
-                elif goes_on and storage.owner.account.item() is item.account:
-                    fixed += storage.charged
+        waiting = self._line.of_items()
+        behind = _behind([cast("Command", r.command) for r in waiting if _has_stepped_aside(r)])
+        fixed = self._fixed_for_a_while(request.asker, waiting, behind)
+        lives = {life for life in self.lives_beside(request.asker) if life.charged}
+        movable = sum([s.charged for s in cast("set[Storage]", lives) if not is_fixed(s)])
         return fixed > 0 and fixed + movable >= missing
+
+    def _fixed_for_a_while(
+        self, asker: Account, stalled: Iterable[Request], held: Collection[Point]
+    ) -> int:
+        """Return the bytes that cannot move of the other items that will end by themselves.
+
+        Those have no ``stalled`` request, and wait neither for a ``held`` command nor for a map.
+        """
+        waiting = {account for request in stalled for account in request.asker.lineage()}
+        fixed, others = 0, {item.task for item in self.beside(Account(None))}
+        for item in self.beside(asker):
+            if item.scope is None or item.account in waiting:
+                continue
+            awaited = [self._awaiting[item.task]] if item.task in self._awaiting else []
+            for storage in cast("set[Storage]", {life for life in item.lives() if life.charged}):
+                is_own = storage.owner.account.item() is item.account
+                if is_own and is_fixed(storage) and _are_free(awaited, held):
+                    fixed += storage.charged
+        # Any task that is not an item's own may be one that those items have started.
+        unknown = [point for task, point in self._awaiting.items() if task not in others]
+        return fixed if _are_free(unknown, held) else 0
+
+
+def _behind(commands: list[Command]) -> set[Point]:
+    """Return those commands, and all that follow them."""
+    seen = set[Point](commands)
+    for each in commands:
+        commands += (new := set(each.followers or ()) - seen)
+        seen |= new
+    return seen
+
+
+def _are_free(awaited: Iterable[Point], held: Collection[Point]) -> bool:
+    return not any(point in held or point.obstacle for point in awaited)
+
+
+def _has_stepped_aside(request: Request) -> bool:
+    return request.command is not None and request.group != COMMANDS
+
+
+def _may_last(request: Request) -> bool:
+    """Whether it may stay in line until some other item has ended."""
+    is_early_task = request.command is None and request.asker.is_early
+    return is_early_task or request.is_reservation or _has_stepped_aside(request)

@@ -125,7 +125,7 @@ class Loans:
         self._line.join(request, self._attempt)
 
     def _attempt(self, request: Request) -> bool:
-        """An early item's command that finds no room steps out of the way.
+        """An item's command that finds no room steps out of the way, if it may wait.
 
         It tries again only with more room than ever, so two cannot keep displacing each other.
         """
@@ -138,6 +138,8 @@ class Loans:
         if request.group != COMMANDS:
             if has_more_room or not items.command_may_wait(request):
                 request.group = COMMANDS
+            else:
+                self._room.warn_if_all_rest(request)
             return False
         is_over = self._gather(request, command)
         if isinstance(request.error, OutOfMemoryError) and items.command_may_wait(request):

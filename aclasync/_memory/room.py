@@ -17,7 +17,7 @@ from .eviction import Evictor
 from .idle import IdleTensors
 from .items import Items
 from .line import Line
-from .pool import Pool
+from .pool import Block, Pool
 from .reclaim import Reclaimer
 from .requests import Request, largest_holders, lives_below
 from .spill import Spiller
@@ -43,7 +43,7 @@ class Room:
         self.evictor = Evictor(spiller, line)
         self.items = items
         self.lent: dict[Request, None] = {}  # Commands have these temporary buffers.
-        self.waking: set[Request] = set()  # These have their memory, but their task has not run.
+        self.waking: set[Request | Block] = set()  # These have memory that no resource has yet.
         self._dispatcher = dispatcher
         self._root = root
         self._context = root.context
@@ -61,7 +61,7 @@ class Room:
             self.is_owed(request) or self._must_let_closings_end(request, sum(sizes))
         ):
             return False
-        if self.spiller.parked and self._outgrows_its_item(request):
+        if self.spiller.parked and self._outgrows_its_item(request, by_parked=True):
             request.error = self.no_room(request)
             return True
         try:
@@ -92,10 +92,11 @@ class Room:
         owed = sum([storage.nbytes for storage in self.spiller.owed if storage.block is None])
         return 0 <= request.account.room() - sum(request.sizes) < owed
 
-    def _outgrows_its_item(self, request: Request) -> bool:
+    def _outgrows_its_item(self, request: Request, *, by_parked: bool = False) -> bool:
         """Whether an item asks for more than the limits, with what it has had to leave to others.
 
-        It would otherwise succeed or fail by the timing of those.
+        It would otherwise succeed or fail by the timing of those. With ``by_parked``, an item that
+        has left nothing is not judged, since the limits themselves will stop it.
         """
         if request.check is None or (item := request.account.item()) is None:
             return False
@@ -107,7 +108,8 @@ class Room:
         own.difference_update(self.items.lives_beside(item))  # It may have a stream within it.
         parked = sum([s.nbytes for s in self.spiller.parked if s in own and not s.state])
         here = [life for life in own if not life.state and life not in self.spiller.parked]
-        return parked > 0 and parked + sum([life.charged for life in here]) > most
+        is_judged = parked > 0 or not by_parked
+        return is_judged and parked + sum([life.charged for life in here]) > most
 
     def _take_from_pool(self, request: Request) -> bool:
         wishes = (request.key, request.lane, request.is_exact)
@@ -197,9 +199,14 @@ class Room:
             self._set_aside,
             self._leave_alone,
             self._set_newcomers_aside,
-            self.items.will_let_go,
+            self._others_will_let_go,
         )
         return any(way(request, missing) for way in ways if request.error is None)
+
+    def _others_will_let_go(self, request: Request, missing: int) -> bool:
+        if will_let_go := self.items.will_let_go(request, missing):
+            self.warn_if_all_rest(request)
+        return will_let_go
 
     def _slack_will_go(self, request: Request, missing: int) -> bool:
         if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
@@ -254,12 +261,33 @@ class Room:
             return
         lives = [*self.items.lives_beside(asker), *self._newcomers(asker)]
         in_use = {life for life in lives if life.charged and life not in idle}
-        if self._move_out(request, missing, [life for life in lives if life not in in_use], ()):
+        if not self.items.may_fix_memory and self._take_idle_room(request, missing, lives, in_use):
             return
+        if in_use or request.error or request.is_reservation:
+            return
+        if self._outgrows_its_item(request):
+            request.error = self.no_room(request)
+        else:
+            idle.warn()
+
+    def _take_idle_room(
+        self, request: Request, missing: int, lives: Sequence[Lifetime], in_use: set[Lifetime]
+    ) -> bool:
+        """Set idle tensors aside, or end an unused reservation; or spill, if all others rest."""
+        if self._move_out(request, missing, [life for life in lives if life not in in_use], ()):
+            return True
+        if request.error or request.is_reservation:
+            return False
         busy = {account for life in in_use for account in life.owner.account.lineage()}
-        unused = (each for each in self.items.reservations(asker) if each not in busy)
-        if not (request.error or request.is_reservation or self._end_one(unused) or in_use):
-            idle.name_fixed([life for life in lives if life.owner.account.item()])
+        unused = (each for each in self.items.reservations(request.asker) if each not in busy)
+        return self._end_one(unused) or (not in_use and self.evictor.spill(request, missing))
+
+    def warn_if_all_rest(self, request: Request) -> None:
+        """A request waits for other items to end. Say so if those do nothing with their memory."""
+        self._idle.look_later()
+        lives = [life for life in self.items.lives_beside(request.asker) if life.charged]
+        if lives and all(life in self._idle for life in lives):
+            self._idle.warn()
 
     def _set_newcomers_aside(self, request: Request, missing: int) -> bool:
         """Nor may what the consumer has made meanwhile fail an item's command, or an early item."""

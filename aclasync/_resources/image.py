@@ -184,7 +184,8 @@ async def make_image(runtime: Runtime, owner: ScopeState, spec: ImageSpec, name:
     if block.memory is NO_MEMORY:
         try:
             create = partial(driver.create_image, spec, None)
-            block.memory = await runtime.create(owner, "create an image", create)
+            with allocator.unowned(block):
+                block.memory = await runtime.create(owner, "create an image", create)
         except BaseException:
             allocator.give(block)
             raise
@@ -221,6 +222,7 @@ async def make_image_over(
         raise InvalidArgumentError(
             f"the image needs {needed} bytes, but {storage.label} has {end - start}"
         )
+    runtime.allocator.items.note_fixed(storage)
     storage.dependents += 1
     storage.images += 1
     try:

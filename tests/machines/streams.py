@@ -29,6 +29,7 @@ class Work:
         self.priority = sharing.priority
         self.may_reserve = False  # An inner reservation must fit within an outer one.
         self.lock = anyio.Lock()
+        self.has_images = seed % 8 == 7  # Those cannot move, so its items have no lock or map.
         self.added = np.zeros(WIDTH, np.uint32)
 
     async def dawdle(self):
@@ -56,6 +57,15 @@ class Work:
             child.copyto(more[0], part[0])
             assert (await more[0].read() == number).all()
 
+    async def hold_an_image(self, scope, parts):
+        """Swap some tensors for an image, and close that before asking for anything more."""
+        await scope.finish()
+        for part in parts:
+            await part.aclose()
+        image = await scope.image((1 + sum(map(len, parts)), WIDTH), np.uint32)
+        await self.dawdle()
+        await image.aclose()
+
     async def consume(self):
         """Take nearly all the memory between two results, and perhaps wait for the items' work."""
         reserve = self.random.choice([0, 0, MOST * UNIT])
@@ -69,7 +79,7 @@ class Work:
     async def item(self, scope, number, adopts=False):
         """Add some tensors to the total, and return one that is full of ``number``."""
         choose, parts, left = self.random.choice, [], self.random.randint(1, MOST)
-        if left > 2 and choose([True, False, False]):
+        if left > 2 and not self.has_images and choose([True, False, False]):
             parts.append(await scope.upload(np.full((2, WIDTH), number, np.uint32)))
             await self.dawdle()
             await self.borrow_for_a_moment(scope, parts[0], number, left - 2)
@@ -91,7 +101,9 @@ class Work:
                 scope.launch(self.kernels.mix, part[0], self.total, self.total, global_size=WIDTH)
                 self.added += 5 * number
             await self.dawdle()
-        if choose([True, False, False]):
+        if self.has_images:
+            await self.hold_an_image(scope, parts[:-1])
+        elif choose([True, False, False]):
             async with self.table.map("r") as array:
                 assert (array == 7).all()
         if choose([True, False]):

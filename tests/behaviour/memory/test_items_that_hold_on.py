@@ -6,7 +6,7 @@ import anyio
 import numpy as np
 import pytest
 
-from aclasync import Context, OutOfMemoryError
+from aclasync import Context, Executor, OutOfMemoryError
 
 from ...fake import fake_driver
 from ...helpers import knobs
@@ -77,6 +77,138 @@ async def test_an_item_gets_memory_inside_a_lock_that_the_consumer_needs(device)
         async with lock:
             assert set(await values(own)) == {9}
         assert await collect(results) == [{2}]
+
+
+async def in_a_lock(ctx, ask):
+    """Stream an item that calls ``ask`` inside a lock which the item before it needs."""
+
+    async def work(scope, number):
+        if number == 1:
+            await is_locked.wait()
+            async with lock:
+                return None
+        if number == 2:
+            async with lock:
+                is_locked.set()
+                return await ask(scope)
+
+    lock, is_locked = anyio.Lock(), anyio.Event()
+    async with ctx.stream(work, range(3)) as results:
+        return (await collect(results))[2]
+
+
+@pytest.mark.parametrize(("older", "sizes"), [(0, [4, 4, 4, 4]), (6, [8])])
+async def test_an_item_can_spill_inside_a_lock(device, older, sizes):
+    async def ask(scope):
+        tensors = [await scope.upload(full(size, n)) for n, size in enumerate(sizes)]
+        return [set(await values(tensor)) for tensor in tensors]
+
+    async with Context(memory_limit=LIMIT, spill_limit=100 * UNIT) as ctx:
+        table = await ctx.upload(full(older, 9))
+        assert await in_a_lock(ctx, ask) == [{n} for n in range(len(sizes))]
+        assert (await table.read() == 9).all()
+
+
+async def test_an_item_that_is_too_large_fails_inside_a_lock(device):
+    async def ask(scope):
+        return [await scope.upload(full(8, n)) for n in range(2)]
+
+    async with Context(memory_limit=LIMIT) as ctx:
+        assert await in_a_lock(ctx, ask) is OutOfMemoryError
+
+
+async def test_an_image_does_not_take_the_room_of_an_item_that_pauses(device, caplog):
+    async def work(scope, number):
+        if number == 1:
+            x = await scope.upload(full(6, 1))
+            has_room.set()
+            await until(lambda: "lies unused" in caplog.text or images)
+            scope.fill(x, 5)
+            return set(await values(x))
+        if number == 2:
+            await has_room.wait()
+            images.append(ctx.adopt(await scope.image((6, UNIT), np.uint8)))
+            return images[0]
+
+    has_room, images = anyio.Event(), []
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        assert (await collect(results))[:2] == [None, {5}]
+    caplog.clear()
+
+
+@pytest.mark.parametrize("holder", ["an export", "a borrow"])
+async def test_a_command_waits_for_the_item_that_has_fixed_its_room(holder, monkeypatch, caplog):
+    async def work(scope, number):
+        if number == 1:
+            x = await scope.upload(full(6, 1))
+            has_room.set()
+            await is_fixed.wait()
+            events.append(scope.fill(x[:UNIT], 5))
+            return set(await values(x))
+        if number == 2:
+            await has_room.wait()
+            y = await scope.zeros(6 * UNIT, np.uint8)
+            async with y.borrow() if holder == "a borrow" else contextlib.nullcontext():
+                assert holder == "a borrow" or y.cl_mem is not None
+                is_fixed.set()
+                await until(lambda: events)
+                await settled()
+                assert not events[0].done
+
+    knobs.set_idle_tensor_age(monkeypatch, 0.01)
+    has_room, is_fixed, events = anyio.Event(), anyio.Event(), []
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        assert await collect(results) == [None, {1, 5}, None]
+    caplog.clear()
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_jobs_command_waits_for_the_image_of_another_job(device, is_mapped):
+    async def first(scope):
+        x = await scope.upload(full(6, 1))
+        async with x.map() if is_mapped else contextlib.nullcontext():
+            steps.append("has room")
+            await until(lambda: "has image" in steps)
+        scope.fill(x[:UNIT], 5)
+        steps.append("has called")
+        return set(await values(x))
+
+    async def second(scope):
+        await until(lambda: steps)
+        image = await scope.image((6, UNIT), np.uint8)
+        steps.append("has image")
+        await until(lambda: "has called" in steps)
+        await settled()
+        return image.nbytes
+
+    steps = []
+    with Executor(memory_limit=LIMIT) as executor:
+        jobs = [executor.submit(first), executor.submit(second)]
+        assert [job.result() for job in jobs] == [{1, 5}, 6 * UNIT]
+
+
+def test_a_command_fails_if_the_holder_of_its_room_waits_for_it(device):
+    async def first(scope):
+        x = await scope.upload(full(6, 1))
+        steps.append("has room")
+        await until(lambda: "has image" in steps)
+        events.append(scope.fill(x[:UNIT], 5))
+        await events[0]
+
+    async def second(scope):
+        await until(lambda: steps)
+        image = await scope.image((6, UNIT), np.uint8)
+        steps.append("has image")
+        await until(lambda: events)
+        with pytest.raises(OutOfMemoryError, match="image"):
+            await events[0]
+        return image.nbytes
+
+    steps, events = [], []
+    with Executor(memory_limit=LIMIT) as executor:
+        jobs = [executor.submit(first), executor.submit(second)]
+        assert isinstance(jobs[0].exception(), OutOfMemoryError)
+        assert jobs[1].result() == 6 * UNIT
 
 
 async def test_the_log_names_what_cannot_make_way_for_an_item(device, caplog):
