@@ -178,7 +178,7 @@ _BUGS = {
             "sum(sizes)\n        if self.in_use + nbytes > self.root.reserved:",
         ),
     ],
-    "_memory/room.py": [
+    "_memory/ways.py": [
         (
             "no wait for closing tensors",
             "                if missing <= 0:",

@@ -92,6 +92,13 @@ class Account:
             self.borrows_from.borrowers -= 1
             self.borrows_from = None
 
+    def give_up(self, nbytes: int, to: Account) -> None:
+        """Shrink the reservations around this account, so that ``to`` has that much more room."""
+        shared = set(to.lineage())
+        for account in self.lineage():
+            if account not in shared and (unused := account.reserved - account.used) > 0:
+                account._change_reservation(account.reserved - min(nbytes, unused))
+
     def _change_reservation(self, nbytes: int) -> None:
         assert self.parent is not None
         before = max(self.reserved, self.used)

@@ -102,11 +102,11 @@ class Allocator(Home):
     @contextlib.contextmanager
     def unowned(self, block: Block) -> Iterator[None]:
         """Have requests that lack room wait until this block is an image's, or has come back."""
-        self.room.waking.add(block)
+        self.room.ways.waking.add(block)
         try:
             yield
         finally:
-            self.room.waking.remove(block)
+            self.room.ways.waking.remove(block)
             self.line.look_again()
 
     async def reserve(
@@ -129,7 +129,7 @@ class Allocator(Home):
         return had_some
 
     async def _wait(self, request: Request, attempt: Attempt, check: Callable[[], None]) -> None:
-        signal, waking = Signal(self._dispatcher.loop), self.room.waking
+        signal, waking = Signal(self._dispatcher.loop), self.room.ways.waking
 
         def answer() -> None:
             if request.blocks:

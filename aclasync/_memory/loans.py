@@ -63,7 +63,7 @@ class Loans:
         if self._too_large_to_swap(away):
             room, context = self._room, self._dispatcher.order.context
             room.reclaimer.close_all_unreachable()
-            may_clear = context.closing or room.lent or room.items.crowds
+            may_clear = context.closing or room.ways.lent or room.items.crowds
             if (nbytes := self._too_large_to_swap(away)) and not may_clear:
                 raise room.no_room(Request(self._pool.root, (nbytes,), command.label))
         for storage in away:
@@ -112,7 +112,7 @@ class Loans:
         if self._line.is_claimed or not self._room.take(request):
             self._join(request, command)
         elif request.blocks:
-            self._room.lent[request] = None
+            self._room.ways.lent[request] = None
         request.answer = partial(self._answer, request, command)
         if request.error is not None:
             request.answer()
@@ -139,7 +139,7 @@ class Loans:
             if has_more_room or not items.command_may_wait(request):
                 request.group = COMMANDS
             else:
-                self._room.warn_if_all_rest(request)
+                self._room.ways.warn_if_all_rest(request)
             return False
         is_over = self._gather(request, command)
         if isinstance(request.error, OutOfMemoryError) and items.command_may_wait(request):
@@ -164,7 +164,7 @@ class Loans:
         self._waiting.pop(command, None)
         self._admitted[command] = None
         if request.blocks:
-            self._room.lent[request] = None
+            self._room.ways.lent[request] = None
 
     def _answer(self, request: Request, command: Command) -> None:
         self._admit(request, command)
@@ -183,7 +183,7 @@ class Loans:
         """Take a request out of the line, or its blocks back with the ``points`` of their use."""
         self._line.leave(request)
         request.answer = None
-        self._room.lent.pop(request, None)
+        self._room.ways.lent.pop(request, None)
         while request.blocks:
             block = request.blocks.pop()
             self._give(block, block.points if points is None else points)
@@ -223,7 +223,8 @@ class Loans:
             nbytes = sum([life.charged for life in set(command.action.keeps)])
             may_displace = command.owner is not None and nbytes > 0
             if not (
-                self._pool.give_way() or (may_displace and self._room.displace(request, nbytes))
+                self._pool.give_way()
+                or (may_displace and self._room.ways.displace(request, nbytes))
             ):
                 return False
         request.answer = partial(

@@ -74,8 +74,8 @@ class Reservations:
         finally:
             del parent.applicants[signal]
             self.waiting -= self._granted.pop(request, None) is None
-            if request in self._room.waking:
-                self._room.waking.remove(request)
+            if request in self._room.ways.waking:
+                self._room.ways.waking.remove(request)
                 self._line.look_again()
             if self._granted:
                 next(iter(self._granted.values())).wake()
@@ -121,7 +121,7 @@ class Reservations:
         if nbytes <= account.room():
             account.borrow(lender, nbytes)
             self._granted[request] = signal
-            self._room.waking.add(request)
+            self._room.ways.waking.add(request)
             self.waiting -= 1
             return True
         return is_stuck and not self._can_wait(lender, request)
@@ -134,7 +134,7 @@ class Reservations:
 
     def _can_wait(self, lender: Account, request: Request) -> bool:
         nbytes, attainable = request.sizes[0], self._attainable(request.account, lender)
-        if self._room.will_come(request, nbytes - attainable) or request.error is not None:
+        if self._room.ways.will_come(request, nbytes - attainable) or request.error is not None:
             return request.error is None
         if lender.parent is not None:  # To wait for more while holding memory starts deadlocks.
             request.error = self._room.no_room(request)

@@ -99,7 +99,7 @@ class Returns:
             return False
         missing = storage.nbytes - storage.owner.account.room()
         if missing > 0 or self._room.pool.shortfall(storage.nbytes) > 0:
-            return not (self._room.comes_by_itself(request, missing) or self._spiller.moves)
+            return not (self._room.ways.comes_by_itself(request, missing) or self._spiller.moves)
         request.has_claim = True
         return self._fetch(storage, None)
 

@@ -1,5 +1,6 @@
 """Holding more than the device does."""
 
+import anyio
 import numpy as np
 import pytest
 
@@ -159,3 +160,26 @@ async def test_it_spills_when_the_driver_has_less_than_the_limit(fake):
             gpu.bump(tensor)
         for n, tensor in enumerate(tensors):
             assert await equals(tensor, 3 * (START + n) + 1)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_spilled_tensor_comes_back_though_all_is_reserved(any_options, is_nested):
+    async def job(number):
+        async with (
+            ctx.open_scope(reserve=4000) as outer,
+            outer.open_scope(reserve=4000 * is_nested) as scope,
+        ):
+            inside.append(number)
+            await until(lambda: len(inside) >= 2)
+            scope.copyto(total[number : number + 1], await scope.upload(np.int32([number])))
+            await scope.finish()
+            await scope.zeros(4000 - 4, np.uint8)
+
+    inside = []
+    async with Context(**any_options, memory_limit=8000, spill_limit=2000) as ctx:
+        total = await ctx.upload(np.full(250, 9, np.int32))
+        await (await ctx.empty(8000, np.uint8)).aclose()
+        async with anyio.create_task_group() as tasks:
+            for number in range(4):
+                tasks.start_soon(job, number)
+        assert (await total[:5].read()).tolist() == [0, 1, 2, 3, 9]

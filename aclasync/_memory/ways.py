@@ -1,0 +1,242 @@
+"""The ways in which memory comes for a request that lacks room."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import cast
+
+from .._core.budget import Account
+from .._core.graph import behind_obstacles
+from .._core.lifetime import Lifetime, ScopeState
+from .._engine.dispatch import Dispatcher
+from .eviction import Evictor
+from .idle import IdleTensors
+from .items import Items
+from .line import Line
+from .pool import Block, Pool
+from .reclaim import Reclaimer
+from .requests import Request, lives_below
+from .spill import Spiller
+from .storage import Storage
+
+
+class Ways:
+    """Each way says whether the request can wait for ``missing`` bytes, and sets those moving."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        root: ScopeState,
+        pool: Pool,
+        reclaimer: Reclaimer,
+        spiller: Spiller,
+        line: Line,
+        items: Items,
+    ) -> None:
+        self.evictor = Evictor(spiller, line)
+        self.lent: dict[Request, None] = {}  # Commands have these temporary buffers.
+        self.waking: set[Request | Block] = set()  # These have memory that no resource has yet.
+        self._root = root
+        self._context = root.context
+        self._pool = pool
+        self._reclaimer = reclaimer
+        self._spiller = spiller
+        self._line = line
+        self._items = items
+        self._idle = IdleTensors(dispatcher, root, line)
+
+    def will_come(self, request: Request, missing: int) -> bool:
+        return self.comes_by_itself(request, missing) or self.displace(request, missing)
+
+    def comes_by_itself(self, request: Request, missing: int) -> bool:
+        """Whether temporary buffers will come back, or enough resources will close."""
+        if any(loan.command not in self.evictor.waiting for loan in self.lent):
+            return True
+        for lives, ending in self._context.closing.values():
+            if self._will_close(request, lives):
+                missing -= sum(life.charged for life in lives if life.will_close)
+                missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
+                if missing <= 0:
+                    return True
+        return False
+
+    def _will_close(self, request: Request, lives: Iterable[Lifetime]) -> bool:
+        """Whether closing resources need no help from any user's task, nor from the request."""
+        commands, maps = (c for life in lives for c in life.commands), self._context.maps
+        # Held commands may be waiting for the one that asks, or for one that waits for its item.
+        if request.check is None or self._items.has_waiting_commands:
+            return next(commands, None) is None
+        return not (maps and behind_obstacles(commands, maps.__contains__))
+
+    def displace(self, request: Request, missing: int) -> bool:
+        """Whether the request can wait for its turn in a stream, or others leave the device."""
+        if self._items.task_may_wait(request):
+            return self._waits_for_its_turn(request, missing) and request.error is None
+        if self.waking and (self._spiller.limit or self._items.crowds or request.command):
+            return True  # Blocks that are about to become tensors cannot be moved yet, but soon.
+        ways = (
+            self.must_let_closings_end,
+            self.evictor.spill,
+            self._set_aside,
+            self._leave_alone,
+            self._set_newcomers_aside,
+            self._use_own_reservation,
+            self._others_will_let_go,
+        )
+        return any(way(request, missing) for way in ways if request.error is None)
+
+    def _use_own_reservation(self, request: Request, missing: int) -> bool:
+        """A command's scope gives up some of what it has reserved, for a tensor from outside."""
+        asker, owner = request.asker, request.account
+        if sum(request.sizes) <= owner.room() or asker.room() - owner.room() < missing:
+            return False
+        asker.give_up(missing, owner)
+        self._line.look_again()
+        return True
+
+    def _others_will_let_go(self, request: Request, missing: int) -> bool:
+        if will_let_go := self._items.will_let_go(request, missing):
+            self.warn_if_all_rest(request)
+        return will_let_go
+
+    def slack_will_go(self, request: Request, missing: int) -> bool:
+        if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
+            return True
+        # If the tensors with slack cannot move, others must go in their place.
+        return self.evictor.shed_slack(request, missing) or self.displace(request, missing)
+
+    def must_let_closings_end(self, request: Request, missing: int) -> bool:
+        """Whether a task that has run ahead might take the room that pending commands swap in.
+
+        It then waits for the spilled tensors that are closing, as it does for those on the device.
+        """
+        spiller = self._spiller
+        is_tight = spiller.limit - spiller.spilled - missing < self._pool.root.reserved
+        return (request.check is not None and is_tight) and any(
+            any(life in spiller.absences and life.will_close for life in lives)
+            and self._will_close(request, lives)
+            for lives, _ in self._context.closing.values()
+        )
+
+    def _set_aside(self, request: Request, missing: int) -> bool:
+        """What is only there because the program has run ahead must not fail a request."""
+        asker, command = request.asker, request.command
+        lives = () if command is None else lives_below(self._root)
+        later = (life for life in lives if command and life.born >= command.serial)
+        ahead = self._items.lives_beside(asker)
+        if self._items.has_waiting_commands:  # What is closing may then wait for an item's turn.
+            ahead += [life for lives, _ in self._context.closing.values() for life in lives]
+        if self._move_out(request, missing, ahead, later):
+            return True
+        # The items can do without their reservations, since they get room in their turn. Another
+        # reservation waits for those that will end by themselves.
+        find = (
+            self._items.stalled_reservations if request.is_reservation else self._items.reservations
+        )
+        return request.error is None and self._end_one(find(asker))
+
+    def _end_one(self, reservations: Iterable[Account]) -> bool:
+        if (reserved := next(iter(reservations), None)) is None:
+            return False
+        reserved.end()
+        self._line.look_again()
+        return True
+
+    def _waits_for_its_turn(self, request: Request, missing: int) -> bool:
+        """An early item waits, unless all others rest and it can never fit.
+
+        Meanwhile it may have the room of those who do nothing with it.
+        """
+        idle, asker = self._idle, request.asker
+        if request.is_reservation and request.account.is_item:
+            return True  # Its item has not begun, and so holds nobody up.
+        idle.look_later()
+        if not idle.has_looked:
+            return True
+        lives = [*self._items.lives_beside(asker), *self._newcomers(asker)]
+        in_use = {life for life in lives if life.charged and life not in idle}
+        if not self._items.may_fix_memory and self._take_idle_room(request, missing, lives, in_use):
+            return True
+        if in_use or request.error or request.is_reservation:
+            return True
+        if self.outgrows_its_item(request):
+            return False
+        idle.warn()
+        return True
+
+    def _take_idle_room(
+        self, request: Request, missing: int, lives: Sequence[Lifetime], in_use: set[Lifetime]
+    ) -> bool:
+        """Set idle tensors aside, or end an unused reservation; or spill, if all others rest."""
+        if self._move_out(request, missing, [life for life in lives if life not in in_use], ()):
+            return True
+        if request.error or request.is_reservation:
+            return False
+        busy = {account for life in in_use for account in life.owner.account.lineage()}
+        unused = (each for each in self._items.reservations(request.asker) if each not in busy)
+        return self._end_one(unused) or (not in_use and self.evictor.spill(request, missing))
+
+    def warn_if_all_rest(self, request: Request) -> None:
+        """A request waits for other items to end. Say so if those do nothing with their memory."""
+        self._idle.look_later()
+        lives = [life for life in self._items.lives_beside(request.asker) if life.charged]
+        if lives and all(life in self._idle for life in lives):
+            self._idle.warn()
+
+    def _set_newcomers_aside(self, request: Request, missing: int) -> bool:
+        """Nor may what the consumer has made meanwhile fail an item's command, or an early item."""
+        asker = request.asker
+        if asker.item() is None or not (request.command or asker.is_early):
+            return False
+        lives = [*self._items.lives_beside(asker), *self._newcomers(asker)]
+        return self._move_out(request, missing, lives, ())
+
+    def _newcomers(self, asker: Account) -> list[Lifetime]:
+        """Return what anybody but the asker's item has made since the streams began."""
+        item = asker.item()
+        lives = [life for life in lives_below(self._root) if self._items.is_newcomer(life, item)]
+        return sorted(lives, key=attrgetter("serial"), reverse=True)
+
+    def _leave_alone(self, request: Request, missing: int) -> bool:
+        """Clear other items out of both limits, step by step, until a spill can do the rest."""
+        if not self._spiller.limit:
+            return False
+        theirs = self._items.lives_beside(request.asker)
+        if any([self._spiller.stop_counting(life) for life in theirs]):  # noqa: C419
+            self._line.look_again()
+            return True
+        return self._move_out(request, 1, theirs, ())
+
+    def _move_out(
+        self, request: Request, missing: int, parked: Sequence[Lifetime], owed: Iterable[Lifetime]
+    ) -> bool:
+        """Set those aside. The ``owed`` ones keep their room, and come back as soon as they can."""
+        lives = cast("Iterable[Storage]", filter(attrgetter("charged"), chain(parked, owed)))
+        count = len(self.evictor.gone)
+        will_come = self.evictor.set_aside(request, missing, lives)
+        if gone := set(self.evictor.gone[count:]):
+            # An item may need the room for as long as it runs.
+            for storage in gone.intersection(parked):
+                self._spiller.park(storage)
+        return will_come
+
+    def outgrows_its_item(self, request: Request, *, by_parked: bool = False) -> bool:
+        """Whether an item asks for more than the limits, with what it has had to leave to others.
+
+        It would otherwise succeed or fail by the timing of those. With ``by_parked``, an item that
+        has left nothing is not judged, since the limits themselves will stop it.
+        """
+        if request.check is None or (item := request.account.item()) is None:
+            return False
+        most = self._pool.root.reserved + self._spiller.limit - sum(request.sizes)
+        if item.used + self._spiller.set_aside <= most:
+            return False
+        self._reclaimer.close_all_unreachable()
+        own = {life for life in lives_below(self._root) if life.owner.account.item() is item}
+        own.difference_update(self._items.lives_beside(item))  # It may have a stream within it.
+        parked = sum([s.nbytes for s in self._spiller.parked if s in own and not s.state])
+        here = [life for life in own if not life.state and life not in self._spiller.parked]
+        is_judged = parked > 0 or not by_parked
+        return is_judged and parked + sum([life.charged for life in here]) > most
