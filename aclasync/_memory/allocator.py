@@ -88,7 +88,7 @@ class Allocator(Home):
         """Return a buffer, or with ``key`` a block that may still need its memory."""
         request = Request(account, (nbytes,), what, check, key=key, lane=lane, priority=priority)
         if key is not None:
-            self.items.note_fixed()
+            self.items.note_fixed(account)
         if self.line.is_claimed or not self.room.take(request):
             await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             request.group = account, nbytes.bit_length()
@@ -188,7 +188,7 @@ class Allocator(Home):
         self.spiller.forget(storage)
 
     def settle(self, storage: Storage) -> None:
-        self.items.note_fixed(storage)
+        self.items.note_fixed(storage.owner.account)
         if (absence := self.spiller.absences.get(storage)) is not None:
             why = "within spill_limit" if absence.counts else "to make room for other work"
             raise InvalidObjectStateError(

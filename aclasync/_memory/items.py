@@ -14,6 +14,8 @@ from .line import Line
 from .requests import Request, scopes_below
 from .storage import Storage
 
+_NOBODY = Account(None)  # Every item is beside this account.
+
 
 class Ahead(Protocol):
     """An item of a stream, or a job. It has a ``scope`` and a ``task`` while it runs."""
@@ -44,7 +46,7 @@ class Items:
     """An item is *early* until its result is waited for. It may wait for that turn to get room."""
 
     def __init__(self, line: Line, waiter: Waiter) -> None:
-        self.crowds: dict[Crowd, bool] = {}  # Each says whether memory was fixed in its time.
+        self.crowds: dict[Crowd, bool] = {}  # Each says whether an item has fixed any memory.
         self._line = line
         self._awaiting = waiter.awaiting
         self._maps = waiter.maps
@@ -60,15 +62,21 @@ class Items:
         is_young = any(life.serial > crowd.since for crowd in self.crowds)
         return is_young and life.owner.account.item() is not item
 
-    def note_fixed(self, life: Lifetime | None = None) -> None:
-        """That tensor, or else a new image, is about to have memory that cannot move."""
-        for crowd in self.crowds:
-            self.crowds[crowd] |= life is None or life.serial > crowd.since
+    def note_fixed(self, account: Account) -> None:
+        """Some memory of that account is about to become such as cannot move."""
+        for item in [each for each in account.lineage() if each.is_item]:
+            self.crowds.update(dict.fromkeys(self._crowds_with(item), True))
 
-    @property
-    def may_fix_memory(self) -> bool:
-        """Whether room that an item gets out of turn might not come back when it is needed."""
-        return any(self.crowds.values())
+    def may_fix_memory(self, asker: Account) -> bool:
+        """Whether room that its item gets out of turn might not come back when it is needed."""
+        return any(self.crowds[crowd] for crowd in self._crowds_with(asker.item()))
+
+    def _crowds_with(self, item: Account | None) -> list[Crowd]:
+        return [
+            crowd
+            for crowd in self.crowds
+            if any(each.account is item for each in crowd.others(_NOBODY))
+        ]
 
     # Who may wait for a turn
 
@@ -81,21 +89,14 @@ class Items:
         return all(point.obstacle is None for point in self._awaited_in_earnest())
 
     def command_may_wait(self, request: Request) -> bool:
-        """An item's command may wait for its turn, or for other items' memory that cannot move.
-
-        That ends once those on whom it counts wait for it, for one behind it, or for a map.
-        """
-        if request.command is None or request.asker.item() is None:
+        """Not so once anybody but an early item waits for it, for one behind it, or for a map."""
+        if request.command is None or not request.asker.is_early:
             return False
-        behind = _behind([request.command])
-        if request.asker.is_early and _are_free(self._awaited_in_earnest(), behind):
-            return True
-        stalled = filter(_may_last, self._line.of_items())
-        return self._fixed_for_a_while(request.asker, stalled, behind) > 0
+        return _are_free(self._awaited_in_earnest(), _behind([request.command]))
 
     def _awaited_in_earnest(self) -> list[Point]:
         """Return the calls for which tasks wait, other than those of early items."""
-        items = self.beside(Account(None))
+        items = self.beside(_NOBODY)
         early = {item.task for item in items if item.account and item.account.is_early}
         return [point for task, point in self._awaiting.items() if task not in early]
 
@@ -121,36 +122,35 @@ class Items:
         return [account for account in self.reservations(asker) if account.is_early]
 
     def will_let_go(self, request: Request, missing: int) -> bool:
-        """Whether a task gets enough once running items have ended whose memory cannot move."""
-        if request.check is None:
-            return False
-        waiting = self._line.of_items()
-        behind = _behind([cast("Command", r.command) for r in waiting if _has_stepped_aside(r)])
-        fixed = self._fixed_for_a_while(request.asker, waiting, behind)
+        """Whether it gets enough once running items have ended whose memory cannot move."""
+        fixed = self.fixed_for_a_while(request)
         lives = {life for life in self.lives_beside(request.asker) if life.charged}
         movable = sum([s.charged for s in cast("set[Storage]", lives) if not is_fixed(s)])
         return fixed > 0 and fixed + movable >= missing
 
-    def _fixed_for_a_while(
-        self, asker: Account, stalled: Iterable[Request], held: Collection[Point]
-    ) -> int:
+    def fixed_for_a_while(self, request: Request) -> int:
         """Return the bytes that cannot move of the other items that will end by themselves.
 
-        Those have no ``stalled`` request, and wait neither for a ``held`` command nor for a map.
+        Those lack no memory, and wait neither for a command that does nor for a map.
         """
-        waiting = {account for request in stalled for account in request.asker.lineage()}
-        fixed, others = 0, {item.task for item in self.beside(Account(None))}
-        for item in self.beside(asker):
-            if item.scope is None or item.account in waiting:
-                continue
-            awaited = [self._awaiting[item.task]] if item.task in self._awaiting else []
-            for storage in cast("set[Storage]", {life for life in item.lives() if life.charged}):
-                is_own = storage.owner.account.item() is item.account
-                if is_own and is_fixed(storage) and _are_free(awaited, held):
-                    fixed += storage.charged
-        # Any task that is not an item's own may be one that those items have started.
-        unknown = [point for task, point in self._awaiting.items() if task not in others]
-        return fixed if _are_free(unknown, held) else 0
+        in_line = self._line.of_items()
+        stalled = in_line if request.command is None else filter(_may_last, in_line)
+        waiting = {account for each in stalled for account in each.asker.lineage()}
+        commands = [each.command for each in in_line if _has_stepped_aside(each)]
+        held = _behind([command for command in (request.command, *commands) if command])
+        accounts = {item.task: item.account for item in self.beside(_NOBODY)}
+        for task, point in self._awaiting.items():
+            if not _are_free([point], held):
+                if (account := accounts.get(task)) is None:
+                    return 0  # Any of the items may have started that task.
+                waiting.update(account.lineage())
+        return sum(
+            storage.charged
+            for item in self.beside(request.asker)
+            if item.scope is not None and item.account not in waiting
+            for storage in cast("set[Storage]", {life for life in item.lives() if life.charged})
+            if is_fixed(storage) and storage.owner.account.item() is item.account
+        )
 
 
 def _behind(commands: list[Command]) -> set[Point]:

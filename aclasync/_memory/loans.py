@@ -127,7 +127,8 @@ class Loans:
     def _attempt(self, request: Request) -> bool:
         """An item's command that finds no room steps out of the way, if it may wait.
 
-        It tries again only with more room than ever, so two cannot keep displacing each other.
+        It tries again only with more room than ever, or less that is fixed, so two cannot keep
+        displacing each other.
         """
         command, items = request.command, self._room.items
         assert command is not None
@@ -136,17 +137,27 @@ class Loans:
         has_more_room = self._pool.root.room() > request.most_room
         request.most_room = max(request.most_room, self._pool.root.room())
         if request.group != COMMANDS:
-            if has_more_room or not items.command_may_wait(request):
+            is_as_before = 0 < request.fixed <= items.fixed_for_a_while(request)
+            if has_more_room or not (is_as_before or items.command_may_wait(request)):
                 request.group = COMMANDS
             else:
                 self._room.ways.warn_if_all_rest(request)
             return False
         is_over = self._gather(request, command)
-        if isinstance(request.error, OutOfMemoryError) and items.command_may_wait(request):
+        if isinstance(request.error, OutOfMemoryError) and self._may_wait(request, command):
             request.error, request.group = None, command
             self._line.look_again()  # Those before it may have counted on its end.
             return False
         return is_over
+
+    def _may_wait(self, request: Request, command: Command) -> bool:
+        """It may wait for its item's turn, or for other items' memory that cannot move."""
+        items, away = self._room.items, self._spiller.away_of(command)
+        needed = sum(request.sizes) + sum([each.nbytes for each in away if each.block is None])
+        is_item = request.asker.item() is not None
+        will_let_go = is_item and items.will_let_go(request, needed - request.asker.room())
+        request.fixed = items.fixed_for_a_while(request) if will_let_go else 0
+        return will_let_go or items.command_may_wait(request)
 
     def _gather(self, request: Request, command: Command) -> bool:
         if command.action.works_on_host:  # It waits only for moves to end.

@@ -41,6 +41,8 @@ class Request:
     has_claim: bool = False  # The memory that is on the move is for it.
     is_watchful: bool = True  # It is tried again whenever a call has ended.
     most_room: int = 0  # No more than this was free in any attempt for its command.
+    paid_for: int = 0  # Its command's scope has given up some of its reservation for this much.
+    fixed: int = 0  # Its command waits for other items to let go of this much.
 
     was_refused: bool = False  # After the driver's refusal, it waits for releases.
     refusal: OutOfMemoryError | None = None  # The driver gave it, with nothing left to release.

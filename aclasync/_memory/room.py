@@ -6,6 +6,7 @@ from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.lifetime import ScopeState
 from .._core.types import format_bytes
 from .._engine.dispatch import Dispatcher
+from .eviction import COMMANDS
 from .items import Items
 from .line import Line
 from .pool import Pool
@@ -36,6 +37,7 @@ class Room:
         self.evictor = self.ways.evictor
         self._dispatcher = dispatcher
         self._root = root
+        self._line = line
 
     def take(self, request: Request) -> bool:
         """Give a request its blocks if they can be had now, or an error that no room would mend."""
@@ -73,10 +75,15 @@ class Room:
         return is_taken
 
     def is_owed(self, request: Request) -> bool:
-        """Whether a task would take the room of tensors that have only stepped aside."""
+        """Whether a task would take the room of tensors that have only stepped aside.
+
+        Nor may it take the room for which the first command in line has shrunk its reservation.
+        """
         if request.check is None:
             return False
         owed = sum([storage.nbytes for storage in self.spiller.owed if storage.block is None])
+        if (first := self._line.first(COMMANDS)) is not None:
+            owed += first.paid_for
         return 0 <= request.account.room() - sum(request.sizes) < owed
 
     def _take_from_pool(self, request: Request) -> bool:

@@ -11,7 +11,7 @@ from .._core.budget import Account
 from .._core.graph import behind_obstacles
 from .._core.lifetime import Lifetime, ScopeState
 from .._engine.dispatch import Dispatcher
-from .eviction import Evictor
+from .eviction import COMMANDS, Evictor
 from .idle import IdleTensors
 from .items import Items
 from .line import Line
@@ -93,13 +93,17 @@ class Ways:
         if sum(request.sizes) <= owner.room() or asker.room() - owner.room() < missing:
             return False
         asker.give_up(missing, owner)
+        if (first := self._line.first(COMMANDS)) is not None:
+            first.paid_for = sum(request.sizes)
         self._line.look_again()
         return True
 
     def _others_will_let_go(self, request: Request, missing: int) -> bool:
-        if will_let_go := self._items.will_let_go(request, missing):
-            self.warn_if_all_rest(request)
-        return will_let_go
+        """A command waits for that in `Loans`, where it does not hold up all the others."""
+        if request.check is None or not self._items.will_let_go(request, missing):
+            return False
+        self.warn_if_all_rest(request)
+        return True
 
     def slack_will_go(self, request: Request, missing: int) -> bool:
         if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
@@ -157,7 +161,8 @@ class Ways:
             return True
         lives = [*self._items.lives_beside(asker), *self._newcomers(asker)]
         in_use = {life for life in lives if life.charged and life not in idle}
-        if not self._items.may_fix_memory and self._take_idle_room(request, missing, lives, in_use):
+        may_pass = not self._items.may_fix_memory(asker)
+        if may_pass and self._take_idle_room(request, missing, lives, in_use):
             return True
         if in_use or request.error or request.is_reservation:
             return True
@@ -230,13 +235,15 @@ class Ways:
         """
         if request.check is None or (item := request.account.item()) is None:
             return False
-        most = self._pool.root.reserved + self._spiller.limit - sum(request.sizes)
-        if item.used + self._spiller.set_aside <= most:
+        spiller = self._spiller
+        most = self._pool.root.reserved + spiller.limit - sum(request.sizes)
+        if item.used + spiller.set_aside + spiller.spilled <= most:
             return False
         self._reclaimer.close_all_unreachable()
         own = {life for life in lives_below(self._root) if life.owner.account.item() is item}
         own.difference_update(self._items.lives_beside(item))  # It may have a stream within it.
-        parked = sum([s.nbytes for s in self._spiller.parked if s in own and not s.state])
-        here = [life for life in own if not life.state and life not in self._spiller.parked]
-        is_judged = parked > 0 or not by_parked
-        return is_judged and parked + sum([life.charged for life in here]) > most
+        own = {life for life in own if not life.state}
+        if by_parked and own.isdisjoint(spiller.parked):
+            return False
+        away = sum([storage.nbytes for storage in spiller.absences if storage in own])
+        return away + sum([life.charged for life in own if life not in spiller.absences]) > most

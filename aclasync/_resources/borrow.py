@@ -90,7 +90,7 @@ class Borrowing(Access[ClArray]):
     async def _present(self) -> ClArray:
         runtime, storage, layout = self._runtime, self._view.storage, self._view.layout
         driver = runtime.need_driver("borrow")
-        runtime.allocator.items.note_fixed(storage)
+        runtime.allocator.items.note_fixed(storage.owner.account)
         self._lane = lane = await queue_of(storage.owner).open_lane()
         runtime.dispatcher.mark_all()  # A later marker would wait for the library's work too.
         self.ticket.step = loan = _Loan(runtime.allocator, lane)

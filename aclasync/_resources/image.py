@@ -222,7 +222,7 @@ async def make_image_over(
         raise InvalidArgumentError(
             f"the image needs {needed} bytes, but {storage.label} has {end - start}"
         )
-    runtime.allocator.items.note_fixed(storage)
+    runtime.allocator.items.note_fixed(storage.owner.account)
     storage.dependents += 1
     storage.images += 1
     try:

@@ -127,7 +127,7 @@ class Window:
 
     def _hire(self, worker: Worker) -> None:
         self._workers[worker] = None
-        self._runtime.allocator.items.crowds[self] = False
+        self._runtime.allocator.items.crowds.setdefault(self, False)
         work, nursery = self._work_inside_maps, self._nursery
         self._context.run(lambda: nursery.start_soon(work, worker, name="aclasync worker"))
 

@@ -109,12 +109,87 @@ async def test_an_item_can_spill_inside_a_lock(device, older, sizes):
         assert (await table.read() == 9).all()
 
 
-async def test_an_item_that_is_too_large_fails_inside_a_lock(device):
+@pytest.mark.parametrize("spill_limit", [0, 8 * UNIT])
+async def test_an_item_that_is_too_large_fails_inside_a_lock(device, spill_limit):
     async def ask(scope):
-        return [await scope.upload(full(8, n)) for n in range(2)]
+        return [await scope.upload(full(4, n)) for n in range(6)]
 
-    async with Context(memory_limit=LIMIT) as ctx:
+    async with Context(memory_limit=LIMIT, spill_limit=spill_limit) as ctx:
         assert await in_a_lock(ctx, ask) is OutOfMemoryError
+
+
+def test_the_image_of_one_job_does_not_change_the_stream_of_another(device):
+    async def make_an_image(scope):
+        await scope.image((4, 4), np.uint8)
+
+    async def ask(scope):
+        return len([await scope.upload(full(4, n)) for n in range(4)])
+
+    with Executor(memory_limit=LIMIT, spill_limit=LIMIT) as executor:
+        executor.submit(make_an_image).result()
+        assert executor.submit(in_a_lock, ask).result() == 4
+
+
+async def test_no_item_passes_once_the_first_has_had_an_image(device, caplog):
+    async def work(scope, number):
+        if number == 0:
+            await scope.image((4, 4), np.uint8)
+        elif number == 1:
+            x = await scope.upload(full(6, 1))
+            has_room.set()
+            await until(lambda: "lies unused" in caplog.text or passed)
+            return x.nbytes, passed.copy()
+        else:
+            await has_room.wait()
+            passed.append(await scope.empty(6 * UNIT, np.uint8))
+
+    has_room, passed = anyio.Event(), []
+    async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        assert await collect(results) == [None, (6 * UNIT, []), None]
+    caplog.clear()
+
+
+def test_a_command_that_can_never_fit_waits_for_no_image(device):
+    async def keep_an_image(scope):
+        images.append(await scope.image((4, 4), np.uint8))
+        await until(lambda: len(images) > 1)
+
+    async def shift(scope):
+        await until(lambda: images)
+        x = await scope.upload(full(8, 1))
+        await scope.copyto(x[1:], x[:-1])  # The two overlap, so it needs a copy.
+
+    images = []
+    with Executor(memory_limit=LIMIT) as executor:
+        executor.submit(keep_an_image)
+        assert isinstance(executor.submit(shift).exception(), OutOfMemoryError)
+        images.append(None)
+
+
+def test_a_command_goes_on_when_the_borrow_in_its_way_ends():
+    async def first(scope):
+        x = await scope.upload(full(6, 1))
+        steps.append("has room")
+        await until(lambda: "has borrowed" in steps)
+        scope.fill(x[:UNIT], 5)
+        steps.append("has called")
+        steps.append(set(await values(x)))
+
+    async def second(scope):
+        await until(lambda: steps)
+        image, y = await scope.image((4, 4), np.uint8), await scope.zeros(6 * UNIT, np.uint8)
+        async with y.borrow():
+            steps.append("has borrowed")
+            await until(lambda: "has called" in steps)
+            await settled()
+        await until(lambda: len(steps) == 4)
+        return image.nbytes
+
+    steps = []
+    with Executor(memory_limit=LIMIT) as executor:
+        jobs = [executor.submit(first), executor.submit(second)]
+        assert [job.result() for job in jobs] == [None, 16]
+    assert steps[-1] == {1, 5}
 
 
 async def test_an_image_does_not_take_the_room_of_an_item_that_pauses(device, caplog):
@@ -187,7 +262,8 @@ def test_a_jobs_command_waits_for_the_image_of_another_job(device, is_mapped):
         assert [job.result() for job in jobs] == [{1, 5}, 6 * UNIT]
 
 
-def test_a_command_fails_if_the_holder_of_its_room_waits_for_it(device):
+@pytest.mark.parametrize("has_a_stream", [False, True])
+def test_a_command_fails_if_the_holder_of_its_room_waits_for_it(device, has_a_stream):
     async def first(scope):
         x = await scope.upload(full(6, 1))
         steps.append("has room")
@@ -200,9 +276,16 @@ def test_a_command_fails_if_the_holder_of_its_room_waits_for_it(device):
         image = await scope.image((6, UNIT), np.uint8)
         steps.append("has image")
         await until(lambda: events)
+        if has_a_stream:
+            async with scope.stream(see_it_fail, [None]) as results:
+                await anext(results)
+        else:
+            await see_it_fail()
+        return image.nbytes
+
+    async def see_it_fail(*_):
         with pytest.raises(OutOfMemoryError, match="image"):
             await events[0]
-        return image.nbytes
 
     steps, events = [], []
     with Executor(memory_limit=LIMIT) as executor:

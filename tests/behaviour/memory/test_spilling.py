@@ -183,3 +183,21 @@ async def test_a_spilled_tensor_comes_back_though_all_is_reserved(any_options, i
             for number in range(4):
                 tasks.start_soon(job, number)
         assert (await total[:5].read()).tolist() == [0, 1, 2, 3, 9]
+
+
+async def test_waiting_scopes_do_not_take_what_a_reservation_gives_up_for_a_tensor(any_options):
+    async def wait_in_line():
+        async with ctx.open_scope(reserve=1000):
+            await anyio.sleep_forever()
+
+    async with Context(**any_options, memory_limit=8000, spill_limit=2000) as ctx:
+        total = await ctx.upload(np.full(250, 9, np.int32))
+        await (await ctx.empty(8000, np.uint8)).aclose()
+        async with ctx.open_scope(reserve=8000) as scope, anyio.create_task_group() as tasks:
+            for _ in range(6):
+                tasks.start_soon(wait_in_line)
+            await until(lambda: ctx.statistics().waiting_scopes == 6)
+            await scope.fill(total[:1], 1)
+            await scope.zeros(7000, np.uint8)
+            tasks.cancel_scope.cancel()
+        assert (await total[:2].read()).tolist() == [1, 9]
