@@ -37,6 +37,7 @@ class Crowd(Protocol):
     """An open stream or executor. Resources with a serial above ``since`` are younger than it."""
 
     since: int
+    opener: object  # This task has opened it, and so was not started by any of its items.
 
     def others(self, account: Account) -> Iterable[Ahead]:
         """Yield its items, the latest first, but for those that ``account`` is within."""
@@ -139,14 +140,19 @@ class Items:
         commands = [each.command for each in in_line if _has_stepped_aside(each)]
         held = _behind([command for command in (request.command, *commands) if command])
         accounts = {item.task: item.account for item in self.beside(_NOBODY)}
+        unknown = set[object]()  # An item may have started these tasks.
         for task, point in self._awaiting.items():
-            if not _are_free([point], held):
-                if (account := accounts.get(task)) is None:
-                    return 0  # Any of the items may have started that task.
+            if _are_free([point], held):
+                continue
+            if (account := accounts.get(task)) is None:
+                unknown.add(task)
+            else:
                 waiting.update(account.lineage())
         return sum(
             storage.charged
-            for item in self.beside(request.asker)
+            for crowd in self.crowds
+            if unknown <= {crowd.opener}
+            for item in crowd.others(request.asker)
             if item.scope is not None and item.account not in waiting
             for storage in cast("set[Storage]", {life for life in item.lives() if life.charged})
             if is_fixed(storage) and storage.owner.account.item() is item.account

@@ -95,6 +95,7 @@ class Window:
     ) -> None:
         self.waiting: deque[Item] = deque()
         self.since = runtime.context.serial
+        self.opener = runtime.loop.task()
         self.is_held = False  # No further item may start.
         self._runtime = runtime
         self._nursery = nursery

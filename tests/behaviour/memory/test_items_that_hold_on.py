@@ -212,7 +212,10 @@ async def test_an_image_does_not_take_the_room_of_an_item_that_pauses(device, ca
 
 
 @pytest.mark.parametrize("holder", ["an export", "a borrow"])
-async def test_a_command_waits_for_the_item_that_has_fixed_its_room(holder, monkeypatch, caplog):
+@pytest.mark.parametrize("consumer_waits", [False, True])
+async def test_a_command_waits_for_the_item_that_has_fixed_its_room(
+    holder, consumer_waits, monkeypatch, caplog
+):
     async def work(scope, number):
         if number == 1:
             x = await scope.upload(full(6, 1))
@@ -226,13 +229,15 @@ async def test_a_command_waits_for_the_item_that_has_fixed_its_room(holder, monk
             async with y.borrow() if holder == "a borrow" else contextlib.nullcontext():
                 assert holder == "a borrow" or y.cl_mem is not None
                 is_fixed.set()
-                await until(lambda: events)
-                await settled()
+                await until(lambda: "lies unused" in caplog.text or (events and events[0].done))
                 assert not events[0].done
 
     knobs.set_idle_tensor_age(monkeypatch, 0.01)
     has_room, is_fixed, events = anyio.Event(), anyio.Event(), []
     async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
+        if consumer_waits:
+            await until(lambda: events)
+            await events[0]
         assert await collect(results) == [None, {1, 5}, None]
     caplog.clear()
 
