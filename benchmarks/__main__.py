@@ -106,7 +106,7 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     lines = [report.machine(device), "", report.HEADER, *map(report.line, rows), ""]
     args.out.with_suffix(".md").write_text("\n".join(lines), "utf-8")
-    plotted = [row for name in groups if name != "calls" for row in groups[name]]
+    plotted = [row for name in groups if name not in ("calls", "axes") for row in groups[name]]
     report.plot(plotted or rows, device.name.strip(), args.out.with_suffix(".png"))
     if "calls" in groups:
         print(f"\n--seed {args.seed}", calls.summary(groups["calls"]), sep="\n", flush=True)
