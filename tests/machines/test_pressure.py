@@ -281,13 +281,22 @@ async def run_programs(seed, regime):
             programs.append(program)
             await program.run(STEPS // count)
 
+    async def describe_a_hang():
+        """Print the state before the timeout changes it. pytest shows that with the failure."""
+        await anyio.sleep(PATIENCE / 2)
+        print(f"seed {seed}", [program.log[-12:] for program in programs])
+        print(ctx.statistics(), ctx.dump(), sep="\n")
+
     options = {"memory_limit": memory_limit, "spill_limit": spill_limit, "backlog": sharing.backlog}
     async with Context(**options, close_timeout=PATIENCE, mode="fast_start") as ctx:
         kernels = await ctx.build(SOURCE)
         with anyio.fail_after(PATIENCE):
-            async with anyio.create_task_group() as tasks:
-                for index in range(count):
-                    tasks.start_soon(run, index)
+            async with anyio.create_task_group() as watchdog:
+                watchdog.start_soon(describe_a_hang)
+                async with anyio.create_task_group() as tasks:
+                    for index in range(count):
+                        tasks.start_soon(run, index)
+                watchdog.cancel_scope.cancel()
         left = ctx.statistics()
         assert (left.bytes_in_use, left.bytes_spilled, left.live_resources) == (0, 0, 1)
         await ctx.empty(memory_limit, np.uint8)
