@@ -285,7 +285,8 @@ async def run_programs(seed, regime):
         """Print the state before the timeout changes it. pytest shows that with the failure."""
         await anyio.sleep(PATIENCE / 2)
         print(f"seed {seed}", [program.log[-12:] for program in programs])
-        print(ctx.statistics(), ctx.dump(), sep="\n")
+        print(ctx.statistics())
+        ctx.dump()
 
     options = {"memory_limit": memory_limit, "spill_limit": spill_limit, "backlog": sharing.backlog}
     async with Context(**options, close_timeout=PATIENCE, mode="fast_start") as ctx:
