@@ -122,12 +122,12 @@ class Items:
             return []
         return [account for account in self.reservations(asker) if account.is_early]
 
-    def will_let_go(self, request: Request, missing: int) -> bool:
-        """Whether it gets enough once running items have ended whose memory cannot move."""
+    def fixed_worth_a_wait(self, request: Request, missing: int) -> int:
+        """Return `fixed_for_a_while`, or 0 if the request would still lack room after that."""
         fixed = self.fixed_for_a_while(request)
         lives = {life for life in self.lives_beside(request.asker) if life.charged}
         movable = sum([s.charged for s in cast("set[Storage]", lives) if not is_fixed(s)])
-        return fixed > 0 and fixed + movable >= missing
+        return fixed if fixed + movable >= missing else 0
 
     def fixed_for_a_while(self, request: Request) -> int:
         """Return the bytes that cannot move of the other items that will end by themselves.

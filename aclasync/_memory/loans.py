@@ -154,10 +154,9 @@ class Loans:
         """It may wait for its item's turn, or for other items' memory that cannot move."""
         items, away = self._room.items, self._spiller.away_of(command)
         needed = sum(request.sizes) + sum([each.nbytes for each in away if each.block is None])
-        is_item = request.asker.item() is not None
-        will_let_go = is_item and items.will_let_go(request, needed - request.asker.room())
-        request.fixed = items.fixed_for_a_while(request) if will_let_go else 0
-        return will_let_go or items.command_may_wait(request)
+        missing, is_item = needed - request.asker.room(), request.asker.item() is not None
+        request.fixed = items.fixed_worth_a_wait(request, missing) if is_item else 0
+        return request.fixed > 0 or items.command_may_wait(request)
 
     def _gather(self, request: Request, command: Command) -> bool:
         if command.action.works_on_host:  # It waits only for moves to end.

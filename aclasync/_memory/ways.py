@@ -100,7 +100,7 @@ class Ways:
 
     def _others_will_let_go(self, request: Request, missing: int) -> bool:
         """A command waits for that in `Loans`, where it does not hold up all the others."""
-        if request.check is None or not self._items.will_let_go(request, missing):
+        if request.check is None or not self._items.fixed_worth_a_wait(request, missing):
             return False
         self.warn_if_all_rest(request)
         return True
@@ -159,7 +159,7 @@ class Ways:
         idle.look_later()
         if not idle.has_looked:
             return True
-        lives = [*self._items.lives_beside(asker), *self._newcomers(asker)]
+        lives = self._of_other_items_and_newcomers(asker)
         in_use = {life for life in lives if life.charged and life not in idle}
         may_pass = not self._items.may_fix_memory(asker)
         if may_pass and self._take_idle_room(request, missing, lives, in_use):
@@ -195,14 +195,14 @@ class Ways:
         asker = request.asker
         if asker.item() is None or not (request.command or asker.is_early):
             return False
-        lives = [*self._items.lives_beside(asker), *self._newcomers(asker)]
-        return self._move_out(request, missing, lives, ())
+        return self._move_out(request, missing, self._of_other_items_and_newcomers(asker), ())
 
-    def _newcomers(self, asker: Account) -> list[Lifetime]:
-        """Return what anybody but the asker's item has made since the streams began."""
+    def _of_other_items_and_newcomers(self, asker: Account) -> list[Lifetime]:
+        """Return what other items have, then all that others have made since the streams began."""
         item = asker.item()
         lives = [life for life in lives_below(self._root) if self._items.is_newcomer(life, item)]
-        return sorted(lives, key=attrgetter("serial"), reverse=True)
+        lives.sort(key=attrgetter("serial"), reverse=True)
+        return [*self._items.lives_beside(asker), *lives]
 
     def _leave_alone(self, request: Request, missing: int) -> bool:
         """Clear other items out of both limits, step by step, until a spill can do the rest."""
