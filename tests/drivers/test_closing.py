@@ -1,8 +1,13 @@
-"""A context on the real driver closes though a call to that driver has not returned."""
+"""A context on the real driver closes though a call to that driver has not returned, or never would."""
 
+import anyio
 import numpy as np
+import pyopencl as cl
+import pytest
 
 from aclasync import Context
+from aclasync._backend.opencl import unset_events
+from aclasync._backend.opencl.api import QUICK
 from aclasync._backend.opencl.driver import ClDriver
 from aclasync._backend.opencl.handles import ClHandle
 
@@ -40,3 +45,55 @@ async def test_a_context_closes_though_the_driver_never_lets_go_of_it(monkeypatc
         await until(gate.entered.is_set)
     assert ctx.statistics().bytes_pooled == 0
     assert "UserEvent" in caplog.text
+
+
+async def give_up_waiting(ctx, event):
+    with anyio.CancelScope() as cancel_scope:
+        async with ctx.open_scope() as scope:
+            scope.fill(await scope.empty(4, np.uint8), 1, wait_for=[event])
+            cancel_scope.cancel()
+            await anyio.lowlevel.checkpoint()
+    await until(lambda: event.reference_count > 1)
+
+
+@pytest.fixture
+def failed_events(monkeypatch):
+    """The handles of the user events that aclasync has failed."""
+    handles, set_status = [], QUICK["SetUserEventStatus"]
+
+    def note(handle, status):
+        assert status < 0
+        handles.append(handle)
+        return set_status(handle, status)
+
+    unset_events.let_go()
+    monkeypatch.setitem(QUICK, "SetUserEventStatus", note)
+    return handles
+
+
+async def test_a_user_event_that_was_dropped_unset_is_failed(failed_events, caplog):
+    """NVIDIA would never return from the release of its context."""
+    async with Context() as ctx:
+        handle = (event := cl.UserEvent(ctx.cl_context)).int_ptr
+        await give_up_waiting(ctx, event)
+        await give_up_waiting(ctx, event)
+        del event
+    assert failed_events == [handle]
+    assert not caplog.text
+
+
+async def test_a_user_event_can_still_be_set_after_its_context(failed_events, caplog):
+    async with Context() as ctx:
+        await give_up_waiting(ctx, event := cl.UserEvent(ctx.cl_context))
+    event.set_status(cl.command_execution_status.COMPLETE)
+    async with Context():
+        pass
+    assert (failed_events, event.reference_count, caplog.text) == ([], 1, "")
+
+
+async def test_dropped_user_events_do_not_pile_up(failed_events):
+    async with Context() as ctx:
+        for _ in range(20):
+            await give_up_waiting(ctx, cl.UserEvent(ctx.cl_context))
+        assert len(failed_events) >= 18
+    assert len(failed_events) == 20

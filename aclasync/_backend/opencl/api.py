@@ -83,6 +83,7 @@ _RETURN_AN_ERROR: dict[str, tuple[Any, ...]] = {
     "GetProgramInfo": (_Object, *_ANSWER),
     "SetKernelArg": (_Object, _UInt, _Size, _Address),
     "SetMemObjectDestructorCallback": (_Object, _Address, _Address),
+    "SetUserEventStatus": (_Object, c_int32),
     "WaitForEvents": (_UInt, _Address),
     **{f"Enqueue{name}": (*types, *_WAIT_LIST) for name, types in _ENQUEUES.items()},
     **{verb + kind: (_Object,) for verb in ("Retain", "Release") for kind in _KINDS},

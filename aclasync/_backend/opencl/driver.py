@@ -24,7 +24,7 @@ from ..protocol import (
     host_bytes,
 )
 from ..source import Source
-from . import compiler, discovery, images
+from . import compiler, discovery, images, unset_events
 from .api import (
     QUICK,
     SLOW,
@@ -203,7 +203,8 @@ class ClDriver(ClEnqueues):
             if isinstance(handle, ClMemory):
                 attempt(handle.keep_host_if_held)
             attempt(self._let_go, handle)
-        # NVIDIA never lets go of a context in which a user dropped a user event without setting it.
+        unset_events.let_go()
+        # A user may also have dropped an unset event that aclasync has never seen.
         last = threading.Thread(target=attempt, args=[self._live.popitem()[0].release], daemon=True)
         last.start()
         last.join(_LAST_RELEASE_SECONDS)

@@ -9,7 +9,8 @@ from typing import TypeGuard
 
 import pyopencl as cl
 
-from ..._core.errors import DeviceError
+from ..._core.errors import AclError, DeviceError
+from . import unset_events
 from .api import failure
 
 
@@ -53,9 +54,11 @@ class ForeignEvent:
 
     def let_go(self) -> None:
         """Drop it, on a thread if it is a running transfer, whose last reference blocks."""
-        with contextlib.suppress(DeviceError):
+        with contextlib.suppress(AclError):
             if isinstance(self._event, cl.NannyEvent) and not self.is_done():
                 threading.Thread(target=_wait_quietly, args=[self._event], daemon=True).start()
+            elif isinstance(self._event, cl.UserEvent) and not self.is_done():
+                unset_events.keep(self._event)
         self._event = None
 
 
