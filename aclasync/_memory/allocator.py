@@ -229,7 +229,8 @@ class Allocator(Home):
 
     def _look_ahead(self) -> bool:
         self._returns.note_departures()
-        has_more = self.line.first(COMMANDS) is not None or self._returns.fetch_ahead()
+        is_needed = self.line.has_claimant or self.line.first(COMMANDS) is not None
+        has_more = is_needed or self._returns.fetch_ahead()
         self._returns.note_departures()
         admitted = self.room.evictor.admitted
         for command in [command for command in admitted if command.state != HELD]:

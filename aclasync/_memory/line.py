@@ -32,6 +32,9 @@ class Line:
     ) -> None:
         self.groups: dict[Hashable, list[_Entry]] = {}  # Each is a heap.
         self.is_claimed = False  # Nobody may take memory without standing in line.
+        # Room is being made for a request that this pass has tried. No tensor may then come back
+        # ahead of need, since that request would only send it away again.
+        self.has_claimant = False
         self._dispatcher = dispatcher
         self._is_moving = is_moving
         self._afterwards = afterwards
@@ -106,7 +109,7 @@ class Line:
 
     def _try_heads(self) -> bool:
         """Try the first of each group until none gets on. Say whether any watches calls."""
-        self.is_claimed = is_watched = False
+        self.is_claimed = self.has_claimant = is_watched = False
         heads = sorted(filter(None, map(self._head, tuple(self.groups))))
         while heads:
             _, arrival, request, attempt = entry = heapq.heappop(heads)
@@ -125,6 +128,7 @@ class Line:
                 self.is_claimed = True
                 return True
             else:
+                self.has_claimant |= request.has_claim
                 is_watched |= request.is_watchful
                 continue
             if (follower := self._head(group)) is not None:

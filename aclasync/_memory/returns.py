@@ -97,6 +97,8 @@ class Returns:
         if absence.is_leaving or self._is_used_on_host(storage):
             request.has_claim = True
             return False
+        if self._line.has_claimant:
+            return False
         missing = storage.nbytes - storage.owner.account.room()
         if missing > 0 or self._room.pool.shortfall(storage.nbytes) > 0:
             return not (self._room.ways.comes_by_itself(request, missing) or self._spiller.moves)

@@ -191,6 +191,21 @@ class Program:
             array[:] = await x.read()
         values[:] = 3 * source + 1
 
+    @rule(1)
+    async def allocate_inside_a_map(self):
+        """The commands that the map holds want the room that the allocations need."""
+        sizes = self.random.choices(SIZES, k=2)
+        self.make_room(sum(sizes))
+        if not self.pairs:
+            return
+        [(x, source)] = self.views(1)
+        y = await self.scope.empty(size := min(sizes[0], x.size), np.uint32)
+        async with x.map():
+            self.scope.launch(self.kernels.add, x[:size], y, 1, global_size=size)
+            for _ in range(self.random.randint(1, 3)):
+                await (await self.scope.empty(sizes[1], np.uint32)).aclose()
+        self.pairs.append((y, source[:size] + 1))
+
     @rule(2)
     async def host_task(self):
         (x, source), (y, values) = self.views(2)

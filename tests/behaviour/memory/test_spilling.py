@@ -201,3 +201,13 @@ async def test_waiting_scopes_do_not_take_what_a_reservation_gives_up_for_a_tens
             await scope.zeros(7000, np.uint8)
             tasks.cancel_scope.cancel()
         assert (await total[:2].read()).tolist() == [1, 9]
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+async def test_a_held_command_does_not_fetch_back_what_an_allocation_has_spilled(gpu, is_written):
+    ctx = gpu.ctx
+    y = await (ctx.zeros if is_written else ctx.empty)(2 * START.size, np.uint32)
+    async with gpu.x.map():
+        ctx.launch(gpu.kernels.add, gpu.x, y[: START.size], 1, global_size=START.size)
+        await ctx.empty(2 * SIZE, np.uint8)
+    assert await equals(y[: START.size], START + 1)

@@ -91,3 +91,24 @@ def test_what_a_job_hands_up_comes_back_once_the_jobs_have_ended():
         table, set_aside = gpu.submit(make), gpu.submit(crowd)
         assert set_aside.result() == 3 * UNIT
         assert gpu.submit(use, table.result()).result() == (3 * UNIT, 3 * UNIT, {7})
+
+
+@pytest.mark.parametrize("fake", [{"sluggish": True}], indirect=True)
+async def test_a_tensor_stays_away_while_a_command_waits_for_the_rest_of_its_room(fake):
+    async with helpers.open_gpu(fake, memory_limit=8 * UNIT) as gpu:
+        ctx = gpu.ctx
+        await gpu.x.aclose()
+        first = await ctx.zeros(4 * UNIT, np.uint8)
+        with fake.hold("bump") as hold:
+            async with first.map("r"):
+                shift = ctx.copyto(first[1:], first[:-1])
+                idle = await ctx.empty(UNIT, np.uint8)
+                busy = await ctx.zeros(3 * UNIT // 4, np.uint32)
+                gpu.bump(busy)
+                await until(hold.entered.is_set)
+            for _ in range(10):
+                await anyio.lowlevel.checkpoint()
+                assert ctx.statistics().bytes_set_aside == idle.nbytes
+        await shift
+        assert await all_are_back(ctx) == 8 * UNIT
+        assert set(await values(busy)) == {1}
