@@ -7,6 +7,7 @@ then on what nobody has reserved.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 
@@ -22,6 +23,7 @@ class Account:
         "peak",
         "promised",
         "reserved",
+        "reserved_at",
         "used",
     )
 
@@ -29,6 +31,7 @@ class Account:
         self.parent = parent
         self.is_item = is_item  # It is that of a stream's item or an executor's job.
         self.reserved = reserved
+        self.reserved_at = 0  # Its reservation is younger than the calls up to this one.
         self.used = 0
         self.peak = 0
         self.borrowers = 0  # This many have a reservation out of this one,
@@ -91,6 +94,16 @@ class Account:
             self._change_reservation(0)
             self.borrows_from.borrowers -= 1
             self.borrows_from = None
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Have no reservation for a moment. Others may then be left with some of its room."""
+        reserved = self.reserved
+        self._change_reservation(0)
+        try:
+            yield
+        finally:
+            self._change_reservation(reserved)
 
     def give_up(self, nbytes: int, to: Account) -> None:
         """Shrink the reservations around this account, so that ``to`` has that much more room."""

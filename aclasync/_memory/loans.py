@@ -5,6 +5,7 @@ Commands are served one at a time, in call order, so that two never keep displac
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -144,11 +145,23 @@ class Loans:
                 self._room.ways.warn_if_all_rest(request)
             return False
         is_over = self._gather(request, command)
-        if isinstance(request.error, OutOfMemoryError) and self._may_wait(request, command):
+        if not isinstance(request.error, OutOfMemoryError):
+            return is_over
+        if self._may_wait(request, command):
             request.error, request.group = None, command
             self._line.look_again()  # Those before it may have counted on its end.
             return False
-        return is_over
+        return self._gather_before_later_reservations(request, command)
+
+    def _gather_before_later_reservations(self, request: Request, command: Command) -> bool:
+        """They would not be there yet, had the program waited for the command."""
+        if not (later := self._room.reservations_after(command)):
+            return True
+        with contextlib.ExitStack() as stack:
+            for account in later:
+                stack.enter_context(account.suspended())
+            request.error = None
+            return self._gather(request, command)
 
     def _may_wait(self, request: Request, command: Command) -> bool:
         """It may wait for its item's turn, or for other items' memory that cannot move."""

@@ -120,6 +120,7 @@ class Reservations:
             return False
         if nbytes <= account.room():
             account.borrow(lender, nbytes)
+            account.reserved_at = self._root.context.latest
             self._granted[request] = signal
             self._room.ways.waking.add(request)
             self.waiting -= 1

@@ -92,15 +92,15 @@ class Returns:
     def _try_return(self, request: Request, storage: Storage) -> bool:
         """Say whether the tensor is on its way back, or is not worth waiting for."""
         absence = self._spiller.absences[storage]
-        if storage.state:
+        if storage.state and not storage.commands:
             return True
         if absence.is_leaving or self._is_used_on_host(storage):
             request.has_claim = True
             return False
         if self._line.has_claimant:
             return False
-        missing = storage.nbytes - storage.owner.account.room()
-        if missing > 0 or self._room.pool.shortfall(storage.nbytes) > 0:
+        lacking = storage.nbytes - storage.owner.account.room()
+        if (missing := max(lacking, self._room.pool.shortfall(storage.nbytes))) > 0:
             return not (self._room.ways.comes_by_itself(request, missing) or self._spiller.moves)
         request.has_claim = True
         return self._fetch(storage, None)

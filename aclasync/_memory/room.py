@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .._core.budget import Account
+from .._core.command import Command
 from .._core.errors import AclError, DeviceLostError, OutOfMemoryError
 from .._core.lifetime import ScopeState
 from .._core.types import format_bytes
@@ -11,7 +13,7 @@ from .items import Items
 from .line import Line
 from .pool import Pool
 from .reclaim import Reclaimer
-from .requests import Request, largest_holders
+from .requests import Request, largest_holders, scopes_below
 from .spill import Spiller
 from .ways import Ways
 
@@ -113,6 +115,11 @@ class Room:
         if not will_come:
             request.error = request.error or request.refusal or self.no_room(request)
         return not will_come
+
+    def reservations_after(self, command: Command) -> list[Account]:
+        """Return the accounts that have got their reservations since a command was called."""
+        accounts = dict.fromkeys(scope.account for scope in scopes_below(self._root))
+        return [each for each in accounts if each.reserved and each.reserved_at >= command.serial]
 
     def no_room(self, request: Request) -> OutOfMemoryError:
         pool, spiller = self.pool, self.spiller

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import cast
 
 from .._core.budget import Account
+from .._core.command import Command
 from .._core.graph import behind_obstacles
 from .._core.lifetime import Lifetime, ScopeState
+from .._core.states import DOOMED
 from .._engine.dispatch import Dispatcher
 from .eviction import COMMANDS, Evictor
 from .idle import IdleTensors
@@ -48,19 +50,26 @@ class Ways:
         self._idle = IdleTensors(dispatcher, root, line)
 
     def will_come(self, request: Request, missing: int) -> bool:
-        return self.comes_by_itself(request, missing) or self.displace(request, missing)
+        """If those that can leave are too few, they may still be enough with those that close."""
+        if (rest := self._left_after_closings(request, missing)) <= 0:
+            return True
+        amounts = sorted({missing, rest}, reverse=True)
+        return any(self.displace(request, n) for n in amounts if request.error is None)
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""
+        return self._left_after_closings(request, missing) <= 0
+
+    def _left_after_closings(self, request: Request, missing: int) -> int:
         if any(loan.command not in self.evictor.waiting for loan in self.lent):
-            return True
+            return 0
         for lives, ending in self._context.closing.values():
             if self._will_close(request, lives):
                 missing -= sum(life.charged for life in lives if life.will_close)
                 missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
                 if missing <= 0:
-                    return True
-        return False
+                    break
+        return missing
 
     def _will_close(self, request: Request, lives: Iterable[Lifetime]) -> bool:
         """Whether closing resources need no help from any user's task, nor from the request."""
@@ -109,7 +118,9 @@ class Ways:
         if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
             return True
         # If the tensors with slack cannot move, others must go in their place.
-        return self.evictor.shed_slack(request, missing) or self.displace(request, missing)
+        if self.evictor.shed_slack(request, missing) or self.will_come(request, missing):
+            return True
+        return request.error is None and self.comes_by_itself(request, 1)  # It may have slack.
 
     def must_let_closings_end(self, request: Request, missing: int) -> bool:
         """Whether a task that has run ahead might take the room that pending commands swap in.
@@ -127,12 +138,11 @@ class Ways:
     def _set_aside(self, request: Request, missing: int) -> bool:
         """What is only there because the program has run ahead must not fail a request."""
         asker, command = request.asker, request.command
-        lives = () if command is None else lives_below(self._root)
-        later = (life for life in lives if command and life.born >= command.serial)
+        extra = () if command is None else self._absent_in_call_order(command)
         ahead = self._items.lives_beside(asker)
         if self._items.has_waiting_commands:  # What is closing may then wait for an item's turn.
             ahead += [life for lives, _ in self._context.closing.values() for life in lives]
-        if self._move_out(request, missing, ahead, later):
+        if self._move_out(request, missing, ahead, extra):
             return True
         # The items can do without their reservations, since they get room in their turn. Another
         # reservation waits for those that will end by themselves.
@@ -140,6 +150,12 @@ class Ways:
             self._items.stalled_reservations if request.is_reservation else self._items.reservations
         )
         return request.error is None and self._end_one(find(asker))
+
+    def _absent_in_call_order(self, command: Command) -> Iterator[Lifetime]:
+        """Yield what would be gone already, or not there yet, had each command been waited for."""
+        for life in lives_below(self._root):
+            if life.born >= command.serial or (life.state == DOOMED and life.will_close):
+                yield life
 
     def _end_one(self, reservations: Iterable[Account]) -> bool:
         if (reserved := next(iter(reservations), None)) is None:

@@ -1,4 +1,4 @@
-"""A context on the real driver closes though a call to that driver has not returned, or never would."""
+"""A context on the real driver closes though a call to that driver has not returned, or may not."""
 
 import anyio
 import numpy as np

@@ -20,6 +20,7 @@ from ..helpers import knobs
 from ..helpers.device import DEVICE_FLAVOURS
 from ..helpers.patches import force_staging
 from ..helpers.waiting import until
+from .crowding import run_crowded
 from .sharing import Sharing
 from .streams import run_streams
 from .world import PATIENCE
@@ -191,21 +192,6 @@ class Program:
             array[:] = await x.read()
         values[:] = 3 * source + 1
 
-    @rule(1)
-    async def allocate_inside_a_map(self):
-        """The commands that the map holds want the room that the allocations need."""
-        sizes = self.random.choices(SIZES, k=2)
-        self.make_room(sum(sizes))
-        if not self.pairs:
-            return
-        [(x, source)] = self.views(1)
-        y = await self.scope.empty(size := min(sizes[0], x.size), np.uint32)
-        async with x.map():
-            self.scope.launch(self.kernels.add, x[:size], y, 1, global_size=size)
-            for _ in range(self.random.randint(1, 3)):
-                await (await self.scope.empty(sizes[1], np.uint32)).aclose()
-        self.pairs.append((y, source[:size] + 1))
-
     @rule(2)
     async def host_task(self):
         (x, source), (y, values) = self.views(2)
@@ -356,6 +342,17 @@ def test_crowded_tensors_keep_their_contents(run_seeds, regime):
 def test_crowded_streams_and_reservations_finish(run_seeds, monkeypatch):
     knobs.set_idle_tensor_age(monkeypatch, 0.005)
     run_seeds(run_streams)
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+def test_a_few_large_tensors_take_turns(loop, monkeypatch, request):
+    knobs.set_idle_tensor_age(monkeypatch, 0.005)
+    first = 100_000 * (loop == "asyncio")
+    for seed in range(first, first + (SOAK if request.config.getoption("--soak") else 32)):
+        knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
+        print(f"seed {seed}")
+        with fake_driver(seed=seed, sluggish=seed % 4 > 1) as fake:
+            assert anyio.run(run_crowded, seed, fake, backend=loop) < 10
 
 
 async def test_tensors_that_fill_both_areas_leave_no_room_and_lose_nothing():

@@ -11,7 +11,7 @@ from ...helpers.checks import assert_holds
 from ...helpers.data import LARGE, noise
 from ...helpers.gpu import START, equals, open_gpu
 from ...helpers.host_tasks import held
-from ...helpers.waiting import until
+from ...helpers.waiting import settled, until
 
 fake = helpers.fake
 SIZE = START.nbytes
@@ -211,3 +211,17 @@ async def test_a_held_command_does_not_fetch_back_what_an_allocation_has_spilled
         ctx.launch(gpu.kernels.add, gpu.x, y[: START.size], 1, global_size=START.size)
         await ctx.empty(2 * SIZE, np.uint8)
     assert await equals(y[: START.size], START + 1)
+
+
+async def test_a_tensor_returns_to_the_room_of_an_image_that_closes_and_of_tensors_that_spill(gpu):
+    ctx = gpu.ctx
+    large = await ctx.upload(np.tile(START, 4))
+    image, (source, _) = await ctx.image((2, START.size), np.uint32), await several(gpu, 2)
+    with gpu.fake.hold("copy") as hold:
+        ctx.copyto(image.region[0], source)
+        await until(hold.entered.is_set)
+        image.close_soon()
+        launch = gpu.bump(large)
+        await settled()
+    await launch
+    assert await equals(large, 3 * np.tile(START, 4) + 1)

@@ -112,3 +112,39 @@ async def test_a_tensor_stays_away_while_a_command_waits_for_the_rest_of_its_roo
         await shift
         assert await all_are_back(ctx) == 8 * UNIT
         assert set(await values(busy)) == {1}
+
+
+@pytest.mark.parametrize("used", [0, 3, 6])
+async def test_a_reservation_does_not_fail_a_command_that_was_called_before_it(fake, used):
+    async with Context(memory_limit=8 * UNIT) as ctx:
+        first = await ctx.upload(start := np.arange(2 * UNIT).astype(np.uint8))
+        array = await first.map("r")
+        shift = ctx.copyto(first[1:], first[:-1])
+        async with ctx.open_scope(reserve=6 * UNIT) as scope:
+            own = await scope.upload(np.full(used * UNIT, 7, np.uint8))
+            await first.unmap(array)
+            await shift
+            await scope.zeros((6 - used) * UNIT, np.uint8)
+            assert await all_are_back(ctx) == 8 * UNIT
+            assert (await own.read() == 7).all()
+        assert (await first.read())[1:].tolist() == start[:-1].tolist()
+    assert ctx.statistics().peak_bytes == 8 * UNIT
+
+
+async def test_a_reservation_keeps_its_room_from_a_command_that_is_called_after_it(fake):
+    async with Context(memory_limit=8 * UNIT) as ctx:
+        first = await ctx.zeros(2 * UNIT, np.uint8)
+        async with ctx.open_scope(reserve=6 * UNIT):
+            with pytest.raises(OutOfMemoryError):
+                await ctx.copyto(first[1:], first[:-1])
+
+
+async def test_a_closed_tensor_whose_commands_are_held_makes_way_for_a_later_command(fake):
+    async with Context(memory_limit=8 * UNIT) as ctx:
+        first, gate = await ctx.zeros(3 * UNIT, np.uint8), await ctx.zeros(1, np.uint8)
+        closed = await ctx.upload(np.full(4 * UNIT, 7, np.uint8))
+        async with gate.map():
+            ctx.copyto(gate, closed[:1])
+            closed.close_soon()
+            await ctx.copyto(first[1:], first[:-1])
+        assert await values(gate) == [7]
