@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import traceback
 from collections.abc import Callable
 
@@ -12,6 +14,8 @@ from .ledger import Failure
 from .states import CLOSED, FAILED
 
 _FAILED_EVENT = "it waits for an event that failed"
+# Before Python 3.13, clearing such a frame ends the task or the generator that is suspended in it.
+_CAN_SUSPEND = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Refusal(Exception):
@@ -89,7 +93,10 @@ def lighten(error: BaseException, *, keep_traceback: bool) -> None:
         if (member := stack.pop()) is None or id(member) in seen:
             continue
         seen.add(id(member))
-        traceback.clear_frames(member.__traceback__)
+        for frame, _ in traceback.walk_tb(member.__traceback__):
+            if not frame.f_code.co_flags & _CAN_SUSPEND:
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
         if not keep_traceback and member.__traceback__ is not None:
             lines = traceback.format_tb(member.__traceback__)
             member.with_traceback(None).add_note("".join(["It was raised at:\n", *lines]).rstrip())

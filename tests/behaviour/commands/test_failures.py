@@ -341,3 +341,26 @@ async def test_later_unseen_failures_keep_neither_closures_nor_attributes(monkey
             with pytest.raises(AttributeError) as caught:
                 await event
             assert "array.no_such_name" in notes(caught.value)
+
+
+async def test_a_task_that_has_caught_an_error_outlives_the_failures_that_follow_from_it(ctx):
+    async def catch_and_go_on(first):
+        try:
+            await first
+        except Boom:
+            steps.append("caught")
+        await until(lambda: "failed" in steps)
+        steps.append("went on")
+
+    steps, x, y = [], await ints(ctx, 1), await ints(ctx, 2)
+    async with other_tasks() as tasks, ctx.open_scope() as other:
+        async with y.map():
+            first = ctx.run_host(explode, writes=[x])
+            other.copyto(y, x)
+            tasks.start_soon(catch_and_go_on, first)
+            await until(lambda: steps)
+        await until(lambda: not ctx.statistics().pending_commands)
+        steps.append("failed")
+        with pytest.raises(InvalidObjectStateError):
+            await other.finish()
+    assert steps == ["caught", "failed", "went on"]
