@@ -22,6 +22,7 @@ CATCHERS = (
     "tests/core/test_timelines.py",
     "tests/behaviour/commands/test_priorities.py",
     "tests/behaviour/memory/test_reuse.py",
+    "tests/behaviour/memory/test_stepping_aside.py",
     "tests/behaviour/commands/test_bursts.py",
     "tests/behaviour/scopes/test_memory_limit_and_pool.py",
     "tests/machines",
@@ -181,9 +182,17 @@ _BUGS = {
     "_memory/ways.py": [
         (
             "no wait for closing tensors",
-            "                if missing <= 0:",
-            "                if False:",
+            "            if self._will_close(request, lives):",
+            "            if False:",
         ),
+        (
+            "a closed tensor keeps its room from a command",
+            "(life.state == DOOMED and life.will_close)",
+            "False",
+        ),
+    ],
+    "_memory/room.py": [
+        ("a later reservation fails a command", "each.reserved_at >= command.serial", "False"),
     ],
     "_memory/items.py": [
         (
@@ -198,6 +207,7 @@ _BUGS = {
             "(_place_of(request), next(self._arrivals),",
             "((), -next(self._arrivals),",
         ),
+        ("a tensor comes straight back", "self.has_claimant |= request.has_claim", "pass"),
     ],
     "_memory/eviction.py": [
         (

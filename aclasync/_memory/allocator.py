@@ -230,7 +230,7 @@ class Allocator(Home):
     def _look_ahead(self) -> bool:
         self._returns.note_departures()
         is_needed = self.line.has_claimant or self.line.first(COMMANDS) is not None
-        has_more = is_needed or self._returns.fetch_ahead()
+        has_more = is_needed or (not self.reservations.waiting and self._returns.fetch_ahead())
         self._returns.note_departures()
         admitted = self.room.evictor.admitted
         for command in [command for command in admitted if command.state != HELD]:

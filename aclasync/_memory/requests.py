@@ -39,6 +39,7 @@ class Request:
     answer: Callable[[], None] | None = None  # It is called once the wait is over.
     is_waiting: bool = False
     has_claim: bool = False  # The memory that is on the move is for it.
+    has_displaced: bool = False  # In some attempt, others were to leave for it.
     is_watchful: bool = True  # It is tried again whenever a call has ended.
     most_room: int = 0  # No more than this was free in any attempt for its command.
     paid_for: int = 0  # Its command's scope has given up some of its reservation for this much.

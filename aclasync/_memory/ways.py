@@ -52,9 +52,12 @@ class Ways:
     def will_come(self, request: Request, missing: int) -> bool:
         """If those that can leave are too few, they may still be enough with those that close."""
         if (rest := self._left_after_closings(request, missing)) <= 0:
+            request.has_claim |= request.has_displaced  # It still needs the room that those left.
             return True
         amounts = sorted({missing, rest}, reverse=True)
-        return any(self.displace(request, n) for n in amounts if request.error is None)
+        can_wait = any(self.displace(request, n) for n in amounts if request.error is None)
+        request.has_displaced |= request.has_claim
+        return can_wait
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""
@@ -117,6 +120,8 @@ class Ways:
     def slack_will_go(self, request: Request, missing: int) -> bool:
         if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
             return True
+        if missing > self._pool.slack:  # An earlier command has had some of its reservation.
+            return self.will_come(request, missing - self._pool.slack)
         # If the tensors with slack cannot move, others must go in their place.
         if self.evictor.shed_slack(request, missing) or self.will_come(request, missing):
             return True

@@ -11,7 +11,7 @@ from ...helpers.checks import assert_holds
 from ...helpers.data import LARGE, noise
 from ...helpers.gpu import START, equals, open_gpu
 from ...helpers.host_tasks import held
-from ...helpers.waiting import settled, until
+from ...helpers.waiting import other_tasks, settled, until
 
 fake = helpers.fake
 SIZE = START.nbytes
@@ -225,3 +225,21 @@ async def test_a_tensor_returns_to_the_room_of_an_image_that_closes_and_of_tenso
         await settled()
     await launch
     assert await equals(large, 3 * np.tile(START, 4) + 1)
+
+
+async def test_a_held_command_does_not_fetch_back_what_a_waiting_reservation_has_spilled(gpu):
+    async def reserve():
+        async with ctx.open_scope(reserve=3 * SIZE):
+            pass
+
+    ctx = gpu.ctx
+    y = await ctx.upload(np.tile(START, 2)[:-1])
+    async with other_tasks() as tasks, gpu.x.map(), ctx.open_scope(reserve=SIZE):
+        ctx.copyto(y[: START.size], gpu.x)
+        tasks.start_soon(reserve)
+        await until(lambda: ctx.statistics().bytes_spilled)
+        for _ in range(10):
+            await settled()
+        assert ctx.statistics().waiting_scopes == 1
+        assert [name for name, _ in gpu.fake.ran].count("upload") == 2  # These made x and y.
+    assert await equals(y[: START.size], START)

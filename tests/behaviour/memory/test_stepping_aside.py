@@ -148,3 +148,38 @@ async def test_a_closed_tensor_whose_commands_are_held_makes_way_for_a_later_com
             closed.close_soon()
             await ctx.copyto(first[1:], first[:-1])
         assert await values(gate) == [7]
+
+
+async def test_a_tensor_stays_away_while_a_command_waits_for_an_image_to_close(fake):
+    async with Context(memory_limit=8 * UNIT + 4) as ctx:
+        first, pixel = await ctx.zeros(4 * UNIT, np.uint8), await ctx.zeros(1, np.uint32)
+        image = await ctx.image((UNIT // 2, 1), np.uint32)
+        with fake.hold("copy") as hold:
+            async with first.map("r"):
+                shift = ctx.copyto(first[1:], first[:-1])
+                later = await ctx.empty(2 * UNIT, np.uint8)
+                ctx.copyto(image.region[0], pixel)
+                await until(hold.entered.is_set)
+                image.close_soon()
+            for _ in range(10):
+                await anyio.lowlevel.checkpoint()
+                assert ctx.statistics().bytes_set_aside == later.nbytes
+        await shift
+        assert await all_are_back(ctx) == 6 * UNIT + 4
+
+
+async def test_a_scope_gets_its_reserved_room_back_from_a_tensor_and_from_slack(fake):
+    async with Context(memory_limit=16 * UNIT + 1, spill_limit=80 * UNIT) as ctx:
+        gate, outside = await ctx.zeros(1, np.uint8), await ctx.zeros(4 * UNIT, np.uint8)
+        array = await gate.map()
+        copy = ctx.copyto(outside[:1], gate)
+        async with (
+            ctx.open_scope(reserve=13 * UNIT) as one,
+            ctx.open_scope(reserve=3 * UNIT) as two,
+        ):
+            await (await two.empty(2 * UNIT, np.uint8)).aclose()
+            others = [await two.zeros(units * UNIT, np.uint8) for units in (1, 2)]
+            await gate.unmap(array)
+            await copy
+            await one.zeros(13 * UNIT, np.uint8)
+            assert [set(await values(tensor)) for tensor in others] == [{0}, {0}]
