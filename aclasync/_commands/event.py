@@ -203,7 +203,8 @@ def events_to_follow(runtime: Runtime, wait_for: object) -> list[AnyEvent]:
 def follow(runtime: Runtime, command: Command, wait_for: object) -> None:
     """Have ``command``, which is about to be placed, start after the events of ``wait_for``."""
     events = events_to_follow(runtime, wait_for)
-    runtime.admit(command)  # No event may be watched for a command that is refused.
+    if not all([isinstance(event, Event) for event in events]):  # noqa: C419
+        runtime.admit(command)  # No event may be watched for a command that is refused.
     after: dict[Point, None] = {}
     for event in events:
         if isinstance(event, Event):

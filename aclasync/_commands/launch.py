@@ -48,6 +48,7 @@ class Launch(DeviceAction):
     others: Sequence[Lifetime] = ()  # It also keeps these images and samplers open.
     copied: Sequence[tuple[int, TensorUse]] = ()  # At these positions it gets a temporary copy.
     other_uses: Sequence[Use] = ()  # These are its uses of images and of empty tensors.
+    _keeps: Sequence[Kept] = ()
     _may_block = False
 
     __init__ = object.__init__  # `make_launch` fills it in.
@@ -58,7 +59,9 @@ class Launch(DeviceAction):
 
     @property
     def keeps(self) -> Sequence[Kept]:
-        return [self.kernel.life, *[use[0] for use in self.uses], *self.others]
+        if not self._keeps:
+            self._keeps = (self.kernel.life, *[use[0] for use in self.uses], *self.others)
+        return self._keeps
 
     def cost(self) -> Cost:
         return cost_of(self.kernel.handle, self.grid.items, self.values)

@@ -80,7 +80,10 @@ class Account:
 
     def lender(self) -> Account:
         """Return the nearest account, from this one up, that has a reservation."""
-        return next(a for a in self.lineage() if a.reserved or a.parent is None)
+        account = self
+        while not account.reserved and account.parent is not None:
+            account = account.parent
+        return account
 
     def borrow(self, lender: Account, nbytes: int) -> None:
         """Take a reservation out of that of ``lender``."""

@@ -56,6 +56,7 @@ class Dispatcher(Books):
         self.active = cast("dict[Lane, None]", order.context.active)
         self.on_turn: Callable[[Action], None] | None = None  # It may refuse a command's action.
         self.sharing: Sharing | None = None
+        self._is_polling = False
         self.parked = 0  # This many tasks rely on the watcher.
         self.called_before_ctrl_c = 0  # This is the serial of the last such call.
         self.foreign = ForeignEvents(inbox, self.finish)
@@ -343,7 +344,7 @@ class Dispatcher(Books):
         if self.is_busy:
             return False
         order, feeder, has_retired = self.order, self._feeder, False
-        self.is_busy = True
+        self.is_busy = self._is_polling = True
         try:
             feeder.allowance = BURST
             self.watcher.is_relieved = not self.parked
@@ -362,9 +363,24 @@ class Dispatcher(Books):
         except BaseException as fault:
             order.fault = fault
         self.is_busy = False
-        if order.ended or order.ready or order.unused or self._later or order.fault is not None:
-            self._settle()
+        try:
+            if order.ended or order.ready or order.unused or self._later or order.fault is not None:
+                self._settle()
+        finally:
+            self._is_polling = False
+        if self.inbox.calls:
+            self.later(self.inbox.drain)
         return has_retired
+
+    def soon(self, fn: Callable[[], object]) -> None:
+        """Have ``fn`` called at the end of the poll that is under way, or else in the next.
+
+        A post would cost the device a turn of the loop, in which it may have nothing to do.
+        """
+        if self._is_polling:
+            self.inbox.calls.append(fn)
+        else:
+            self.inbox.post(fn)
 
     def block_for(self, points: Sequence[Point], what: str) -> None:
         """Stop the loop until those have ended, for a call that is not async. It is seldom long."""

@@ -39,6 +39,8 @@ class Evictor:
         """Spill within the limit, but no tensor that a command needs before ``later_than``."""
         if not self._spiller.limit:
             return False
+        if (missing := self._left_after_departures(request, missing)) <= 0:
+            return self._send_away(request, (), counts=True)
 
         def may_go(storage: Storage) -> bool:
             is_needed = storage.commands and next(iter(storage.commands)).serial < later_than
@@ -59,19 +61,22 @@ class Evictor:
 
     def set_aside(self, request: Request, missing: int, storages: Iterable[Storage]) -> bool:
         """Spill the first of those, whatever the limit says."""
-        return self._free(request, missing, storages, False)
+        return self._free(request, self._left_after_departures(request, missing), storages, False)
 
     def shed_slack(self, request: Request, missing: int) -> bool:
         """Set tensors with slack aside. The request's own may go too, since they come back."""
         ranking = sorted(self.roomy, key=_slack, reverse=True)
-        missing -= sum(map(_slack, self._spiller.leaving()))
+        missing -= sum(map(_slack, self._spiller.leaving))
         return self._evict(request, missing, ranking, _slack, counts=False)
+
+    def _left_after_departures(self, request: Request, missing: int) -> int:
+        account = request.account
+        return missing - sum([s.charged for s in self._spiller.leaving if _makes_room(s, account)])
 
     def _free(
         self, request: Request, missing: int, storages: Iterable[Storage], counts: bool
     ) -> bool:
         account, keeps = request.account, request.keeps
-        missing -= sum(s.charged for s in self._spiller.leaving() if _makes_room(s, account))
         others = (s for s in storages if s not in keeps and _makes_room(s, account))
         return self._evict(request, missing, others, lambda s: s.charged, counts=counts)
 
@@ -98,8 +103,13 @@ class Evictor:
             chosen[storage], room, missing = None, room - storage.charged, missing - gain(storage)
             if missing <= 0:
                 break
-        if missing > max(min(later, room + sum(s.charged for s in spiller.returning())), 0):
+        if missing > max(min(later, room + sum(s.charged for s in spiller.returning)), 0):
             return False
+        return self._send_away(request, chosen, counts=counts)
+
+    def _send_away(self, request: Request, chosen: Iterable[Storage], *, counts: bool) -> bool:
+        """The request claims their room, with that of those which are leaving already."""
+        spiller = self._spiller
         if spiller.failure is not None:
             request.error, spiller.failure = spiller.failure, None
             return False
@@ -158,4 +168,6 @@ def _reluctance(storage: Storage) -> tuple[bool, int]:
 
 def _makes_room(storage: Storage, account: Account) -> bool:
     """Whether its memory could serve ``account``, and is not reserved for another."""
-    return storage.block is not None and storage.block.account.lender() in account.lineage()
+    if storage.block is None:
+        return False
+    return (lender := storage.block.account.lender()).parent is None or lender in account.lineage()

@@ -72,7 +72,7 @@ class Line:
         """Have the line served once the caller, who may free more, has finished."""
         if not self._will_serve and (self.groups or self._dispatcher.is_observed):
             self._will_serve = True
-            self._dispatcher.inbox.post(self._serve_as_posted)
+            self._dispatcher.soon(self._serve_as_posted)
 
     def _add(self, entry: _Entry) -> None:
         heapq.heappush(self.groups.setdefault(entry[2].group, []), entry)

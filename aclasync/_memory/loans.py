@@ -259,4 +259,4 @@ class Loans:
     def has_given_way(self, request: Request) -> bool:
         """Whether the driver has all the memory that it can get back."""
         is_lost = self._dispatcher.order.loss is not None
-        return is_lost or not (self._spiller.leaving() or self._pool.give_way())
+        return is_lost or not (self._spiller.leaving or self._pool.give_way())

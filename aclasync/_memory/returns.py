@@ -114,7 +114,7 @@ class Returns:
     def fetch_ahead(self) -> bool:
         """Say whether there is more to do later."""
         upcoming, spiller = self._upcoming, self._spiller
-        while upcoming and len(spiller.returning()) < _AHEAD:
+        while upcoming and len(spiller.returning) < _AHEAD:
             serial, _, storage = upcoming[0]
             absence = spiller.absences.get(storage)
             if absence is not None and (absence.is_leaving or self._is_used_on_host(storage)):

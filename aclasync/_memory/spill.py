@@ -62,6 +62,8 @@ class Spiller:
         self.owed: dict[Storage, None] = {}  # Its room is kept for it.
         self.parked: dict[Storage, None] = {}  # It waits for a command, or for an item to end.
         self.moves: dict[Command, Storage] = {}
+        self.leaving: dict[Storage, None] = {}  # Each of those is in one of these.
+        self.returning: dict[Storage, None] = {}
         self.failure: AclError | None = None  # A move out has met it, and the next request gets it.
         self._dispatcher = dispatcher
         self._away = dispatcher.order.context.away
@@ -71,12 +73,6 @@ class Spiller:
         # writer, the copy is good.
         self._copies: dict[Storage, NDArray] = {}
         self._copied_bytes = 0
-
-    def leaving(self) -> list[Storage]:
-        return [storage for storage in self.moves.values() if self.absences[storage].is_leaving]
-
-    def returning(self) -> list[Storage]:
-        return [storage for storage in self.moves.values() if not self.absences[storage].is_leaving]
 
     def away_of(self, command: Command) -> list[Storage]:
         keeps = cast("Iterable[Storage]", dict.fromkeys(command.action.keeps))
@@ -151,7 +147,7 @@ class Spiller:
 
     def note_end(self, move: Command) -> Storage:
         """One of the `moves` has ended. Returns its tensor."""
-        storage = self.moves.pop(move)
+        storage = self._forget_move(move)
         absence, error = self.absences[storage], move.error
         absence.move = None
         if error is not None:
@@ -170,8 +166,14 @@ class Spiller:
             self._count(absence, -storage.nbytes)
             self._unlist(storage)
             self._away.discard(storage)
-            if absence.move is not None and absence.move.state < DONE:
-                self.moves.pop(absence.move, None)
+            if absence.move in self.moves and absence.move.state < DONE:
+                self._forget_move(absence.move)
+
+    def _forget_move(self, move: Command) -> Storage:
+        storage = self.moves.pop(move)
+        self.leaving.pop(storage, None)
+        self.returning.pop(storage, None)
+        return storage
 
     def _count(self, absence: Absence, nbytes: int) -> None:
         if absence.counts:
@@ -188,6 +190,7 @@ class Spiller:
         action = self._mover.move(verb, storage, array, up=not absence.is_leaving)
         absence.move = command = Command(action)
         command.must_run, command.is_counted, self.moves[command] = True, False, storage
+        (self.leaving if absence.is_leaving else self.returning)[storage] = None
         self._dispatcher.is_observed = True
         self._dispatcher.place(command)
 
