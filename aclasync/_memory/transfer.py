@@ -280,6 +280,18 @@ class Transfers:
                 return False
         return not (transfer.checked or isinstance(transfer.array.base, np.memmap))
 
+    def _may_copy_now(self, transfer: Transfer) -> bool:
+        """The same for a held one, which then uses up some of the loop's time."""
+        return self._is_small(transfer) and self._dispatcher.may_copy(transfer.part.layout.nbytes)
+
+    def _is_direct(self, transfer: Transfer) -> bool:
+        """Whether the driver can use the array itself."""
+        return transfer.is_plain and (
+            transfer.pinning is not None
+            or self.host.is_pinned(transfer.array)
+            or (transfer.is_ours and transfer.part.storage.memory.host is not None)
+        )
+
     def _get_ready(self, transfer: Transfer, lane: Lane, is_behind_work: bool) -> bool:
         """Make it one driver call in ``lane``, if it can be one.
 
@@ -291,11 +303,7 @@ class Transfers:
             return False
         transfer.box = box
         if array.base is not None or transfer.pinning or transfer.checked or layout.nbytes > INLINE:
-            is_direct = transfer.is_plain and (
-                transfer.pinning
-                or self.host.is_pinned(array)
-                or (transfer.is_ours and storage.memory.host is not None)
-            )
+            is_direct = self._is_direct(transfer)
             if is_direct and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
                 transfer.host = HostBytes(bytes_of(array))
                 transfer.pace = PLAIN if transfer.is_ours and transfer.up else MARKED
@@ -328,12 +336,12 @@ class Transfers:
         if (block := transfer.block) is not None:  # It was staged at its call, and then held.
             transfer.block = None
             block.home.append(block)
-        may_copy = self._dispatcher.may_copy(min(layout.nbytes, INLINE_ALONE))
         if (host := storage.memory.host) is None:
             transfer.lane = lane = self.free_lane(storage, layout.nbytes, transfer.up)
-            if may_copy and self._get_ready(transfer, lane, False):
+            is_for_the_loop = self._is_direct(transfer) or self._may_copy_now(transfer)
+            if is_for_the_loop and self._get_ready(transfer, lane, False):
                 return transfer
-        elif may_copy and self._is_small(transfer):
+        elif self._may_copy_now(transfer):
             copy_shared(host, layout, transfer.array, transfer.up)
             return None
         return _Threaded(self._limit, self.moves, transfer)
