@@ -182,7 +182,7 @@ _BUGS = {
     "_memory/ways.py": [
         (
             "no wait for closing tensors",
-            "            if self._will_close(request, lives):",
+            "            if self._will_close(request, lives, trusts_events=trusts_events):",
             "            if False:",
         ),
         (

@@ -143,7 +143,9 @@ class Waiter:
                     has_news = dispatcher.poll() or point.state >= goal
                     if loop.is_idle and not has_news:
                         sleep(_NAP)  # noqa: ASYNC251
-                        dispatcher.poll()
+                        has_news = dispatcher.poll()
+                    if has_news and dispatcher.is_observed:
+                        began = perf_counter()  # Each move of memory needs the loop to go on.
                     continue
                 if deadline is not None and deadline.has_timeout:
                     deadline.arm()  # Standing by lasts for as long as others keep polling.

@@ -225,7 +225,7 @@ class Allocator(Home):
             self._dispatcher.inbox.post(self.line.look_again)
 
     def _is_moving(self) -> bool:
-        return bool(self.spiller.moves) or self.pool.is_releasing
+        return bool(self.spiller.moves) or self.pool.is_releasing or self.pool.has_busy_blocks()
 
     def _look_ahead(self) -> bool:
         self._returns.note_departures()

@@ -21,10 +21,10 @@ _Entry: TypeAlias = tuple[tuple[float, ...], int, Request, Attempt]
 
 
 class Line:
-    """``is_moving`` says whether memory is on its way to the host or the driver.
+    """``is_moving`` says whether memory is on its way to the host, the pool or the driver.
 
-    ``afterwards`` is called after each pass that met no claim, and says whether it wants another
-    once a call has ended.
+    ``afterwards`` is called after a pass that met no claim, unless another was due already. It says
+    whether it wants one more once a call has ended.
     """
 
     def __init__(
@@ -98,8 +98,9 @@ class Line:
         with dispatcher.paused():  # No command starts, and so takes memory, in the middle.
             self._is_serving = True
             try:
-                is_watched = self._try_heads()
-                if not self.is_claimed and dispatcher.order.loss is None:
+                another_is_due = self._will_serve
+                is_watched = self._try_heads() or another_is_due
+                if not (another_is_due or self.is_claimed) and dispatcher.order.loss is None:
                     is_watched |= self._afterwards()
             finally:
                 self._is_serving = False

@@ -83,6 +83,10 @@ class Pool:
     def is_releasing(self) -> bool:
         return self._releaser.releasing > 0
 
+    def has_busy_blocks(self) -> bool:
+        self._sweep()
+        return self.busy > 0
+
     def shortfall(self, nbytes: int) -> int:
         """Return by how much slack would keep ``nbytes`` from fitting, even with an empty pool."""
         return self.in_use + self.slack + nbytes - self.root.reserved

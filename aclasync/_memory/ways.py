@@ -42,6 +42,7 @@ class Ways:
         self.waking: set[Request | Block] = set()  # These have memory that no resource has yet.
         self._root = root
         self._context = root.context
+        self._foreign = dispatcher.foreign
         self._pool = pool
         self._reclaimer = reclaimer
         self._spiller = spiller
@@ -57,29 +58,42 @@ class Ways:
         amounts = sorted({missing, rest}, reverse=True)
         can_wait = any(self.displace(request, n) for n in amounts if request.error is None)
         request.has_displaced |= request.has_claim
-        return can_wait
+        if can_wait or request.error is not None:
+            return can_wait
+        return self._left_after_closings(request, missing, trusts_events=True) <= 0
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""
         return self._left_after_closings(request, missing) <= 0
 
-    def _left_after_closings(self, request: Request, missing: int) -> int:
-        if any(loan.command not in self.evictor.waiting for loan in self.lent):
-            return 0
+    def _left_after_closings(
+        self, request: Request, missing: int, *, trusts_events: bool = False
+    ) -> int:
+        """A command waits for all temporary buffers, since it lets no other command get more."""
+        for loan in self.lent:
+            if loan.command not in self.evictor.waiting:
+                missing -= missing if request.check is None else sum(loan.sizes)
         for lives, ending in self._context.closing.values():
-            if self._will_close(request, lives):
+            if missing <= 0:
+                break
+            if self._will_close(request, lives, trusts_events=trusts_events):
                 missing -= sum(life.charged for life in lives if life.will_close)
                 missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
-                if missing <= 0:
-                    break
         return missing
 
-    def _will_close(self, request: Request, lives: Iterable[Lifetime]) -> bool:
-        """Whether closing resources need no help from any user's task, nor from the request."""
+    def _will_close(
+        self, request: Request, lives: Iterable[Lifetime], *, trusts_events: bool = False
+    ) -> bool:
+        """Whether closing resources need no help from any user's task, nor from the request.
+
+        Nobody knows who will set a user's event. With ``trusts_events``, somebody else will.
+        """
         commands, maps = (c for life in lives for c in life.commands), self._context.maps
         # Held commands may be waiting for the one that asks, or for one that waits for its item.
         if request.check is None or self._items.has_waiting_commands:
             return next(commands, None) is None
+        if self._foreign.watches and not trusts_events:
+            return not behind_obstacles(commands, lambda _: True)
         return not (maps and behind_obstacles(commands, maps.__contains__))
 
     def displace(self, request: Request, missing: int) -> bool:
