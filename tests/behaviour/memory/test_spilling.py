@@ -2,6 +2,7 @@
 
 import anyio
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from aclasync import Context, InvalidObjectStateError, OutOfMemoryError
@@ -243,3 +244,46 @@ async def test_a_held_command_does_not_fetch_back_what_a_waiting_reservation_has
         assert ctx.statistics().waiting_scopes == 1
         assert [name for name, _ in gpu.fake.ran].count("upload") == 2  # These made x and y.
     assert await equals(y[: START.size], START)
+
+
+async def test_a_loop_that_reuses_busy_memory_does_not_starve_a_larger_tensor(gpu):
+    async def reuse():
+        while True:
+            gpu.bump(tensor := await ctx.empty(START.size + 1, np.uint32))
+            tensor.close_soon()
+            made.append(tensor)
+
+    async def ask():
+        await ctx.empty(3 * SIZE, np.uint8)
+        tasks.cancel_scope.cancel()
+
+    ctx, made = gpu.ctx, []
+    async with other_tasks() as tasks:
+        with gpu.fake.hold("bump"):
+            gpu.bump(first := await ctx.empty(START.size + 1, np.uint32))
+            first.close_soon()
+            tasks.start_soon(ask)
+            await settled()
+            tasks.start_soon(reuse)
+            await settled()
+            assert not made
+
+
+@pytest.mark.parametrize("spill_limit", [0, 10 * SIZE])
+async def test_a_closed_tensor_behind_a_user_event_spills_or_else_is_waited_for(spill_limit):
+    async def allocate():
+        made.append(await ctx.empty(3 * SIZE, np.uint8))
+
+    made = []
+    async with (
+        Context(memory_limit=4 * SIZE, spill_limit=spill_limit) as ctx,
+        other_tasks() as tasks,
+    ):
+        event, first = cl.UserEvent(ctx.cl_context), await ctx.empty(3 * SIZE, np.uint8)
+        ctx.fill(first, 1, wait_for=[event])
+        first.close_soon()
+        tasks.start_soon(allocate)
+        await (until(lambda: made) if spill_limit else settled())
+        assert len(made) == bool(spill_limit)
+        event.set_status(cl.command_execution_status.COMPLETE)
+    assert len(made) == 1

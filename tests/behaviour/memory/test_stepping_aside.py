@@ -183,3 +183,18 @@ async def test_a_scope_gets_its_reserved_room_back_from_a_tensor_and_from_slack(
             await copy
             await one.zeros(13 * UNIT, np.uint8)
             assert [set(await values(tensor)) for tensor in others] == [{0}, {0}]
+
+
+async def test_a_tensor_that_cannot_fit_does_not_wait_for_a_small_temporary_buffer(fake):
+    async def step(scope, y):
+        scope.copyto(temporary := await scope.empty(y.shape, y.dtype), y)
+        scope.copyto(y, temporary)
+
+    async with Context(memory_limit=8 * UNIT) as ctx:
+        _large, small = await ctx.zeros(4 * UNIT, np.uint8), await ctx.zeros(UNIT, np.uint8)
+        recording = await ctx.record(step, small)
+        with fake.hold("copy") as hold:
+            ctx.replay(recording, small, times=500)
+            await until(hold.entered.is_set)
+            with pytest.raises(OutOfMemoryError):
+                await ctx.empty(5 * UNIT, np.uint8)
