@@ -133,9 +133,12 @@ def _points_in_lanes(events: Sequence[AnyEvent]) -> list[Point] | None:
 
 def hold(queue: QueueState, action: Action, wait_for: object, lane: Lane | None) -> Event:
     command = Command(action, queue.owner, queue, lane)
-    if wait_for is not _NO_EVENTS:
+    if wait_for is _NO_EVENTS:
+        queue.runtime.admit(command)
+    else:
         follow(queue.runtime, command, wait_for)
-    return event_of(queue.dispatcher.hold(command), queue)
+    queue.dispatcher.place(command)
+    return event_of(command, queue)
 
 
 def event_of(point: Point, queue: QueueState) -> Event:
@@ -201,10 +204,9 @@ def events_to_follow(runtime: Runtime, wait_for: object) -> list[AnyEvent]:
 
 
 def follow(runtime: Runtime, command: Command, wait_for: object) -> None:
-    """Have ``command``, which is about to be placed, start after the events of ``wait_for``."""
+    """Admit ``command``, which is about to be placed, to start after the events of ``wait_for``."""
     events = events_to_follow(runtime, wait_for)
-    if not all([isinstance(event, Event) for event in events]):  # noqa: C419
-        runtime.admit(command)  # No event may be watched for a command that is refused.
+    runtime.admit(command)  # No event may be watched for a command that is refused.
     after: dict[Point, None] = {}
     for event in events:
         if isinstance(event, Event):
