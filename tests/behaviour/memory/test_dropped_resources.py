@@ -1,5 +1,7 @@
 """Every kind of resource closes early once nothing can reach it, and none does before."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from ...fake import SOURCE
 from ...helpers import gpu as helpers
 from ...helpers.data import MIB
 from ...helpers.gpu import START, equals
+from ...helpers.waiting import until
 
 fake, gpu = helpers.fake, helpers.gpu
 
@@ -56,7 +59,10 @@ async def test_a_dropped_pinning_serves_its_array_for_as_long_as_that_is_kept(gp
     for frame in ring:
         await gpu.ctx.upload(frame)
     assert gpu.ctx.statistics().bytes_staged == staged
-    del frame, ring
+    del frame
+    # A thread of the context's may have the last frame for a moment longer than the others.
+    await until(lambda: len(set(map(sys.getrefcount, ring))) == 1)
+    ring.clear()
     await gpu.ctx.pin(np.zeros(MIB, np.uint8))
     assert gpu.ctx.statistics().bytes_pinned == pinned - 3 * MIB
 
