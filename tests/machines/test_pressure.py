@@ -307,6 +307,24 @@ async def run_programs(seed, regime):
     return most_spilled
 
 
+def seeds_for(loop, request, quick):
+    first = 100_000 * (loop == "asyncio")
+    return range(first, first + (SOAK if request.config.getoption("--soak") else quick))
+
+
+@contextlib.contextmanager
+def seeded(seed, monkeypatch, flavour="fake"):
+    """Set the timing that goes with a seed, and name that in an error. Yields the fake, if any."""
+    knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
+    driver = fake_driver(seed=seed, sluggish=seed % 4 > 1)
+    try:
+        with driver if flavour == "fake" else contextlib.nullcontext() as fake:
+            yield fake
+    except Exception as error:
+        error.add_note(f"with seed {seed}")
+        raise
+
+
 @pytest.fixture
 def run_seeds(flavour, loop, monkeypatch, request):
     """Return a function that runs ``main(seed, *args)`` for each seed, and lists the results."""
@@ -314,20 +332,13 @@ def run_seeds(flavour, loop, monkeypatch, request):
         force_staging(monkeypatch)
     for name in ("INLINE", "INLINE_ALONE", "PIECE"):  # Larger tensors move as large ones do.
         monkeypatch.setattr(_transfer, name, LARGEST // 2)
-    first = 100_000 * (loop == "asyncio")
-    count = SOAK if request.config.getoption("--soak") else QUICK[flavour]
+    seeds = seeds_for(loop, request, QUICK[flavour])
 
     def run_one(main, seed, *args):
-        knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
-        fake = fake_driver(seed=seed, sluggish=seed % 4 > 1)
-        try:
-            with fake if flavour == "fake" else contextlib.nullcontext():
-                return anyio.run(main, seed, *args, backend=loop)
-        except Exception as error:
-            error.add_note(f"with seed {seed}")
-            raise
+        with seeded(seed, monkeypatch, flavour):
+            return anyio.run(main, seed, *args, backend=loop)
 
-    return lambda main, *args: [run_one(main, seed, *args) for seed in range(first, first + count)]
+    return lambda main, *args: [run_one(main, seed, *args) for seed in seeds]
 
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
@@ -347,11 +358,8 @@ def test_crowded_streams_and_reservations_finish(run_seeds, monkeypatch):
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
 def test_a_few_large_tensors_take_turns(loop, monkeypatch, request):
     knobs.set_idle_tensor_age(monkeypatch, 0.005)
-    first = 100_000 * (loop == "asyncio")
-    for seed in range(first, first + (SOAK if request.config.getoption("--soak") else 32)):
-        knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
-        print(f"seed {seed}")
-        with fake_driver(seed=seed, sluggish=seed % 4 > 1) as fake:
+    for seed in seeds_for(loop, request, 32):
+        with seeded(seed, monkeypatch) as fake:
             assert anyio.run(run_crowded, seed, fake, backend=loop) < 10
 
 
