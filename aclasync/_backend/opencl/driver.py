@@ -204,7 +204,7 @@ class ClDriver(ClEnqueues):
                 attempt(handle.keep_host_if_held)
             attempt(self._let_go, handle)
         unset_events.let_go()
-        # A user may also have dropped an unset event that aclasync has never seen.
+        # NVIDIA never returns from this if a user has dropped an unset event that we never saw.
         last = threading.Thread(target=attempt, args=[self._live.popitem()[0].release], daemon=True)
         last.start()
         last.join(_LAST_RELEASE_SECONDS)
