@@ -104,14 +104,12 @@ class Event:
 
 def place(queue: QueueState, action: Action, wait_for: object) -> Event:
     """Give ``action`` to the driver now, or else hold it. Every call on a queue ends here."""
+    events = _NO_EVENTS if wait_for is _NO_EVENTS else events_to_follow(queue.runtime, wait_for)
     if not isinstance(action, DeviceAction):
-        return hold(queue, action, wait_for, None)
+        return hold(queue, action, events, None)
     lane = queue.lane or queue.take_lane()
-    after: Sequence[Point] | None = ()
-    if wait_for is not _NO_EVENTS:
-        after = _points_in_lanes(wait_for := events_to_follow(queue.runtime, wait_for))
-    if after is None:
-        return hold(queue, action, wait_for, lane)
+    if (after := events and _points_in_lanes(events)) is None:
+        return hold(queue, action, events, lane)
     event = Event()
     event._queue = queue
     event._point = point = queue.dispatcher.submit(action, lane, queue, queue.owner, after)
@@ -131,12 +129,8 @@ def _points_in_lanes(events: Sequence[AnyEvent]) -> list[Point] | None:
     return points
 
 
-def hold(queue: QueueState, action: Action, wait_for: object, lane: Lane | None) -> Event:
-    command = Command(action, queue.owner, queue, lane)
-    if wait_for is _NO_EVENTS:
-        queue.runtime.admit(command)
-    else:
-        follow(queue.runtime, command, wait_for)
+def hold(queue: QueueState, action: Action, events: Sequence[AnyEvent], lane: Lane | None) -> Event:
+    follow(queue.runtime, command := Command(action, queue.owner, queue, lane), events)
     queue.dispatcher.place(command)
     return event_of(command, queue)
 
@@ -203,9 +197,8 @@ def events_to_follow(runtime: Runtime, wait_for: object) -> list[AnyEvent]:
     return events
 
 
-def follow(runtime: Runtime, command: Command, wait_for: object) -> None:
-    """Admit ``command``, which is about to be placed, to start after the events of ``wait_for``."""
-    events = events_to_follow(runtime, wait_for)
+def follow(runtime: Runtime, command: Command, events: Sequence[AnyEvent]) -> None:
+    """Admit ``command``, which is about to be placed, to start after those events."""
     runtime.admit(command)  # No event may be watched for a command that is refused.
     after: dict[Point, None] = {}
     for event in events:
@@ -214,7 +207,7 @@ def follow(runtime: Runtime, command: Command, wait_for: object) -> None:
         else:
             runtime.dispatcher.place(watching := watch(event, command))
             after[watching] = None
-    command.after = after
+    command.after = after or ()
 
 
 # One watcher for each event loop serves all waits for plain events, and goes with the last.

@@ -15,10 +15,11 @@ from .invalid import InvalidRanges
 from .ledger import Failure, Ledger
 from .states import COMMAND_CHANGES, COMMAND_STATES, HELD
 
-# How an action uses a range of bytes: three bits, and then their four combinations.
+# How an action uses a range of bytes: three bits, and then their combinations.
 READS: Final = 1
 WRITES: Final = 2
 REPLACES: Final = 4
+MOVE: Final = 0  # It takes a tensor off the device or back, while no other call can use that.
 READ: Final = READS
 UPDATE: Final = READS | WRITES
 PATCH: Final = WRITES  # It overwrites some of the range.
@@ -130,6 +131,7 @@ class Action:
 
     uses: Sequence[Use] = ()
     works_on_host = False  # It can use the host's copy of a tensor that is spilled.
+    is_hidden = False  # It keeps users' resources open, but they know nothing of it.
     stands_for_after = False  # It fails with the very error of a call that it is placed after.
     item: Account | None = None  # It serves this item of a stream, which has no scope.
 

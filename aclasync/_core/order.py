@@ -61,7 +61,7 @@ class Order:
     def _register(self, command: Command) -> None:
         command.serial = self.context.latest = self.context.latest + 1
         keeps, queue = command.action.keeps, command.queue
-        command.is_counted = command.is_counted and bool(keeps or queue)
+        command.is_counted = bool(keeps or queue) and not command.action.is_hidden
         (self.pending if command.is_counted else self.internal)[command] = None
         if queue is not None:
             queue.commands[command] = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .command import WRITES, Allocation, Kept, Point, Timeline, Use
+from .command import MOVE, WRITES, Allocation, Kept, Point, Timeline, Use
 from .states import SUBMITTED
 
 
@@ -59,7 +59,7 @@ def enter(use: Use, lane: Timeline) -> list[Point]:
     allocation.lanes = lanes
     if is_alone:
         is_held_up = allocation.commands or allocation.invalid or allocation.unwritten
-        allocation.lane = None if is_held_up else lane
+        allocation.lane = None if is_held_up or use[3] == MOVE else lane
         return []
     allocation.lane = None
     return points_ahead(use, None if lane.out_of_order else lane)

@@ -122,8 +122,8 @@ class Books:
             step, point.action, point.step, point.queue = point.step, NOTHING, None, None
             if step is not None:
                 step.release()
-            if self.is_observed:
-                self._supervisor.note_end(point)
+        if self.is_observed:
+            self._supervisor.note_end(point)
         if self.trace is not None:
             self.trace.ended(point)
 

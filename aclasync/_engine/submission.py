@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import cast
 
 from .._backend.protocol import NewEvents
-from .._core.command import WRITES, Action, Command, Completion, Kept, Point
+from .._core.command import MOVE, WRITES, Action, Command, Completion, Kept, Point
 from .._core.errors import AclError
 from .._core.ledger import Ledger
 from .._core.lifetime import ContextState
@@ -67,12 +67,12 @@ class Submitter:
         for use in action.uses:
             allocation = use[0]
             if allocation.lane is not lane:
-                if command is None and (
+                if command is None and use[3] != MOVE and (
                     allocation.commands
                     or allocation.invalid
                     or allocation.unwritten
                     or allocation in context.away
-                ):
+                ):  # fmt: skip
                     return None
                 ahead = (*ahead, *enter(use, lane))
             allocation.used = number

@@ -25,5 +25,5 @@ class Supervisor:
         """Say whether a command must wait for tensors that are away. It is then retried."""
         return False
 
-    def note_end(self, command: Command | None) -> None:
-        """The command has ended, or else some points have, while the dispatcher `is_observed`."""
+    def note_end(self, point: Point | None) -> None:
+        """That call has ended, or else some others have, while the dispatcher `is_observed`."""

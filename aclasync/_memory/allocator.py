@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from .._backend.protocol import Backend
 from .._core.budget import Account
-from .._core.command import Command, Place, Point
+from .._core.command import Place, Point
 from .._core.errors import InvalidObjectStateError
 from .._core.lifetime import ScopeState
 from .._core.states import HELD
@@ -209,10 +209,10 @@ class Allocator(Home):
 
     # For the line
 
-    def note_end(self, command: Command | None) -> None:
-        """A command, or else some points, have ended while something waits for idle memory."""
-        if command is not None:
-            self.loans.note_end(command)
+    def note_end(self, point: Point | None) -> None:
+        """That call, or else some others, have ended while something waits for idle memory."""
+        if point is not None:
+            self.loans.note_end(point)
         self.line.look_again()
 
     def _note_release(self) -> None:

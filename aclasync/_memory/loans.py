@@ -92,8 +92,11 @@ class Loans:
             for storage in away:
                 spiller.use_on_host(storage)
             return False
-        is_coming = command in self._admitted and all(spiller.absences[s].move for s in away)
-        if not is_coming and command not in self._waiting:
+        if command in self._waiting:
+            return True
+        if all(map(spiller.returning.__contains__, away)):
+            self._admitted[command] = None  # It needs no room, and so no place in line.
+        else:
             account = self._pool.root if command.owner is None else command.owner.account
             request = Request(account, (), command.label, command=command)
             request.answer = partial(self._answer, request, command)
@@ -211,17 +214,18 @@ class Loans:
             block = request.blocks.pop()
             self._give(block, block.points if points is None else points)
 
-    def note_end(self, command: Command) -> None:
-        self._admitted.pop(command, None)
-        if (request := self._waiting.pop(command, None)) is not None:
-            self._line.leave(request)
-        if command not in self._spiller.moves:
+    def note_end(self, point: Point) -> None:
+        if isinstance(point, Command):
+            self._admitted.pop(point, None)
+            if (request := self._waiting.pop(point, None)) is not None:
+                self._line.leave(request)
+        if (storage := self._spiller.moves.get(point)) is None:
             return
-        is_return = not self._spiller.absences[self._spiller.moves[command]].is_leaving
-        storage = self._spiller.note_end(command)
+        is_return = storage in self._spiller.returning
+        self._spiller.note_end(point)
         for other in [c for c in storage.commands if c in self._admitted or c in self._waiting]:
-            if is_return and isinstance(command.error, Exception):
-                self._fail(other, command.error)
+            if is_return and isinstance(point.error, Exception):
+                self._fail(other, point.error)
             elif other in self._admitted:
                 self._start_if_here(other)
 

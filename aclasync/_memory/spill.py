@@ -7,12 +7,12 @@ no place among its hazards.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol, cast
 
 from .._backend.protocol import Memory
 from .._core.budget import Account
-from .._core.command import Action, Command
+from .._core.command import Command, Point
 from .._core.errors import AclError
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.states import DONE, DRAINING
@@ -32,11 +32,11 @@ class Mover(Protocol):
 
     def host_copy(self, nbytes: int) -> NDArray: ...
 
-    def move(self, verb: str, storage: Storage, array: NDArray, *, up: bool) -> Action: ...
+    def move(self, storage: Storage, array: NDArray, *, up: bool) -> Point: ...
 
 
 class Absence:
-    """What is kept of a tensor that is away. ``move`` is the command that is moving it."""
+    """What is kept of a tensor that is away. ``move`` is the call that is moving it."""
 
     __slots__ = ("array", "counts", "is_leaving", "move", "request")
 
@@ -44,7 +44,7 @@ class Absence:
         self.array = array  # It is None while the tensor has no contents.
         self.counts = counts  # towards `spill_limit`; if not, the tensor was *set aside*
         self.is_leaving = True
-        self.move: Command | None = None
+        self.move: Point | None = None
         self.request: Request | None = None  # This is the wish for its next block.
 
 
@@ -61,7 +61,7 @@ class Spiller:
         # A tensor that was sent aside is in one of these until it starts to come back.
         self.owed: dict[Storage, None] = {}  # Its room is kept for it.
         self.parked: dict[Storage, None] = {}  # It waits for a command, or for an item to end.
-        self.moves: dict[Command, Storage] = {}
+        self.moves: dict[Point, Storage] = {}
         self.leaving: dict[Storage, None] = {}  # Each of those is in one of these.
         self.returning: dict[Storage, None] = {}
         self.failure: AclError | None = None  # A move out has met it, and the next request gets it.
@@ -75,8 +75,8 @@ class Spiller:
         self._copied_bytes = 0
 
     def away_of(self, command: Command) -> list[Storage]:
-        keeps = cast("Iterable[Storage]", dict.fromkeys(command.action.keeps))
-        return [storage for storage in keeps if storage in self.absences]
+        away = filter(self.absences.__contains__, command.action.keeps)
+        return [*dict.fromkeys(away)]  # type: ignore[arg-type]
 
     def send_away(self, storage: Storage, *, counts: bool) -> None:
         """Start to move an idle tensor to the host. Its block is given back once it is there."""
@@ -100,7 +100,7 @@ class Spiller:
         if is_good or absence.array is None:
             self._note_gone(storage, absence)
         else:
-            self._start_move("spill", storage, absence, absence.array)
+            self._start_move(storage, absence, absence.array)
 
     def park(self, storage: Storage) -> None:
         """Let others have the room of a tensor that was set aside."""
@@ -137,7 +137,7 @@ class Spiller:
         if absence.array is None:
             self._note_here(storage, absence)
         else:
-            self._start_move("return", storage, absence, absence.array)
+            self._start_move(storage, absence, absence.array)
 
     def use_on_host(self, storage: Storage) -> None:
         """A transfer is about to use a tensor where it is."""
@@ -145,8 +145,8 @@ class Spiller:
             absence.array = self._mover.host_copy(storage.nbytes)
             storage.memory = Memory(absence.array)
 
-    def note_end(self, move: Command) -> Storage:
-        """One of the `moves` has ended. Returns its tensor."""
+    def note_end(self, move: Point) -> None:
+        """One of the `moves` has ended."""
         storage = self._forget_move(move)
         absence, error = self.absences[storage], move.error
         absence.move = None
@@ -157,7 +157,6 @@ class Spiller:
         else:
             self.failure = error if isinstance(error, AclError) else self.failure
             self._note_here(storage, absence)
-        return storage
 
     def forget(self, storage: Storage) -> None:
         """It is closing."""
@@ -169,7 +168,7 @@ class Spiller:
             if absence.move in self.moves and absence.move.state < DONE:
                 self._forget_move(absence.move)
 
-    def _forget_move(self, move: Command) -> Storage:
+    def _forget_move(self, move: Point) -> Storage:
         storage = self.moves.pop(move)
         self.leaving.pop(storage, None)
         self.returning.pop(storage, None)
@@ -186,13 +185,13 @@ class Spiller:
             self._copied_bytes -= array.nbytes
         return array
 
-    def _start_move(self, verb: str, storage: Storage, absence: Absence, array: NDArray) -> None:
-        action = self._mover.move(verb, storage, array, up=not absence.is_leaving)
-        absence.move = command = Command(action)
-        command.must_run, command.is_counted, self.moves[command] = True, False, storage
-        (self.leaving if absence.is_leaving else self.returning)[storage] = None
+    def _start_move(self, storage: Storage, absence: Absence, array: NDArray) -> None:
+        assert self._dispatcher.is_busy  # So the move cannot end before it is listed.
         self._dispatcher.is_observed = True
-        self._dispatcher.place(command)
+        absence.move = move = self._mover.move(storage, array, up=not absence.is_leaving)
+        move.must_run = move.is_watched = True
+        self.moves[move] = storage
+        (self.leaving if absence.is_leaving else self.returning)[storage] = None
 
     def _note_gone(self, storage: Storage, absence: Absence) -> None:
         absence.is_leaving, block = False, storage.block

@@ -11,13 +11,14 @@ anything else                          threads copy or stage it, in pieces, side
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 
 from .._backend.protocol import Backend, HostBytes, NewEvents
-from .._core.command import Command, Kept, Point, Step, Use
+from .._core.command import MOVE, Command, Kept, Point, Step, Use
 from .._core.costs import Cost, cost_of
 from .._core.layout import Box, Layout
 from .._core.ledger import Ledger
@@ -36,6 +37,11 @@ from .storage import Storage
 from .unwritten import Flow
 
 _NO_ARRAY: NDArray = np.empty(0, np.uint8)
+
+
+@functools.lru_cache(1024)
+def _bytes(count: int) -> Layout:
+    return Layout((count,), _NO_ARRAY.dtype)
 
 
 def transfer_cost(up: bool, nbytes: int) -> Cost | None:
@@ -102,12 +108,17 @@ class Transfer(DeviceAction):
 
     @property
     def flow(self) -> Flow | None:
-        if not (self.uses and self.uses[0][2]):  # A spill only moves the bytes as they are.
+        if not (self.uses and self.uses[0][2]):  # A move takes the bytes as they are.
             return None
         return Flow(target=self.part) if self.up else Flow(shown=[self.part])
 
     def cost(self) -> Cost | None:
         return transfer_cost(self.up, self.part.layout.nbytes)
+
+    def use_array_itself(self, box: Box) -> None:
+        """Have the driver move the array with no staging."""
+        self.box, self.host = box, HostBytes(bytes_of(self.array))
+        self.pace = PLAIN if self.is_ours and self.up else MARKED
 
     def begin(self) -> Step | None:
         return self._transfers.plan(self)
@@ -210,6 +221,16 @@ class Transfers:
             raise
         return None if transfer.pace != MARKED and type(point) is Point else point
 
+    def move(self, storage: Storage, array: NDArray, up: bool) -> Point:
+        """Begin to take all of a tensor's bytes to the host, or back. No task waits for that."""
+        part, uses = Part((storage,), storage, _bytes(storage.nbytes)), ((storage, 0, 0, MOVE),)
+        transfer = Transfer(self, "return" if up else "spill", part, uses, array, up)
+        transfer.is_hidden = True
+        if self.is_shared or not self.host.is_pinned(array):
+            return self._dispatcher.hold(Command(transfer))
+        transfer.use_array_itself(part.layout.run)
+        return self._dispatcher.submit(transfer, self._lanes[storage.device, up], None, None)
+
     def should_stage_first(self, array: NDArray) -> bool:
         """Whether an upload is best copied whole to pinned memory, and then left to the driver.
 
@@ -280,10 +301,6 @@ class Transfers:
                 return False
         return not (transfer.checked or isinstance(transfer.array.base, np.memmap))
 
-    def _may_copy_now(self, transfer: Transfer) -> bool:
-        """The same for a held one, which then uses up some of the loop's time."""
-        return self._is_small(transfer) and self._dispatcher.may_copy(transfer.part.layout.nbytes)
-
     def _is_direct(self, transfer: Transfer) -> bool:
         """Whether the driver can use the array itself."""
         return transfer.is_plain and (
@@ -292,21 +309,22 @@ class Transfers:
             or (transfer.is_ours and transfer.part.storage.memory.host is not None)
         )
 
-    def _get_ready(self, transfer: Transfer, lane: Lane, is_behind_work: bool) -> bool:
+    def _get_ready(
+        self, transfer: Transfer, lane: Lane, is_behind_work: bool, is_held: bool = False
+    ) -> bool:
         """Make it one driver call in ``lane``, if it can be one.
 
         Behind other work it must be one that its caller can leave, since that may take long.
+        Staging one that ``is_held`` uses up some of the loop's time.
         """
         storage, layout, array = transfer.part.storage, transfer.part.layout, transfer.array
         row = storage.memory.row
         if (box := layout.run if layout.dense and not row else layout.box(row)) is None:
             return False
-        transfer.box = box
         if array.base is not None or transfer.pinning or transfer.checked or layout.nbytes > INLINE:
             is_direct = self._is_direct(transfer)
             if is_direct and (not is_behind_work or (transfer.is_ours and layout.nbytes <= PIECE)):
-                transfer.host = HostBytes(bytes_of(array))
-                transfer.pace = PLAIN if transfer.is_ours and transfer.up else MARKED
+                transfer.use_array_itself(box)
                 return layout.nbytes > 0
             # Memory that is being reused goes to a thread, which pins it.
             is_reused = is_direct or (transfer.is_plain and self.host.is_reused(array))
@@ -315,8 +333,11 @@ class Transfers:
         is_awaited = not transfer.up or storage.is_shown
         if is_behind_work and is_awaited and transfer.up:
             return False
+        if is_held and not self._dispatcher.may_copy(layout.nbytes):
+            return False
         if (block := self.staging.take_small(layout)) is None:
             return False
+        transfer.box = box
         transfer.host = transfer.block = block
         transfer.pace = MARKED if is_awaited else LIGHT
         if transfer.up:
@@ -338,10 +359,9 @@ class Transfers:
             block.home.append(block)
         if (host := storage.memory.host) is None:
             transfer.lane = lane = self.free_lane(storage, layout.nbytes, transfer.up)
-            is_for_the_loop = self._is_direct(transfer) or self._may_copy_now(transfer)
-            if is_for_the_loop and self._get_ready(transfer, lane, False):
+            if self._get_ready(transfer, lane, False, is_held=True):
                 return transfer
-        elif self._may_copy_now(transfer):
+        elif self._is_small(transfer) and self._dispatcher.may_copy(layout.nbytes):
             copy_shared(host, layout, transfer.array, transfer.up)
             return None
         return _Threaded(self._limit, self.moves, transfer)

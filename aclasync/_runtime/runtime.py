@@ -15,7 +15,7 @@ from .._backend.system import after_fork
 from .._core import failures
 from .._core.budget import Account
 from .._core.choice import matching
-from .._core.command import READ, Action, Command, Point
+from .._core.command import Command, Point
 from .._core.errors import (
     ClosedError,
     InvalidArgumentError,
@@ -23,7 +23,6 @@ from .._core.errors import (
     InvalidTargetError,
     OutOfMemoryError,
 )
-from .._core.layout import Layout
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.order import Order
 from .._core.types import NDArray, format_bytes
@@ -42,7 +41,7 @@ from .._memory.pinned_ranges import PinnedRanges
 from .._memory.pool import Block
 from .._memory.staging import THREADS
 from .._memory.storage import Storage
-from .._memory.transfer import Part, Transfer, Transfers
+from .._memory.transfer import Transfers
 from .programs import Programs
 
 HandleT = TypeVar("HandleT", bound=Handle)
@@ -301,17 +300,16 @@ class Runtime(Supervisor):
     def holds_back(self, command: Command) -> bool:
         return self.allocator.loans.holds_back(command)
 
-    def note_end(self, command: Command | None) -> None:
-        self.allocator.note_end(command)
+    def note_end(self, point: Point | None) -> None:
+        self.allocator.note_end(point)
 
     # As the spiller's mover
 
     def host_copy(self, nbytes: int) -> NDArray:
         return self.host.dedicated(nbytes)
 
-    def move(self, verb: str, storage: Storage, array: NDArray, *, up: bool) -> Action:
-        uses, layout = [(storage, 0, 0, READ)], Layout(array.shape, array.dtype)
-        return Transfer(self.transfers, verb, Part((storage,), storage, layout), uses, array, up)
+    def move(self, storage: Storage, array: NDArray, *, up: bool) -> Point:
+        return self.transfers.move(storage, array, up)
 
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
