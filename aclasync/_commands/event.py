@@ -108,7 +108,7 @@ def place(queue: QueueState, action: Action, wait_for: object) -> Event:
     if not isinstance(action, DeviceAction):
         return hold(queue, action, events, None)
     lane = queue.lane or queue.take_lane()
-    if (after := events and _points_in_lanes(events)) is None:
+    if (after := _points_in_lanes(events) if events else ()) is None:
         return hold(queue, action, events, lane)
     event = Event()
     event._queue = queue

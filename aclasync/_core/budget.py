@@ -15,6 +15,7 @@ class Account:
     """The memory of one scope and all below it. The root's reservation is the limit."""
 
     __slots__ = (
+        "away",
         "borrowers",
         "borrows_from",
         "is_item",
@@ -34,6 +35,7 @@ class Account:
         self.reserved_at = 0  # Its reservation is younger than the calls up to this one.
         self.used = 0
         self.peak = 0
+        self.away = 0  # Its tensors have no more than this on the host, or on the way.
         self.borrowers = 0  # This many have a reservation out of this one,
         self.promised = 0  # and theirs come to this.
         # For an item of a stream, this says whether its result is being waited for.

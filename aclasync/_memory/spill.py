@@ -38,9 +38,10 @@ class Mover(Protocol):
 class Absence:
     """What is kept of a tensor that is away. ``move`` is the call that is moving it."""
 
-    __slots__ = ("array", "counts", "is_leaving", "move", "request")
+    __slots__ = ("account", "array", "counts", "is_leaving", "move", "request")
 
-    def __init__(self, array: NDArray | None, counts: bool) -> None:
+    def __init__(self, account: Account, array: NDArray | None, counts: bool) -> None:
+        self.account = account  # This was its owner's when it left.
         self.array = array  # It is None while the tensor has no contents.
         self.counts = counts  # towards `spill_limit`; if not, the tensor was *set aside*
         self.is_leaving = True
@@ -76,7 +77,7 @@ class Spiller:
 
     def away_of(self, command: Command) -> list[Storage]:
         away = filter(self.absences.__contains__, command.action.keeps)
-        return [*dict.fromkeys(away)]  # type: ignore[arg-type]
+        return cast("list[Storage]", list(dict.fromkeys(away)))
 
     def send_away(self, storage: Storage, *, counts: bool) -> None:
         """Start to move an idle tensor to the host. Its block is given back once it is there."""
@@ -91,7 +92,8 @@ class Spiller:
                 array = spare  # It is pinned already.
         if array is None and has_contents:
             array = self._mover.host_copy(nbytes)
-        self.absences[storage] = absence = Absence(array if has_contents else None, counts)
+        absence = Absence(storage.owner.account, array if has_contents else None, counts)
+        self.absences[storage] = absence
         self._count(absence, nbytes)
         if not counts:
             self.owed[storage] = None
@@ -124,7 +126,7 @@ class Spiller:
 
     def add_absent(self, storage: Storage) -> None:
         """Have a new tensor start away, with no contents. It gets memory at its first use."""
-        self.absences[storage] = absence = Absence(None, counts=False)
+        self.absences[storage] = absence = Absence(storage.owner.account, None, counts=False)
         absence.is_leaving, storage.is_tracked, storage.memory = False, True, Memory()
         self._count(absence, storage.nbytes)
         self._away.add(storage)
@@ -179,6 +181,9 @@ class Spiller:
             self.spilled += nbytes
         else:
             self.set_aside += nbytes
+        account = absence.account
+        while account.parent is not None:
+            account.away, account = account.away + nbytes, account.parent
 
     def _drop_copy(self, storage: Storage) -> NDArray | None:
         if (array := self._copies.pop(storage, None)) is not None:

@@ -60,7 +60,8 @@ class Ways:
         request.has_displaced |= request.has_claim
         if can_wait or request.error is not None:
             return can_wait
-        return self._left_after_closings(request, missing, trusts_events=True) <= 0
+        has_events = bool(self._foreign.watches)
+        return has_events and self._left_after_closings(request, missing, trusts_events=True) <= 0
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""
@@ -134,12 +135,20 @@ class Ways:
     def slack_will_go(self, request: Request, missing: int) -> bool:
         if self.comes_by_itself(request, sum(request.sizes)) or self.waking:
             return True
-        if missing > self._pool.slack:  # An earlier command has had some of its reservation.
-            return self.will_come(request, missing - self._pool.slack)
+        if missing > self._pool.slack:
+            return self._take_reservation_back(request, missing - self._pool.slack)
         # If the tensors with slack cannot move, others must go in their place.
         if self.evictor.shed_slack(request, missing) or self.will_come(request, missing):
             return True
         return request.error is None and self.comes_by_itself(request, 1)  # It may have slack.
+
+    def _take_reservation_back(self, request: Request, missing: int) -> bool:
+        """An earlier command has had some of it, so tensors with no reservation must leave."""
+        if (will_come := self.will_come(request, missing)) or request.error is not None:
+            return will_come
+        root = self._pool.root
+        lives = [life for life in lives_below(self._root) if life.owner.account.lender() is root]
+        return self._move_out(request, missing, lives, ())
 
     def must_let_closings_end(self, request: Request, missing: int) -> bool:
         """Whether a task that has run ahead might take the room that pending commands swap in.
@@ -272,7 +281,7 @@ class Ways:
             return False
         spiller = self._spiller
         most = self._pool.root.reserved + spiller.limit - sum(request.sizes)
-        if item.used + spiller.set_aside + spiller.spilled <= most:
+        if item.used + item.away <= most:
             return False
         self._reclaimer.close_all_unreachable()
         own = {life for life in lives_below(self._root) if life.owner.account.item() is item}

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from aclasync import Context, OutOfMemoryError
+from aclasync._memory import pinned as _pinned
 from aclasync._memory import transfer as _transfer
 
 from ..fake import SOURCE, fake_driver
@@ -314,8 +315,9 @@ def seeds_for(loop, request, quick):
 
 @contextlib.contextmanager
 def seeded(seed, monkeypatch, flavour="fake"):
-    """Set the timing that goes with a seed, and name that in an error. Yields the fake, if any."""
+    """Set the knobs that go with a seed, and name that in an error. Yields the fake, if any."""
     knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
+    monkeypatch.setattr(_pinned, "RECYCLED_FROM", 1 if seed % 5 < 3 else 1 << 18)  # Spills pin.
     driver = fake_driver(seed=seed, sluggish=seed % 4 > 1)
     try:
         with driver if flavour == "fake" else contextlib.nullcontext() as fake:

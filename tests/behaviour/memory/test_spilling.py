@@ -1,11 +1,13 @@
 """Holding more than the device does."""
 
+import contextlib
+
 import anyio
 import numpy as np
 import pyopencl as cl
 import pytest
 
-from aclasync import Context, InvalidObjectStateError, OutOfMemoryError
+from aclasync import Context, DeviceError, InvalidObjectStateError, OutOfMemoryError
 
 from ...helpers import gpu as helpers
 from ...helpers.checks import assert_holds
@@ -287,3 +289,41 @@ async def test_a_closed_tensor_behind_a_user_event_spills_or_else_is_waited_for(
         assert len(made) == bool(spill_limit)
         event.set_status(cl.command_execution_status.COMPLETE)
     assert len(made) == 1
+
+
+PINNED = 300_000  # A spilled tensor of this many bytes gets pinned memory on the host.
+
+
+async def swept_until_pinned(ctx):
+    """Return four tensors that have each been to the host and back, for room for two."""
+    tensors = [await ctx.upload(np.full(PINNED, n, np.uint8)) for n in range(4)]
+    for tensor in tensors * 3:
+        await ctx.fill(tensor[:1], 9)
+    return tensors
+
+
+async def test_tensors_that_have_spilled_before_move_with_no_thread(fake):
+    async with Context(memory_limit=2 * PINNED, spill_limit=4 * PINNED) as ctx:
+        tensors = await swept_until_pinned(ctx)
+        fake.calls.clear()
+        for tensor in tensors * 2:
+            ctx.fill(tensor[:1], 8)
+        await ctx.finish()
+        assert fake.calls.count("start_transfer") >= 4  # Two must leave, and two return.
+        assert "transfer" not in fake.calls
+        assert [list((await t.read())[:2]) for t in tensors] == [[8, n] for n in range(4)]
+
+
+@pytest.mark.parametrize("skip", range(4))
+@pytest.mark.parametrize("fault", ["memory", "resources", "status"])
+async def test_a_pinned_move_that_fails_loses_nothing(fake, fault, skip):
+    async with Context(memory_limit=2 * PINNED, spill_limit=4 * PINNED) as ctx:
+        tensors = await swept_until_pinned(ctx)
+        injection = fake.inject(fault, call="start_transfer", skip=skip)
+        for tensor in tensors * 2:
+            with contextlib.suppress(DeviceError, OutOfMemoryError):
+                async with tensor.borrow("r"):
+                    pass
+                await ctx.fill(tensor[:1], 9)
+        assert injection.hit
+        assert [list((await t.read())[:2]) for t in tensors] == [[9, n] for n in range(4)]

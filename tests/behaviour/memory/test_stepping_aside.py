@@ -185,6 +185,21 @@ async def test_a_scope_gets_its_reserved_room_back_from_a_tensor_and_from_slack(
             assert [set(await values(tensor)) for tensor in others] == [{0}, {0}]
 
 
+async def test_a_scope_gets_its_reserved_room_back_from_a_tensor_that_is_mapped(fake):
+    async with Context(memory_limit=16 * UNIT + 1, spill_limit=80 * UNIT) as ctx:
+        gate, outside = await ctx.zeros(1, np.uint8), await ctx.zeros(4 * UNIT, np.uint8)
+        array = await gate.map()
+        copy = ctx.copyto(outside[:1], gate)
+        async with ctx.open_scope(reserve=16 * UNIT) as scope:
+            array[0] = 5
+            await gate.unmap(array)
+            await copy
+            async with outside.map() as shown:
+                await scope.zeros(16 * UNIT, np.uint8)
+                shown[1] = 6
+        assert list((await outside.read())[:3]) == [5, 6, 0]
+
+
 async def test_a_tensor_that_cannot_fit_does_not_wait_for_a_small_temporary_buffer(fake):
     async def step(scope, y):
         scope.copyto(temporary := await scope.empty(y.shape, y.dtype), y)
