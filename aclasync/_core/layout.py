@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from .errors import InvalidArgumentError
-from .types import DType, NDArray, Shape
+from .types import DType, NDArray, Shape, index_or_none
 
 _Axes: TypeAlias = tuple[tuple[int, int], ...]  # Each has its count and its stride.
+_WHOLE = (slice(None),)
 _OVERLAP_EFFORT = 100_000  # It bounds NumPy's search for a shared byte.
 
 
@@ -83,9 +84,11 @@ class Layout:
         self.nbytes = span = math.prod(shape) * dtype.itemsize
         if strides is not None and span:
             span = dtype.itemsize
-            for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-                self.is_ordered &= length == 1 or stride >= span
-                self.first -= min(stride, 0) * (length - 1)
+            for length, stride in zip(shape[::-1], strides[::-1]):  # noqa: B905
+                if stride < span and length > 1:
+                    self.is_ordered = False
+                    if stride < 0:
+                        self.first -= stride * (length - 1)
                 span += abs(stride) * (length - 1)
         self.end = offset + span
         self.dense = span == self.nbytes and self.is_ordered
@@ -112,29 +115,22 @@ class Layout:
 
     def select(self, key: object) -> Layout:
         """Index as NumPy does, with integers, slices and an ellipsis."""
-        keys: list[object] = list(key) if isinstance(key, tuple) else [key]
-        dots = next((i for i, k in enumerate(keys) if k is Ellipsis), len(keys))
-        del keys[dots : dots + 1]
-        if len(keys) > len(self.shape):
-            raise _BadIndexError(f"{len(keys)} indices are too many for shape {self.shape}")
-        keys[dots:dots] = [slice(None)] * (len(self.shape) - len(keys))
-        first, shape, strides = self.first, [], []
-        for item, length, stride in zip(keys, self.shape, self.strides, strict=True):
+        keys = _for_each_axis(key if isinstance(key, tuple) else (key,), self.shape)
+        first, below, shape, strides = self.first, 0, [], []
+        for item, length, stride in zip(keys, self.shape, self.strides):  # noqa: B905
             start, count, step = _index(item, length)
             first += start * stride
             if count is not None:
+                if count > 1 and (stride := stride * step) < 0:
+                    below += stride * (count - 1)
                 shape.append(count)
-                strides.append(stride * step if count > 1 else stride)
-        if 0 in shape:
-            return Layout(tuple(shape), self.dtype, max(first, self.offset), tuple(strides))
-        below = sum([min(s, 0) * (n - 1) for n, s in zip(shape, strides, strict=True)])
-        return Layout(tuple(shape), self.dtype, first + below, tuple(strides))
+                strides.append(stride)
+        offset = max(first, self.offset) if 0 in shape else first + below
+        return Layout(tuple(shape), self.dtype, offset, tuple(strides))
 
     def transposed(self, axes: Sequence[int]) -> Layout:
-        shape, strides = [
-            tuple([each[axis] for axis in axes]) for each in (self.shape, self.strides)
-        ]
-        return Layout(shape, self.dtype, self.offset, strides)
+        shape, strides = map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes)
+        return Layout(tuple(shape), self.dtype, self.offset, tuple(strides))
 
     def in_order(self, array: NDArray) -> tuple[Layout, NDArray]:
         """Return the same elements as an ordered layout, and the like view of an array's."""
@@ -217,20 +213,31 @@ class _BadIndexError(InvalidArgumentError, IndexError):
     """An index is out of range, which also ends a ``for`` loop over a tensor."""
 
 
+def _for_each_axis(keys: tuple[object, ...], shape: Shape) -> tuple[object, ...]:
+    """Put whole slices in the place of the first ellipsis, or else at the end."""
+    before, after = keys, keys[:0]
+    for position, key in enumerate(keys):
+        if key is Ellipsis:
+            before, after = keys[:position], keys[position + 1 :]
+            break
+    if (count := len(before) + len(after)) > len(shape):
+        raise _BadIndexError(f"{count} indices are too many for shape {shape}")
+    return before + _WHOLE * (len(shape) - count) + after
+
+
 def _index(item: object, length: int) -> tuple[int, int | None, int]:
     """Return where ``item`` starts on an axis, how many it takes if it keeps that, and its step."""
-    if isinstance(item, slice) and item.step == 0:
-        raise InvalidArgumentError("a slice cannot have a step of 0")
     try:
         if type(item) is int:
             return range(length)[item], None, 1
         if isinstance(item, slice):
             chosen = range(length)[item]
-            return max(chosen.start, 0), len(chosen), chosen.step
+            return chosen.start if chosen.start > 0 else 0, len(chosen), chosen.step
         if not isinstance(item, bool) and hasattr(item, "__index__"):
             return range(length)[operator.index(item)], None, 1
     except IndexError:
         raise _BadIndexError(f"index {item} is outside an axis of length {length}") from None
     except (TypeError, ValueError):
-        pass
+        if isinstance(item, slice) and index_or_none(item.step) == 0:
+            raise InvalidArgumentError("a slice cannot have a step of 0") from None
     raise InvalidArgumentError(f"an index must be an integer or a slice, not {item!r}")

@@ -262,15 +262,18 @@ class Region(Array):
     @property
     def T(self) -> Region:
         """The same elements with the axes reversed."""
-        return self.transpose()
+        layout = self._view.layout
+        return _region(self, layout.transposed(range(len(layout.shape))[::-1]))
 
     def transpose(self, *axes: ShapeLike) -> Region:
         """Return the same elements with the axes in that order, or else reversed."""
+        if not axes:
+            return self.T
         order = as_ints(axes[0] if len(axes) == 1 else axes, "axes", minimum=-self.ndim)
         order = tuple([axis + self.ndim * (axis < 0) for axis in order])
-        if axes and sorted(order) != list(range(self.ndim)):
+        if sorted(order) != list(range(self.ndim)):
             raise InvalidArgumentError(f"{axes} is no order of the axes of shape {self.shape}")
-        return _region(self, self._view.layout.transposed(order or range(self.ndim)[::-1]))
+        return _region(self, self._view.layout.transposed(order))
 
     def span(self) -> tuple[Tensor, int]:
         """Return a flat tensor that has all its elements, and the index in it of the first.

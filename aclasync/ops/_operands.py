@@ -43,8 +43,9 @@ def inspect(operands: Mapping[str, Any]) -> tuple[Forms, dict[str, Any]]:
             forms.append((name, value.dtype, value.shape))
         elif isinstance(value, Region):
             arguments[name], first = value.span()
-            strides = tuple([stride // value.dtype.itemsize for stride in value.strides])
-            forms.append((name, value.dtype, value.shape, strides, first))
+            dtype = value.dtype
+            strides = tuple([stride // dtype.itemsize for stride in value.strides])
+            forms.append((name, dtype, value.shape, strides, first))
         elif type(value) is AxisIndex:
             forms.append((name, AxisIndex, None, (value.axis,)))
         else:
@@ -110,7 +111,7 @@ def as_axes(axis: AxisLike) -> Shape | None:
         return None
     try:
         numbers = axis if isinstance(axis, (tuple, list)) else (axis,)
-        if any(isinstance(number, bool) for number in numbers):
+        if bool in map(type, numbers):
             raise TypeError
         return tuple(map(operator.index, numbers))
     except TypeError:
