@@ -71,9 +71,10 @@ _BUGS = {
         ("reused memory is not followed", "if allocation.earlier:", "if False:"),
         (
             "a call passes a held one",
-            "None if is_held_up else lane",
+            "None if is_held_up or use[3] == MOVE else lane",
             "lane",
         ),
+        ("a call passes a move", "is_held_up or use[3] == MOVE", "is_held_up"),
     ],
     "_core/order.py": [
         ("wait_for is ignored", "found += commands_among(command.after)", "pass"),

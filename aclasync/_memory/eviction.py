@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse
 from typing import Final
 
 from .._core.budget import Account
@@ -39,29 +40,29 @@ class Evictor:
         """Spill within the limit, but no tensor that a command needs before ``later_than``."""
         if not self._spiller.limit:
             return False
-        if (missing := self._left_after_departures(request, missing)) <= 0:
-            return self._send_away(request, (), counts=True)
 
         def may_go(storage: Storage) -> bool:
             is_needed = storage.commands and next(iter(storage.commands)).serial < later_than
             return not (is_needed or storage.maps)  # The host would have a mapped one twice.
 
-        if self._ranking and self._free(request, missing, filter(may_go, self._ranked()), True):
-            return True
-        ranking = sorted(self.resident, key=_reluctance)
-        is_long = len(ranking) > _SHORT_RANKING
-        self._ranking = deque([(storage, storage.used) for storage in ranking] if is_long else ())
-        return self._free(request, missing, filter(may_go, ranking), True)
+        return self._free(request, missing, filter(may_go, self._ranked()), True)
 
     def _ranked(self) -> Iterator[Storage]:
+        """Yield each tensor once, in the order in which they should go."""
+        seen = set()
         while self._ranking:
             storage, used = self._ranking.popleft()
             if storage.used == used:
+                seen.add(storage)
                 yield storage
+        ranking = sorted(self.resident, key=_reluctance)
+        if len(ranking) > _SHORT_RANKING:
+            self._ranking += [(storage, storage.used) for storage in ranking]
+        yield from filterfalse(seen.__contains__, ranking)
 
     def set_aside(self, request: Request, missing: int, storages: Iterable[Storage]) -> bool:
         """Spill the first of those, whatever the limit says."""
-        return self._free(request, self._left_after_departures(request, missing), storages, False)
+        return self._free(request, missing, storages, False)
 
     def shed_slack(self, request: Request, missing: int) -> bool:
         """Set tensors with slack aside. The request's own may go too, since they come back."""
@@ -69,14 +70,11 @@ class Evictor:
         missing -= sum(map(_slack, self._spiller.leaving))
         return self._evict(request, missing, ranking, _slack, counts=False)
 
-    def _left_after_departures(self, request: Request, missing: int) -> int:
-        account = request.account
-        return missing - sum([s.charged for s in self._spiller.leaving if _makes_room(s, account)])
-
     def _free(
         self, request: Request, missing: int, storages: Iterable[Storage], counts: bool
     ) -> bool:
         account, keeps = request.account, request.keeps
+        missing -= sum([s.charged for s in self._spiller.leaving if _makes_room(s, account)])
         others = (s for s in storages if s not in keeps and _makes_room(s, account))
         return self._evict(request, missing, others, lambda s: s.charged, counts=counts)
 
