@@ -62,6 +62,7 @@ class Admission(Preamble):
     def advance(self, command: Command) -> Step | None:
         self._command, copies = command, self.trial.copies
         if not self.workshop.enter(command):
+            self.runtime.allocator.loans.step_back(command)
             return None
         if self._request is None:
             kept = [copy.nbytes for copy in copies if not copy.is_constant]

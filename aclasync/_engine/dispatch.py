@@ -120,11 +120,10 @@ class Dispatcher(Books):
         return point
 
     def _refuse(self, command: Command, refusal: AclError) -> Command:
-        with self.paused():
-            self.order.enter(command)
-            if self.trace is not None:
-                self.trace.placed(command)
-            self._feeder.refused(command, refusal)
+        self.order.enter(command)
+        if self.trace is not None:
+            self.trace.placed(command)
+        self.later(partial(self._feeder.refused, command, refusal))  # That may close tensors.
         return command
 
     def hold(self, command: Command) -> Command:

@@ -10,7 +10,7 @@ from .._backend.protocol import NewEvents
 from .._core.command import Command, Completion
 from .._core.costs import Work
 from .._core.errors import OutOfMemoryError
-from .._core.states import HELD, RUNNING
+from .._core.states import DONE, HELD, RUNNING
 from .._core.timelines import enter
 from .books import Books
 from .lane_care import LaneCare
@@ -209,6 +209,8 @@ class Feeder:
         """The driver has taken none of a command's calls."""
         assert not isinstance(error, CutShort)
         without_frames(error)
+        if command.state >= DONE:
+            return
         if isinstance(command.step, DeviceStep) and command.step.tries_again():
             _log.warning("%s is tried again on a thread, after %r", command.label, error)
             self._order.ready.append(command)

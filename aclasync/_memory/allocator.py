@@ -17,7 +17,7 @@ from .._engine.waiting import Waiter
 from .eviction import COMMANDS
 from .items import Items
 from .line import Attempt, Line
-from .loans import Loans
+from .loans import Loans, after_refusal
 from .pool import Block, Pool
 from .reclaim import Reclaimer
 from .releases import Releaser
@@ -124,7 +124,7 @@ class Allocator(Home):
         """The driver has refused memory. Give it all that is unused; say whether there was any."""
         self.reclaimer.close_all_unreachable()
         if had_some := self.pool.give_way():
-            request = Request(self.pool.root, (), "", group="refused")
+            request = after_refusal(Request(self.pool.root, (), ""))
             await self._wait(request, self.loans.has_given_way, check)
         return had_some
 
@@ -154,7 +154,7 @@ class Allocator(Home):
                 self.line.look_again()
 
     def note_item_end(self) -> None:
-        """A job, an item or a whole stream has ended, and may have left tensors on the host."""
+        """A job, an item, a stream or a reservation has ended, and may have left tensors on the host."""
         if self.spiller.parked:
             self._returns.recall()
 

@@ -6,6 +6,7 @@ Commands are served one at a time, in call order, so that two never keep displac
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -214,6 +215,12 @@ class Loans:
             block = request.blocks.pop()
             self._give(block, block.points if points is None else points)
 
+    def step_back(self, command: Command) -> None:
+        """It waits for something other than memory, so its tensors may leave meanwhile."""
+        if command in self._admitted:
+            del self._admitted[command]
+            self._line.look_again()
+
     def note_end(self, point: Point) -> None:
         if isinstance(point, Command):
             self._admitted.pop(point, None)
@@ -240,7 +247,7 @@ class Loans:
     def retry_later(self, command: Command) -> bool:
         """The driver has refused a command. Say whether it will be tried again."""
         account = self._pool.root if command.owner is None else command.owner.account
-        request = Request(account, (), command.label, command=command, group="refused")
+        request = Request(account, (), command.label, command=command)
         if not self._pool.is_releasing:
             command.refusals += 1
             self._room.reclaimer.close_all_unreachable()
@@ -257,10 +264,21 @@ class Loans:
         request.answer = partial(
             self._dispatcher.inbox.post, partial(self._dispatcher.retry, command)
         )
-        self._line.join(request, self.has_given_way)
+        self._line.join(after_refusal(request), self.has_given_way)
         return True
 
     def has_given_way(self, request: Request) -> bool:
-        """Whether the driver has all the memory that it can get back."""
-        is_lost = self._dispatcher.order.loss is not None
-        return is_lost or not (self._spiller.leaving or self._pool.give_way())
+        """Whether the driver has all the memory that it can get back.
+
+        A move waits for no spill, which may be itself, or another that was refused.
+        """
+        if self._dispatcher.order.loss is not None:
+            return True
+        is_move = request.command in self._spiller.moves
+        return not ((self._spiller.leaving and not is_move) or self._pool.give_way())
+
+
+def after_refusal(request: Request) -> Request:
+    """It takes no memory, and others may be waiting for its call, so it stands first in line."""
+    request.group, request.priority = "refused", math.inf
+    return request

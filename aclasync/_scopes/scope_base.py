@@ -302,6 +302,8 @@ class ScopeBase(Commands):
                 storage.note_write(above)
         if owner.has_account:
             owner.account.end()
+        if self._reserve:
+            runtime.allocator.note_item_end()
         runtime.allocator.line.look_again()
         if not above.children and self._parent._childless is not None:
             self._parent._childless.wake()

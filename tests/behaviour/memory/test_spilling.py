@@ -1,6 +1,7 @@
 """Holding more than the device does."""
 
 import contextlib
+import random
 
 import anyio
 import numpy as np
@@ -327,3 +328,51 @@ async def test_a_pinned_move_that_fails_loses_nothing(fake, fault, skip):
                 await ctx.fill(tensor[:1], 9)
         assert injection.hit
         assert [list((await t.read())[:2]) for t in tensors] == [[9, n] for n in range(4)]
+
+
+@pytest.mark.parametrize("skip", range(2))
+async def test_a_refused_move_is_tried_again_once_the_pool_has_given_way(fake, skip):
+    async with Context(memory_limit=2 * PINNED + 5000, spill_limit=4 * PINNED) as ctx:
+        tensors = await swept_until_pinned(ctx)
+        await (await ctx.zeros(1000, np.uint8)).aclose()
+        injection = fake.inject("memory", call="start_transfer", skip=skip)
+        for tensor in tensors:
+            await ctx.fill(tensor[:1], 8)
+        assert injection.hit
+        assert [list((await t.read())[:2]) for t in tensors] == [[8, n] for n in range(4)]
+
+
+async def test_a_refused_spill_closes_no_tensor_that_is_about_to_leave_too(fake, caplog):
+    async with Context(memory_limit=2 * PINNED + 1, spill_limit=20 * PINNED) as ctx:
+        gate, large = await ctx.zeros(1, np.uint8), await ctx.zeros(2 * PINNED, np.uint8)
+        small = [await ctx.upload(np.full(PINNED, n, np.uint8)) for n in (2, 3)]
+        for _ in range(4):
+            await ctx.fill(large[:1], 9)
+            await ctx.fill(small[0][:1], 9)
+            await ctx.fill(small[1][:1], 9)
+        async with gate.map():
+            del small[1]
+            injection = fake.inject("memory", call="start_transfer")
+            ctx.copyto(large[:1], gate)  # It is held, so room is made for it ahead of time.
+            await until(lambda: injection.hit)
+        assert list((await small[0].read())[:2]) == [9, 2]
+        assert not (await large.read()).any()
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_checked_launches_that_wait_for_their_turn_keep_no_tensor_in_place(seed):
+    unit, rng = 1 << 15, random.Random(seed)
+    source = "__kernel void add(__global const uint *x, __global uint *y) { *y = *x + 1; }"
+    async with Context(memory_limit=44 * unit, spill_limit=400 * unit, check=True) as ctx:
+        add = (await ctx.build(source)).add
+        tensors = [await ctx.zeros(n * unit, np.uint32) for n in (2, 1, 1, 1, 1)]
+        counts = [0] * len(tensors)
+        for _ in range(60):
+            target = rng.randrange(len(tensors))
+            origin = target and rng.randrange(1, len(tensors))
+            event = ctx.launch(add, tensors[origin], tensors[target], global_size=1)
+            counts[target] = counts[origin] + 1
+            if rng.random() < 0.2:
+                await event
+        assert [(await tensor.read())[0] for tensor in tensors] == counts

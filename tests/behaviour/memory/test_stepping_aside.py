@@ -197,6 +197,7 @@ async def test_a_scope_gets_its_reserved_room_back_from_a_tensor_that_is_mapped(
             async with outside.map() as shown:
                 await scope.zeros(16 * UNIT, np.uint8)
                 shown[1] = 6
+        await until(lambda: not ctx.statistics().bytes_set_aside)
         assert list((await outside.read())[:3]) == [5, 6, 0]
 
 
