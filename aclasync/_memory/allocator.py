@@ -154,7 +154,7 @@ class Allocator(Home):
                 self.line.look_again()
 
     def note_item_end(self) -> None:
-        """A job, an item, a stream or a reservation has ended, and may have left tensors on the host."""
+        """A job, an item, a stream or a reservation has ended, and may have displaced tensors."""
         if self.spiller.parked:
             self._returns.recall()
 
