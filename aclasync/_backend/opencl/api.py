@@ -195,6 +195,11 @@ def query(name: str, *args: Any) -> bytes:
     return answer.raw
 
 
+def query_number(name: str, *args: Any) -> int:
+    """The same for an answer that is one integer, such as a size, a count or a status."""
+    return int.from_bytes(query(name, *args), sys.byteorder, signed=True)
+
+
 size = functools.lru_cache(1024)(c_size_t)
 
 

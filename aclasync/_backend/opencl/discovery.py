@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from ..._core.types import Shape
 from ..host import physical_memory
 from ..protocol import DeviceInfo
 from . import advice, pocl
-from .api import load_drivers, query
+from .api import load_drivers, query_number
 
 T = TypeVar("T")
 
@@ -253,8 +252,5 @@ def describe(device: cl.Device) -> DeviceInfo:
 
 def _image_alignment(device: cl.Device) -> tuple[int, int]:
     names = _CL_DEVICE_IMAGE_PITCH_ALIGNMENT, _CL_DEVICE_IMAGE_BASE_ADDRESS_ALIGNMENT
-    pitch, start = (
-        int.from_bytes(query("GetDeviceInfo", device.int_ptr, name), sys.byteorder) or 1
-        for name in names
-    )
+    pitch, start = [query_number("GetDeviceInfo", device.int_ptr, name) or 1 for name in names]
     return pitch, start

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import c_int32, c_size_t, c_void_p
 from typing import Any
 
 from ..._core.errors import AclError
-from .api import QUICK, cl, failure, query
+from .api import QUICK, cl, failure, query_number
 
 _STATUS = int(cl.event_info.COMMAND_EXECUTION_STATUS)
 _STATUS_SIZE = c_size_t(4)
@@ -32,10 +31,9 @@ class RawEvent(c_void_p):
 
     def times(self) -> tuple[int, int, int]:
         try:
-            answers = [query("GetEventProfilingInfo", self, what) for what in _TIMES]
+            queued, began, ended = [query_number("GetEventProfilingInfo", self, t) for t in _TIMES]
         except AclError:  # Not every driver times every kind of command, and it did its work.
             return 0, 0, 0
-        queued, began, ended = [int.from_bytes(answer, sys.byteorder) for answer in answers]
         return queued, began, ended
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_void_p
@@ -13,7 +12,7 @@ from ..._core.errors import AclError
 from ..._core.signature import KernelInfo
 from ..._core.types import NDArray
 from ..protocol import Argument, DriverKernel, DriverProgram, Handle, Memory, Window
-from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query, size, sizes
+from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query_number, size, sizes
 
 _MAX_WINDOWS = 1024  # sub-buffers that one buffer keeps for reuse
 POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
@@ -89,8 +88,7 @@ class ClMemory(Memory):
 
     def size(self) -> int:
         if not self._size:
-            answer = query("GetMemObjectInfo", self.pointer, cl.mem_info.SIZE)
-            self._size = c_size_t.from_buffer_copy(answer).value
+            self._size = query_number("GetMemObjectInfo", self.pointer, cl.mem_info.SIZE)
         return self._size
 
     def window(self, offset: int, nbytes: int) -> ClMemory:
@@ -118,8 +116,7 @@ class ClMemory(Memory):
         return is_held
 
     def _references(self) -> int:
-        answer = query("GetMemObjectInfo", self.pointer, cl.mem_info.REFERENCE_COUNT)
-        return int.from_bytes(answer, sys.byteorder)
+        return query_number("GetMemObjectInfo", self.pointer, cl.mem_info.REFERENCE_COUNT)
 
     def export(self, window: ClMemory | None = None) -> Any:
         """Return the pyopencl object for this memory, or for one of its windows."""

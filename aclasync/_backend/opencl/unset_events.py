@@ -14,7 +14,7 @@ from collections import OrderedDict
 from ctypes import c_void_p
 
 from ..._core.errors import AclError
-from .api import QUICK, call, cl, query
+from .api import QUICK, call, cl, query_number
 
 _handles: OrderedDict[int, None] = OrderedDict()
 _lock = threading.RLock()
@@ -43,5 +43,4 @@ def let_go(most: int = sys.maxsize) -> None:
 
 
 def _info(handle: int, what: int) -> int:
-    answer = query("GetEventInfo", c_void_p(handle), what)
-    return int.from_bytes(answer, sys.byteorder, signed=True)
+    return query_number("GetEventInfo", c_void_p(handle), what)
