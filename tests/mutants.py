@@ -183,7 +183,7 @@ _BUGS = {
     "_memory/ways.py": [
         (
             "no wait for closing tensors",
-            "            if self._will_close(request, lives, trusts_events=trusts_events):",
+            "            if self._will_close(request, lives, is_last_hope=is_last_hope):",
             "            if False:",
         ),
         (

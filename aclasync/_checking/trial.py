@@ -60,15 +60,22 @@ class Admission(Preamble):
         self._request: Request | None = None
 
     def advance(self, command: Command) -> Step | None:
-        self._command, copies = command, self.trial.copies
+        """It never keeps one of the two while it waits for the other."""
+        self._command, copies, loans = command, self.trial.copies, self.runtime.allocator.loans
+        if self._request is not None and self._request.is_waiting:
+            return None
         if not self.workshop.enter(command):
-            self.runtime.allocator.loans.step_back(command)
+            if self._request is not None:
+                loans.cancel(self._request)
+                self._request = None
+            loans.step_back(command)
             return None
         if self._request is None:
             kept = [copy.nbytes for copy in copies if not copy.is_constant]
             sizes = [FLAG_BYTES, *[copy.size for copy in copies], *kept]
-            self._request = self.runtime.allocator.loans.lend(command, sizes, self.trial.purpose)
+            self._request = loans.lend(command, sizes, self.trial.purpose)
         if not self._request.blocks:
+            self.workshop.leave(command)
             return None
         memories = iter([block.memory for block in self._request.blocks])
         self._flag = next(memories)

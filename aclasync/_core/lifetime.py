@@ -174,7 +174,7 @@ class Lifetime(Kept):
     def close_soon(self) -> None:
         """Doom it, and let those who lack memory count on that."""
         self.doom()
-        if self.charged or self in self.context.away:
+        if self.charged or self in self.context.away or (self.needs and self.state != CLOSED):
             self.context.closing[self] = ((self,), None)
 
     @property

@@ -280,5 +280,5 @@ class Loans:
 
 def after_refusal(request: Request) -> Request:
     """It takes no memory, and others may be waiting for its call, so it stands first in line."""
-    request.group, request.priority = "refused", math.inf
+    request.group, request.priority = ("refused", request.command), math.inf
     return request

@@ -52,48 +52,58 @@ class Ways:
 
     def will_come(self, request: Request, missing: int) -> bool:
         """If those that can leave are too few, they may still be enough with those that close."""
-        if (rest := self._left_after_closings(request, missing)) <= 0:
-            request.has_claim |= request.has_displaced  # It still needs the room that those left.
-            return True
-        amounts = sorted({missing, rest}, reverse=True)
-        can_wait = any(self.displace(request, n) for n in amounts if request.error is None)
-        request.has_displaced |= request.has_claim
-        if can_wait or request.error is not None:
-            return can_wait
-        has_events = bool(self._foreign.watches)
-        return has_events and self._left_after_closings(request, missing, trusts_events=True) <= 0
+        tried = set[int]()
+        for is_last_hope in (False, True):
+            if (rest := self._left_after_closings(request, missing, is_last_hope)) <= 0:
+                request.has_claim |= request.has_displaced  # It needs the room that those left.
+                return True
+            amounts = sorted({missing, rest} - tried, reverse=True)
+            can_wait = any(self.displace(request, n) for n in amounts if request.error is None)
+            request.has_displaced |= request.has_claim
+            if can_wait or request.error is not None:
+                return can_wait
+            tried.update(amounts)
+        return False
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""
-        return self._left_after_closings(request, missing) <= 0
+        return self._left_after_closings(request, missing, is_last_hope=False) <= 0
 
-    def _left_after_closings(
-        self, request: Request, missing: int, *, trusts_events: bool = False
-    ) -> int:
-        """A command waits for all temporary buffers, since it lets no other command get more."""
+    def _left_after_closings(self, request: Request, missing: int, is_last_hope: bool) -> int:
+        """A command waits for all temporary buffers, since it lets no other command get more.
+
+        As a last hope, the tensors under closing images count too, since they can then move.
+        """
         for loan in self.lent:
             if loan.command not in self.evictor.waiting:
                 missing -= missing if request.check is None else sum(loan.sizes)
         for lives, ending in self._context.closing.values():
             if missing <= 0:
                 break
-            if self._will_close(request, lives, trusts_events=trusts_events):
-                missing -= sum(life.charged for life in lives if life.will_close)
+            if self._will_close(request, lives, is_last_hope=is_last_hope):
+                going = [life for life in lives if life.will_close]
+                going += [under for life in going for under in life.needs] if is_last_hope else ()
+                missing -= sum([life.charged for life in going])
                 missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
         return missing
 
     def _will_close(
-        self, request: Request, lives: Iterable[Lifetime], *, trusts_events: bool = False
+        self, request: Request, lives: Iterable[Lifetime], *, is_last_hope: bool = False
     ) -> bool:
         """Whether closing resources need no help from any user's task, nor from the request.
 
-        Nobody knows who will set a user's event. With ``trusts_events``, somebody else will.
+        As a last hope, a task trusts that somebody else will set a user's event, and a command
+        waits for earlier ones.
         """
         commands, maps = (c for life in lives for c in life.commands), self._context.maps
+        if is_last_hope and request.command and not self._items.has_waiting_commands:
+            held, serial = list(commands), request.command.serial
+            are_earlier = all(command.serial < serial for command in held)
+            return are_earlier and not behind_obstacles(held, lambda _: True)
         # Held commands may be waiting for the one that asks, or for one that waits for its item.
         if request.check is None or self._items.has_waiting_commands:
             return next(commands, None) is None
-        if self._foreign.watches and not trusts_events:
+        if self._foreign.watches and not is_last_hope:
             return not behind_obstacles(commands, lambda _: True)
         return not (maps and behind_obstacles(commands, maps.__contains__))
 
@@ -180,9 +190,10 @@ class Ways:
         return request.error is None and self._end_one(find(asker))
 
     def _absent_in_call_order(self, command: Command) -> Iterator[Lifetime]:
-        """Yield what would be gone already, or not there yet, had each command been waited for."""
+        """Yield what would be gone, not yet there or not yet mapped, had each call been awaited."""
         for life in lives_below(self._root):
-            if life.born >= command.serial or (life.state == DOOMED and life.will_close):
+            since = max([life.born, *[access.ticket.serial for access in life.maps.values()]])
+            if since >= command.serial or (life.state == DOOMED and life.will_close):
                 yield life
 
     def _end_one(self, reservations: Iterable[Account]) -> bool:

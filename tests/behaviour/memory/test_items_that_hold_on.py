@@ -387,3 +387,32 @@ async def test_an_error_names_the_tensors_that_cannot_be_set_aside(device):
         with pytest.raises(OutOfMemoryError, match="lent 2"):
             await anext(results)
         assert await collect(results) == [None]
+
+
+async def test_a_checked_launch_that_waits_for_an_items_image_lets_that_item_launch():
+    unit = 1 << 15
+    source = "__kernel void add(__global const uint *x, __global uint *y) { *y = *x + 1; }"
+
+    async def first(scope):
+        _image, x = await scope.image((512, 256), np.uint32), await scope.zeros(unit, np.uint32)
+        has_image.set()
+        await has_launched.wait()
+        scope.launch(add, x, x, global_size=1)
+        return (await x.read())[0]
+
+    async def second(scope):
+        await has_image.wait()
+        x, y = [await scope.zeros(n * unit, np.uint32) for n in (1, 2)]
+        scope.launch(add, x, y, global_size=1)
+        await settled()
+        has_launched.set()
+        return (await y.read())[0]
+
+    async def nothing(scope):
+        return 0
+
+    has_image, has_launched = anyio.Event(), anyio.Event()
+    async with Context(memory_limit=57 * unit, check=True) as ctx:
+        add = (await ctx.build(source)).add
+        async with ctx.stream(lambda scope, step: step(scope), [nothing, first, second]) as results:
+            assert [result async for result in results] == [0, 1, 1]

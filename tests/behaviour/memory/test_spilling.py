@@ -10,6 +10,7 @@ import pytest
 
 from aclasync import Context, DeviceError, InvalidObjectStateError, OutOfMemoryError
 
+from ...fake import SOURCE
 from ...helpers import gpu as helpers
 from ...helpers.checks import assert_holds
 from ...helpers.data import LARGE, noise
@@ -376,3 +377,53 @@ async def test_checked_launches_that_wait_for_their_turn_keep_no_tensor_in_place
             if rng.random() < 0.2:
                 await event
         assert [(await tensor.read())[0] for tensor in tensors] == counts
+
+
+async def test_a_refused_launch_does_not_hold_up_the_refused_spill_that_it_waits_for(fake):
+    async with Context(memory_limit=4 * PINNED, spill_limit=40 * PINNED) as ctx:
+        bump = (await ctx.build(SOURCE)).bump
+        large, *small = [await ctx.zeros(n * PINNED // 4, np.uint32) for n in (2, 1, 1, 1, 1)]
+        for tensor in [large, *small] * 4:
+            await ctx.launch(bump, tensor, 0, global_size=1)
+        for tensor in small[:3]:
+            await tensor.aclose()
+        _unwritten = await ctx.empty(PINNED, np.uint8)  # It leaves with no transfer.
+        await ctx.launch(bump, large, 0, global_size=1)
+        refusals = [fake.inject("memory", call=call) for call in ("launch", "start_transfer")]
+        await ctx.launch(bump, large, 7, global_size=1)
+        assert all(refusal.hit for refusal in refusals)
+        assert (await large.read())[0] == 7
+
+
+async def test_a_tensor_that_is_mapped_after_a_call_does_not_fail_that(fake):
+    async with Context(memory_limit=4 * SIZE + 1, spill_limit=12 * SIZE) as ctx:
+        gate, large, x = [await ctx.zeros(n, np.uint8) for n in (1, 3 * SIZE, 2 * SIZE)]
+        array = await gate.map()
+        copy = ctx.copyto(large[:1], gate)
+        async with x.map() as shown:
+            array[0] = 5
+            await gate.unmap(array)
+            await copy
+            shown[0] = 6
+        assert [(await tensor.read())[0] for tensor in (large, x)] == [5, 6]
+
+
+@pytest.mark.parametrize("is_over_a_tensor", [False, True])
+@pytest.mark.parametrize("asker", ["command", "task"])
+async def test_an_image_that_is_closing_is_waited_for(fake, asker, is_over_a_tensor):
+    async def ask():
+        await (ctx.fill(large, 1) if asker == "command" else ctx.zeros(3 * SIZE, np.uint8))
+        answered.append(asker)
+
+    answered = []
+    async with Context(memory_limit=4 * SIZE, spill_limit=12 * SIZE) as ctx:
+        large, x = [await ctx.zeros(n * SIZE, np.uint8) for n in (3, 2)]
+        image = await ctx.image(2 * SIZE, np.uint8, tensor=x if is_over_a_tensor else None)
+        async with other_tasks() as tasks:
+            with held(ctx) as gate:
+                ctx.fill(image, 9, wait_for=[gate.event])
+                image.close_soon()
+                tasks.start_soon(ask)
+                await settled()
+                assert not answered
+    assert answered
