@@ -56,8 +56,13 @@ class Workshop:
     def leave(self, command: Command) -> None:
         if self._holder is command:
             self._holder = None
-        while self._holder is None and self._waiting:
+        self._call_next()
+
+    def _call_next(self) -> None:
+        """One is retried at a time. It may not come, since its tensors may have left meanwhile."""
+        if self._holder is None and self._waiting:
             self._dispatcher.retry(self._waiting.pop())
+            self._dispatcher.later(self._call_next)
 
     def move_up(self, command: Command) -> None:
         if command in self._waiting:
