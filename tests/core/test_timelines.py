@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from aclasync._core.command import READ, REPLACE, UPDATE, WRITES, Action, Point, Timeline
+from aclasync._core.command import MOVE, READ, REPLACE, UPDATE, WRITES, Action, Point, Timeline
 from aclasync._core.invalid import InvalidRanges
 from aclasync._core.states import DONE, SUBMITTED
 from aclasync._core.timelines import enter, last_uses, points_ahead
@@ -107,3 +107,9 @@ def test_a_lane_has_an_allocation_to_itself_unless_calls_on_it_need_thought(trou
         storage.invalid = InvalidRanges([(0, 1, object())])
     assert enter((storage, 0, SIZE, UPDATE), lane) == []
     assert storage.lane is (None if trouble else lane)
+
+
+def test_a_move_lets_no_later_call_of_its_lane_pass_unchecked():
+    storage, lane = Storage(SIZE), Timeline("downloads")
+    assert enter((storage, 0, 0, MOVE), lane) == []
+    assert (storage.lanes, storage.lane) == ([lane], None)
