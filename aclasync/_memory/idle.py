@@ -2,6 +2,7 @@
 
 That turn might never come: whoever has the room may be waiting for the item, in a way that aclasync
 cannot see, such as a lock. So the item may have the room of tensors that lie unused for long.
+The same goes for a task that waits for closed tensors behind a user's event.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ PATIENCE = 1.0  # A tensor is idle once no call has used it for this many second
 
 
 class IdleTensors:
-    """Looks at the tensors of one context now and then, for as long as an item waits."""
+    """Looks at the tensors of one context now and then, for as long as anybody waits."""
 
     def __init__(self, dispatcher: Dispatcher, root: ScopeState, line: Line) -> None:
         self.has_looked = False
@@ -58,7 +59,7 @@ class IdleTensors:
     def _look(self, since: int) -> None:
         self._will_look, self._since, self._found = False, since, set()
         self.has_looked = bool(self._line.of_items())
-        if self.has_looked:
+        if self._line.groups:
             storages = cast("list[Storage]", [s for s in lives_below(self._root) if s.charged])
             self._found = {s for s in storages if s.born <= since and not s.points_on_memory()}
             self.look_later()

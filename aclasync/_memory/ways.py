@@ -56,7 +56,9 @@ class Ways:
         for is_last_hope in (False, True):
             if (rest := self._left_after_closings(request, missing, is_last_hope)) <= 0:
                 request.has_claim |= request.has_displaced  # It needs the room that those left.
-                return True
+                if is_last_hope and request.check is not None and self._foreign.watches:
+                    self._set_idle_closings_aside(request, missing)
+                return request.error is None
             amounts = sorted({missing, rest} - tried, reverse=True)
             can_wait = any(self.displace(request, n) for n in amounts if request.error is None)
             request.has_displaced |= request.has_claim
@@ -64,6 +66,12 @@ class Ways:
                 return can_wait
             tried.update(amounts)
         return False
+
+    def _set_idle_closings_aside(self, request: Request, missing: int) -> None:
+        """They wait for a user's event, which the task that asks may have been about to set."""
+        self._idle.look_later()
+        closing = [life for lives, _ in self._context.closing.values() for life in lives]
+        self._move_out(request, missing, [life for life in closing if life in self._idle], ())
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""

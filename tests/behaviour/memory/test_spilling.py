@@ -12,6 +12,7 @@ from aclasync import Context, DeviceError, InvalidObjectStateError, OutOfMemoryE
 
 from ...fake import SOURCE
 from ...helpers import gpu as helpers
+from ...helpers import knobs
 from ...helpers.checks import assert_holds
 from ...helpers.data import LARGE, noise
 from ...helpers.gpu import START, equals, open_gpu
@@ -274,7 +275,11 @@ async def test_a_loop_that_reuses_busy_memory_does_not_starve_a_larger_tensor(gp
 
 
 @pytest.mark.parametrize("spill_limit", [0, 10 * SIZE])
-async def test_a_closed_tensor_behind_a_user_event_spills_or_else_is_waited_for(spill_limit):
+async def test_a_closed_tensor_behind_a_user_event_spills_or_else_is_waited_for(
+    spill_limit, monkeypatch
+):
+    knobs.set_idle_tensor_age(monkeypatch, 3600)
+
     async def allocate():
         made.append(await ctx.empty(3 * SIZE, np.uint8))
 
@@ -427,3 +432,16 @@ async def test_an_image_that_is_closing_is_waited_for(fake, asker, is_over_a_ten
                 await settled()
                 assert not answered
     assert answered
+
+
+async def test_a_task_gets_the_room_of_a_closed_tensor_whose_event_it_is_yet_to_set(monkeypatch):
+    knobs.set_idle_tensor_age(monkeypatch, 0.01)
+    async with Context(memory_limit=4 * SIZE) as ctx:
+        event, result = cl.UserEvent(ctx.cl_context), await ctx.zeros(1, np.uint8)
+        tensor = await ctx.upload(np.full(3 * SIZE, 7, np.uint8))
+        ctx.copyto(result, tensor[:1], wait_for=[event])
+        tensor.close_soon()
+        later = await ctx.upload(np.full(3 * SIZE, 8, np.uint8))
+        event.set_status(cl.command_execution_status.COMPLETE)
+        assert [set(await each.read()) for each in (result, later)] == [{7}, {8}]
+    assert ctx.statistics().peak_bytes <= 4 * SIZE
