@@ -181,9 +181,8 @@ class Spiller:
             self.spilled += nbytes
         else:
             self.set_aside += nbytes
-        account = absence.account
-        while account.parent is not None:
-            account.away, account = account.away + nbytes, account.parent
+        for account in absence.account.lineage():
+            account.away += nbytes
 
     def _drop_copy(self, storage: Storage) -> NDArray | None:
         if (array := self._copies.pop(storage, None)) is not None:

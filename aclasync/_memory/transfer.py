@@ -226,7 +226,7 @@ class Transfers:
         part, uses = Part((storage,), storage, _bytes(storage.nbytes)), ((storage, 0, 0, MOVE),)
         transfer = Transfer(self, "return" if up else "spill", part, uses, array, up)
         transfer.is_hidden = True
-        if self.is_shared or not self.host.is_pinned(array):
+        if not self.host.is_pinned(array):
             return self._dispatcher.hold(Command(transfer))
         transfer.use_array_itself(part.layout.run)
         return self._dispatcher.submit(transfer, self._lanes[storage.device, up], None, None)

@@ -70,8 +70,11 @@ class Ways:
     def _set_idle_closings_aside(self, request: Request, missing: int) -> None:
         """They wait for a user's event, which the task that asks may have been about to set."""
         self._idle.look_later()
-        closing = [life for lives, _ in self._context.closing.values() for life in lives]
-        self._move_out(request, missing, [life for life in closing if life in self._idle], ())
+        idle = [life for life in self._closing_lives() if life in self._idle]
+        self._move_out(request, missing, idle, ())
+
+    def _closing_lives(self) -> list[Lifetime]:
+        return [life for lives, _ in self._context.closing.values() for life in lives]
 
     def comes_by_itself(self, request: Request, missing: int) -> bool:
         """Whether temporary buffers will come back, or enough resources will close."""
@@ -187,7 +190,7 @@ class Ways:
         extra = () if command is None else self._absent_in_call_order(command)
         ahead = self._items.lives_beside(asker)
         if self._items.has_waiting_commands:  # What is closing may then wait for an item's turn.
-            ahead += [life for lives, _ in self._context.closing.values() for life in lives]
+            ahead += self._closing_lives()
         if self._move_out(request, missing, ahead, extra):
             return True
         # The items can do without their reservations, since they get room in their turn. Another

@@ -34,6 +34,7 @@ LARGEST = 4 * max(SIZES)
 # In units of the largest tensor, these are memory_limit, spill_limit, and what programs may hold.
 # The rest is for a command's three temporaries, for a child scope's tensor, and for a swap.
 REGIMES = {"spilling": (8, 14, 15), "no spilling": (12, 0, 7)}
+PINNED_FROM = _pinned.RECYCLED_FROM  # Most seeds lower it, so that small spills are pinned too.
 RULES = []
 
 
@@ -317,7 +318,7 @@ def seeds_for(loop, request, quick):
 def seeded(seed, monkeypatch, flavour="fake"):
     """Set the knobs that go with a seed, and name that in an error. Yields the fake, if any."""
     knobs.set_turn(monkeypatch, [0, 1e6, 200e-6][seed % 3])
-    monkeypatch.setattr(_pinned, "RECYCLED_FROM", 1 if seed % 5 < 3 else 1 << 18)  # Spills pin.
+    monkeypatch.setattr(_pinned, "RECYCLED_FROM", 1 if seed % 5 < 3 else PINNED_FROM)
     driver = fake_driver(seed=seed, sluggish=seed % 4 > 1)
     try:
         with driver if flavour == "fake" else contextlib.nullcontext() as fake:
