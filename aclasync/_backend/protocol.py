@@ -110,6 +110,12 @@ class Memory(Handle):
         self.row = row  # the bytes in one row of an image; None for a buffer
         self.pixel = pixel  # the bytes in one of its pixels
 
+    def stand_in(self, host: NDArray | None = None) -> Memory:
+        """Return memory of the same kind that is no driver's."""
+        other = Memory(host, self.row, self.pixel)
+        other.is_copyable, other.format = self.is_copyable, self.format
+        return other
+
 
 class Window(NamedTuple):
     """Part of a buffer as a kernel argument. ``offset`` has the device's alignment."""
@@ -119,8 +125,20 @@ class Window(NamedTuple):
     nbytes: int
 
 
+@dataclass(eq=False, slots=True)
+class ImageSlot:
+    """An image as a kernel argument. It has no ``memory`` off the device, and then gets another.
+
+    An image over a tensor has the offset and the size of its bytes there as its ``span``.
+    """
+
+    spec: ImageSpec
+    span: tuple[int, int] | None = None
+    memory: Memory | None = None
+
+
 # A number is that many bytes of local memory, and a handle that is no memory is a sampler.
-Argument: TypeAlias = Handle | Window | bytes | int | None
+Argument: TypeAlias = Handle | Window | ImageSlot | bytes | int | None
 Events: TypeAlias = Sequence[Completion]
 # An enqueue appends its event to such a list. With None it asks the driver for none, which is
 # faster.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.command import Action, Step
+from .._core.command import Action, Command, Step
 from .._core.layout import Layout
+from .._core.states import HELD
 from .._core.types import NDArray
-from .._engine.steps import ThreadStep
+from .._engine.steps import Job, Preamble, ThreadStep
 from .._memory.moves import Move
 from .._memory.storage import Storage
 from .._memory.unwritten import Flow
@@ -34,7 +36,7 @@ class HostTask(Action):
     def begin(self) -> Step:
         """Find host memory for each operand. A thread does the rest."""
         call = self._call
-        runtime, views, step = call.runtime, call.views, _Call(call)
+        runtime, views, step = call.runtime, call.views, _Call(self, call)
         mirrors = _mirror_aliases(runtime, views, views[call.inputs :])
         for index, view in enumerate(views):
             storage, layout, is_output = view.storage, view.layout, index >= call.inputs
@@ -49,6 +51,7 @@ class HostTask(Action):
                     array = runtime.host.empty(layout)
                 step.downloads.append(view.move(array, up=False))
                 step.uploads += [view.move(array, up=True)] * is_output
+            step.outputs += [view.move(array, up=True)] * is_output
             step.arrays.append(array.view())
             step.arrays[-1].flags.writeable = is_output
         return step
@@ -69,21 +72,58 @@ def _mirror_aliases(
 
 
 class _Call(ThreadStep):
-    def __init__(self, call: AnyCall) -> None:
+    """Downloads the operands, makes the call and uploads the outputs.
+
+    The call may wait for somebody who needs the room of its tensors. So it can let go of those
+    until it returns, and then writes its outputs in a second turn, to wherever they are by then.
+    """
+
+    def __init__(self, task: HostTask, call: AnyCall) -> None:
         super().__init__(call.runtime.host_tasks)
-        self._moves = call.runtime.transfers.moves
-        self._call = call
         self.arrays: list[NDArray] = []
         self.downloads: list[Move] = []
         self.uploads: list[Move] = []
+        self.outputs: list[Move] = []  # These include the ones that it writes in place.
+        self._task = task
+        self._call = call
+        self._moves = call.runtime.transfers.moves
+        self._is_void = False  # It let go before it had a thread.
+        self._tensors = threading.Lock()  # It is free during the call, until the loop takes it.
+        self._tensors.acquire()
+
+    def let_go(self, command: Command) -> None:
+        self._is_void |= command.state == HELD
+        self.has_let_go |= self._is_void or self._tensors.acquire(False)
 
     def run(self) -> None:
+        if self._is_void:
+            return
         try:
             for move in self.downloads:
                 self._moves.run(move)
+            self._tensors.release()
             self._call.make(self.arrays)
-            for move in self.uploads:
+            for move in self.uploads if self._tensors.acquire(False) else ():
                 self._moves.run(move)
         finally:
             while self.arrays:
                 self.arrays.pop().flags.writeable = False
+
+    def sequel(self) -> Step | None:
+        if self._is_void:
+            return _Anew()
+        if not (self.has_let_go and self.outputs):
+            return None
+        self._task.works_on_host = True
+        return Job(self._call.runtime.transfer_threads, self._write_back)
+
+    def _write_back(self) -> None:
+        for move in self.outputs:
+            self._moves.run(move)
+
+
+class _Anew(Preamble):
+    """Looks up a host task's memory again, once its tensors are back."""
+
+    def advance(self, command: Command) -> Step | None:
+        return command.action.begin()

@@ -115,6 +115,11 @@ class Allocation(Kept):
 class Step:
     """The work that a call does once its turn has come, with what it borrows for that."""
 
+    has_let_go = False  # Its tensors may move, though its command has started.
+
+    def let_go(self, command: Command) -> None:
+        """Its tensors have long been in the way. Let go of them, if it can do without them."""
+
     def complete(self) -> None:
         """Do what is left once the work has succeeded. What this raises fails the command."""
 

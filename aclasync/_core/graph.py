@@ -82,6 +82,15 @@ def still_ahead(command: Command, found: list[Command]) -> list[Command]:
     return ahead
 
 
+def with_followers(commands: list[Command]) -> set[Point]:
+    """Return those commands, and all that follow them."""
+    seen = set[Point](commands)
+    for each in commands:
+        commands += (new := set(each.followers or ()) - seen)
+        seen |= new
+    return seen
+
+
 def behind_obstacles(
     points: Iterable[Point], counts: Callable[[Command], bool]
 ) -> dict[Command, Command]:

@@ -110,7 +110,8 @@ class Lifetime(Kept):
     callbacks: list[Callable[[], object]] | None = None
     retains: Sequence[Line] = ()  # This has the line of each.
     maps: Mapping[int, OpenAccess] = MappingProxyType({})  # These are listed by their array's id.
-    dependents = 0  # This many have it among their `needs`.
+    dependents = 0  # This many have it among their `needs`, or are being made and will.
+    needed_by: dict[Lifetime, None] | None = None  # These have.
 
     def __init__(self, owner: ScopeState, kind: str, name: object, origin: Line | None) -> None:
         self.context = context = owner.context
@@ -174,7 +175,7 @@ class Lifetime(Kept):
     def close_soon(self) -> None:
         """Doom it, and let those who lack memory count on that."""
         self.doom()
-        if self.charged or self in self.context.away or (self.needs and self.state != CLOSED):
+        if self.charged or self in self.context.away:
             self.context.closing[self] = ((self,), None)
 
     @property
@@ -190,7 +191,17 @@ class Lifetime(Kept):
     @property
     def will_close(self) -> bool:
         """Whether one that is closing waits for nothing but calls."""
-        return not (self.retains or (self.dependents and self.state == DOOMED))
+        if self.retains or not (self.dependents and self.state == DOOMED):
+            return not self.retains
+        going = [other for other in self.needed_by or () if other.state and other.will_close]
+        return len(going) == self.dependents
+
+    def need(self, lives: tuple[Lifetime, ...]) -> None:
+        """Keep those open until it closes. Each counts it among its `dependents` already."""
+        self.needs = lives
+        for life in lives:
+            life.needed_by = life.needed_by or {}
+            life.needed_by[self] = None
 
     def settle(self) -> None:
         if self.state != DOOMED or self.commands or self.retains or self.dependents:
@@ -226,6 +237,8 @@ class Lifetime(Kept):
         while self.callbacks:
             self.owner.call_back(self.callbacks.pop())
         for life in self.needs and reversed(self.needs):
+            assert life.needed_by is not None
+            del life.needed_by[self]
             life.let_go()
 
     def let_go(self) -> None:

@@ -18,6 +18,7 @@ from typing import cast
 from .._core import failures
 from .._core.command import Action, Command, Completion, Join, Kept, Point, Step
 from .._core.errors import AclError, InvalidObjectStateError, OutOfMemoryError
+from .._core.graph import with_followers
 from .._core.ledger import Ledger
 from .._core.order import Order
 from .._core.states import HELD, RUNNING, SUBMITTED
@@ -40,6 +41,7 @@ from .trace import Trace
 
 MARK_EVERY = 32  # A burst of calls gets a mark, and looks for what has ended, this often.
 _BYTES_PER_CALL = 1 << 17  # Copying this much takes about as long as a driver call.
+_HAS_ROOM = " (an earlier command needs its memory)"
 
 
 class Dispatcher(Books):
@@ -58,6 +60,7 @@ class Dispatcher(Books):
         self.sharing: Sharing | None = None
         self._is_polling = False
         self.parked = 0  # This many tasks rely on the watcher.
+        self.late_holds = 0  # This many commands were put behind a later borrow.
         self.called_before_ctrl_c = 0  # This is the serial of the last such call.
         self.foreign = ForeignEvents(inbox, self.finish)
         self.care = LaneCare(order.context, inbox, self.watcher, self.place, self.lose)
@@ -162,6 +165,16 @@ class Dispatcher(Books):
         if self.sharing is not None:
             for other in hurry_those_ahead(command):
                 self.move_up(other)
+
+    def hold_for_memory(self, command: Command, borrow: Command) -> None:
+        """Put a command behind a later borrow that is open, since that has the room it needs."""
+        borrow.label = f"{borrow.label.removesuffix(_HAS_ROOM)}{_HAS_ROOM}"
+        self._hold_behind(command, [borrow])
+        self.late_holds += 1
+        for point in with_followers([command]):
+            point.obstacle = point.obstacle or borrow
+            if point.signal is not None:
+                point.signal.wake()  # Its task may now be waiting for its own borrow.
 
     def move_up(self, command: Command) -> None:
         """It has become more urgent while it may be waiting for its turn."""

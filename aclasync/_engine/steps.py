@@ -127,8 +127,8 @@ class ThreadStep(Step):
         """On a worker."""
         raise NotImplementedError
 
-    def sequel(self) -> DeviceStep | None:
-        """After `run`, return the step that takes over, if the work goes on in the driver."""
+    def sequel(self) -> Step | None:
+        """On the loop, after `run`, return the step that takes over if the work goes on."""
         return None
 
 

@@ -48,8 +48,9 @@ class ThreadSteps:
             command = limit.waiting.pop()
             if isinstance(step := command.step, ThreadStep):
                 step.priority = command.priority
+                earlier, command.duration = command.duration or 0.0, None
                 try:
-                    self._workers.run(partial(self._work, command, step))
+                    self._workers.run(partial(self._work, command, step, earlier))
                 except RuntimeError as error:  # The system has no more threads.
                     self._books.finish(command, error)
                 else:
@@ -57,8 +58,8 @@ class ThreadSteps:
                     limit.running_at[step.priority] += 1
                     self._run(command)
 
-    def _work(self, command: Command, step: ThreadStep) -> None:
-        """On a worker."""
+    def _work(self, command: Command, step: ThreadStep, earlier: float) -> None:
+        """On a worker. The command's steps before this one have taken ``earlier`` seconds."""
         error, limit, priority, began = None, step.limit, step.priority, perf_counter()
         on_this_thread.priority = priority
         try:
@@ -66,7 +67,7 @@ class ThreadSteps:
         except BaseException as caught:
             error = caught
         del step  # The error's traceback keeps this frame.
-        seconds = perf_counter() - began
+        seconds = earlier + perf_counter() - began
         self._books.inbox.post(partial(self._worked, command, limit, priority, error, seconds))
 
     def _worked(

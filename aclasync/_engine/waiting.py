@@ -69,10 +69,16 @@ class Waiter:
         point.waiters += would_raise
         try:
             await self.loop.pause()
-            if point.state < goal and not self.poll_briefly(point, goal):
+            while point.state < goal and not self.poll_briefly(point, goal):
                 await self._wait_on(point, goal, deadline)
         finally:
             point.waiters -= would_raise
+
+    async def wait_until_running(self, command: Command) -> None:
+        """Wait for the turn of a command that runs for as long as its caller likes."""
+        await self.wait(command, RUNNING, would_raise=True)
+        if command.state != RUNNING:
+            raise_outcome(command)
 
     def poll_briefly(self, point: Point, goal: int = DONE) -> bool:
         """Poll once, or for a moment if no other task has work. Say whether that was enough."""
@@ -126,12 +132,15 @@ class Waiter:
             await self._linger(command, goal, deadline)
 
     async def _linger(self, point: Point, goal: int, deadline: CloseDeadline | None) -> None:
-        """Poll for a while, or stand by while another task does; then rely on the watcher."""
+        """Poll for a while, or stand by while another task does; then rely on the watcher.
+
+        It returns early once the call may have a new obstacle, which its caller must look at.
+        """
         dispatcher, loop = self.dispatcher, self.loop
         loop.check_running()
         signal = point.signal if isinstance(point.signal, Signal) else Signal(loop)
         point.signal, point.is_watched = signal, True
-        ticket, began = object(), perf_counter()
+        ticket, began, late_holds = object(), perf_counter(), dispatcher.late_holds
         try:
             while point.state < goal and self._may_poll(point):
                 if perf_counter() - began >= (CPU_SPIN if self.is_on_cpu else GPU_SPIN):
@@ -170,7 +179,7 @@ class Waiter:
         self.awaiting[task := loop.task()] = point
         dispatcher.note_wait()
         try:
-            while point.state < goal:
+            while point.state < goal and late_holds == dispatcher.late_holds:
                 await signal.wait()
         finally:
             dispatcher.parked -= 1
@@ -235,7 +244,8 @@ class Waiter:
         point.waiters += 1
         try:
             if not self.poll_briefly(point):
-                await self._wait_on(point, DONE, None)
+                while point.state < DONE:
+                    await self._wait_on(point, DONE, None)
             elif perf_counter() > self.loop.turn_ends:
                 await self.loop.give_way(shielded=True)
         except BaseException as interruption:

@@ -87,8 +87,6 @@ class Allocator(Home):
     ) -> Block:
         """Return a buffer, or with ``key`` a block that may still need its memory."""
         request = Request(account, (nbytes,), what, check, key=key, lane=lane, priority=priority)
-        if key is not None:
-            self.items.note_fixed(account)
         if self.line.is_claimed or not self.room.take(request):
             await self._dispatcher.loop.checkpoint()  # A task may be about to close something.
             request.group = account, nbytes.bit_length()
@@ -191,9 +189,10 @@ class Allocator(Home):
         self.items.note_fixed(storage.owner.account)
         if (absence := self.spiller.absences.get(storage)) is not None:
             why = "within spill_limit" if absence.counts else "to make room for other work"
+            when = "inside `async with tensor.borrow()`"
             raise InvalidObjectStateError(
                 f"{storage.label} is on the host for now, {why}, and cl_mem cannot wait for it: "
-                "take it inside `async with tensor.borrow()`"
+                f"take it {'as soon as image() has returned' if storage.images else when}"
             )
         is_unused = not (storage.commands or storage.images or storage.last_points())
         if is_unused and storage.block is not None and (earlier := storage.points_on_memory()):

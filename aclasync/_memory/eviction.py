@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import filterfalse
+from functools import partial
+from itertools import filterfalse, tee
 from typing import Final
 
 from .._core.budget import Account
@@ -43,7 +44,9 @@ class Evictor:
 
         def may_go(storage: Storage) -> bool:
             is_needed = storage.commands and next(iter(storage.commands)).serial < later_than
-            return not (is_needed or storage.maps)  # The host would have a mapped one twice.
+            # The host would have a mapped one twice, and no borrow can fetch an image for `cl_mem`.
+            has_open_image = storage.images and not all(i.state for i in storage.images.values())
+            return not (is_needed or storage.maps or has_open_image)
 
         return self._free(request, missing, filter(may_go, self._ranked()), True)
 
@@ -62,13 +65,14 @@ class Evictor:
 
     def set_aside(self, request: Request, missing: int, storages: Iterable[Storage]) -> bool:
         """Spill the first of those, whatever the limit says."""
-        return self._free(request, missing, storages, False)
+        return _images_last(request, storages, partial(self._free, request, missing, counts=False))
 
     def shed_slack(self, request: Request, missing: int) -> bool:
         """Set tensors with slack aside. The request's own may go too, since they come back."""
         ranking = sorted(self.roomy, key=_slack, reverse=True)
         missing -= sum(map(_slack, self._spiller.leaving))
-        return self._evict(request, missing, ranking, _slack, counts=False)
+        evict = partial(self._evict, request, missing, gain=_slack, counts=False)
+        return _images_last(request, ranking, evict)
 
     def _free(
         self, request: Request, missing: int, storages: Iterable[Storage], counts: bool
@@ -137,7 +141,8 @@ class Evictor:
             or self.has_started(command)
             or (first is not None and command is first.command is not asker)
             for command in storage.commands
-            if command not in storage.context.maps  # An open map works on an array of the host's.
+            # These work on arrays of the host's.
+            if not (command in storage.context.maps or (command.step and command.step.has_let_go))
         )
 
     def has_started(self, command: Command) -> bool:
@@ -147,10 +152,25 @@ class Evictor:
 
 
 def is_fixed(storage: Storage) -> bool:
-    """Whether it is an image, or a driver object that others have is over its memory."""
-    if not storage.is_buffer or storage.is_exported or storage.images:
+    """Whether it has no block to leave, or others have a driver object over its memory."""
+    if storage.block is None or storage.is_exported:
         return True
     return any(access.fixes_memory for access in storage.maps.values())
+
+
+def _images_last(
+    request: Request, storages: Iterable[Storage], evict: Callable[[Iterable[Storage]], bool]
+) -> bool:
+    """They go only if tensors are not enough, since their driver objects must be made again."""
+    first, second = tee(storages)
+    if evict(filterfalse(_has_images, first)):
+        return True
+    ranking = sorted(second, key=_has_images)
+    return request.error is None and any(map(_has_images, ranking[-1:])) and evict(ranking)
+
+
+def _has_images(storage: Storage) -> bool:
+    return bool(storage.images)
 
 
 def _slack(storage: Storage) -> int:

@@ -2,7 +2,8 @@
 
 That turn might never come: whoever has the room may be waiting for the item, in a way that aclasync
 cannot see, such as a lock. So the item may have the room of tensors that lie unused for long.
-The same goes for a task that waits for closed tensors behind a user's event.
+That includes those of an item's host task, whose function may be the one that waits. The same goes
+for a task that waits for closed tensors behind a user's event.
 """
 
 from __future__ import annotations
@@ -37,6 +38,9 @@ class IdleTensors:
     def __contains__(self, life: Lifetime) -> bool:
         return life in self._found and cast("Storage", life).used <= self._since
 
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
     def warn(self) -> None:
         """Say once in the log that an item waits for those who might be waiting for it."""
         if not self._has_warned:
@@ -62,5 +66,8 @@ class IdleTensors:
         if self._line.groups:
             storages = cast("list[Storage]", [s for s in lives_below(self._root) if s.charged])
             self._found = {s for s in storages if s.born <= since and not s.points_on_memory()}
+            for command in [c for life in self._found if life in self for c in life.commands]:
+                if command.step and command.owner and command.owner.account.item():
+                    command.step.let_go(command)
             self.look_later()
             self._line.look_again()

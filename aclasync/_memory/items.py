@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol, cast
 
 from .._core.budget import Account
-from .._core.command import Command, Point
+from .._core.command import Point
+from .._core.graph import with_followers
 from .._core.lifetime import Lifetime, ScopeState
 from .._engine.waiting import Waiter
 from .eviction import COMMANDS, is_fixed
@@ -93,7 +94,7 @@ class Items:
         """Not so once anybody but an early item waits for it, for one behind it, or for a map."""
         if request.command is None or not request.asker.is_early:
             return False
-        return _are_free(self._awaited_in_earnest(), _behind([request.command]))
+        return _are_free(self._awaited_in_earnest(), with_followers([request.command]))
 
     def _awaited_in_earnest(self) -> list[Point]:
         """Return the calls for which tasks wait, other than those of early items."""
@@ -138,7 +139,7 @@ class Items:
         stalled = in_line if request.command is None else filter(_may_last, in_line)
         waiting = {account for each in stalled for account in each.asker.lineage()}
         commands = [each.command for each in in_line if _has_stepped_aside(each)]
-        held = _behind([command for command in (request.command, *commands) if command])
+        held = with_followers([command for command in (request.command, *commands) if command])
         accounts = {item.task: item.account for item in self.beside(_NOBODY)}
         unknown = set[object]()  # An item may have started these tasks.
         for task, point in self._awaiting.items():
@@ -157,15 +158,6 @@ class Items:
             for storage in cast("set[Storage]", {life for life in item.lives() if life.charged})
             if is_fixed(storage) and storage.owner.account.item() is item.account
         )
-
-
-def _behind(commands: list[Command]) -> set[Point]:
-    """Return those commands, and all that follow them."""
-    seen = set[Point](commands)
-    for each in commands:
-        commands += (new := set(each.followers or ()) - seen)
-        seen |= new
-    return seen
 
 
 def _are_free(awaited: Iterable[Point], held: Collection[Point]) -> bool:

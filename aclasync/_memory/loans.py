@@ -139,6 +139,8 @@ class Loans:
         assert command is not None
         if command.state != HELD or self._dispatcher.order.loss is not None:
             return True
+        if command.deps and request.group != COMMANDS:
+            return False
         has_more_room = self._pool.root.room() > request.most_room
         request.most_room = max(request.most_room, self._pool.root.room())
         if request.group != COMMANDS:
@@ -151,11 +153,26 @@ class Loans:
         is_over = self._gather(request, command)
         if not isinstance(request.error, OutOfMemoryError):
             return is_over
-        if self._may_wait(request, command):
-            request.error, request.group = None, command
-            self._line.look_again()  # Those before it may have counted on its end.
+        if not self._may_wait(request, command):
+            is_over = self._gather_before_later_reservations(request, command)
+            lacks_room = isinstance(request.error, OutOfMemoryError)
+            if not (lacks_room and self._follows_a_later_borrow(command)):
+                return is_over
+        request.error, request.group = None, command
+        self._line.look_again()  # Those before it may have counted on its end.
+        return False
+
+    def _follows_a_later_borrow(self, command: Command) -> bool:
+        """Its room would be free, had the program waited for the command."""
+        sizes = {
+            ticket: sum([life.charged for life in ticket.action.keeps])
+            for ticket, access in self._dispatcher.order.context.maps.items()
+            if access.fixes_memory and ticket.serial > command.serial
+        }
+        if not any(sizes.values()):
             return False
-        return self._gather_before_later_reservations(request, command)
+        self._dispatcher.hold_for_memory(command, max(sizes, key=sizes.__getitem__))
+        return True
 
     def _gather_before_later_reservations(self, request: Request, command: Command) -> bool:
         """They would not be there yet, had the program waited for the command."""

@@ -54,7 +54,9 @@ class Returns:
         absence, account = self._spiller.absences[storage], storage.owner.account
         if absence.request is None or absence.request.account is not account:
             what = f"the return of {storage.label}"
-            absence.request = Request(account, (storage.nbytes,), what, is_exact=True)
+            absence.request = Request(
+                account, (storage.nbytes,), what, key=storage.key, is_exact=True
+            )
         absence.request.command, absence.request.has_claim = command, False
         return absence.request
 

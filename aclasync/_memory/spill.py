@@ -18,7 +18,7 @@ from .._core.lifetime import Lifetime, ScopeState
 from .._core.states import DONE, DRAINING
 from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
-from .pool import Block
+from .pool import NO_MEMORY, Block
 from .requests import Request
 from .storage import Storage
 
@@ -84,7 +84,8 @@ class Spiller:
         array, nbytes = self._drop_copy(storage), storage.charged
         # A scope that is ending closes its tensors only after its last command.
         is_finished = storage.state == DRAINING and not storage.commands
-        has_contents = storage.writer is not None and not is_finished
+        # An image always comes back by a move, which makes its driver object.
+        has_contents = (storage.writer is not None and not is_finished) or bool(storage.images)
         is_good = array is not None and storage.writer is _NOBODY
         while counts and self._copies and self.spilled + self._copied_bytes + nbytes > self.limit:
             spare = self._drop_copy(next(iter(self._copies)))
@@ -135,7 +136,10 @@ class Spiller:
         absence = self.absences[storage]
         absence.request = None
         self._unlist(storage)
+        stand_in = storage.memory
         storage.fill_with(block)
+        if block.memory is NO_MEMORY:
+            storage.memory = stand_in
         if absence.array is None:
             self._note_here(storage, absence)
         else:
@@ -198,11 +202,8 @@ class Spiller:
         (self.leaving if absence.is_leaving else self.returning)[storage] = None
 
     def _note_gone(self, storage: Storage, absence: Absence) -> None:
-        absence.is_leaving, block = False, storage.block
-        assert block is not None
-        storage.memory = Memory(absence.array)
-        storage.give_up_block()
-        self._give(block)
+        absence.is_leaving = False
+        self._give(storage.leave_device(absence.array))
 
     def _note_here(self, storage: Storage, absence: Absence) -> None:
         del self.absences[storage]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Final, NamedTuple
 
 import numpy as np
 
-from .._backend.protocol import Memory
+from .._backend.protocol import ImageSlot, ImageSpec, Memory
 from .._core.command import Allocation, Point
 from .._core.errors import InvalidObjectStateError
 from .._core.layout import Layout
@@ -67,7 +68,8 @@ class Storage(Lifetime, Allocation):
     is_shown = False  # It is exported or imported, so users could see a write that is pending.
     is_listed = False  # The reclaimer has it among those that nobody can reach.
     is_tracked = False  # Its home has it in some list.
-    images = 0  # This many images are over its memory.
+    # It is this image, or these are over it. Each comes with its lifetime.
+    images: Mapping[ImageSlot, Lifetime] = MappingProxyType({})
     _claim: tuple[int, Claim] | None = None
 
     def __init__(
@@ -132,6 +134,42 @@ class Storage(Lifetime, Allocation):
         if self.is_tracked:
             self._home.note_block(self)
 
+    def leave_device(self, array: NDArray | None) -> Block:
+        """Have ``array`` stand in for its memory, and return its block."""
+        block = self.block
+        assert block is not None
+        for image in self.images:
+            self._empty(image)
+        self.memory = self.memory.stand_in(array)
+        self.give_up_block()
+        return block
+
+    def add_image(self, image: ImageSlot, life: Lifetime) -> None:
+        self.images = {**self.images, image: life}
+
+    def remove_image(self, image: ImageSlot) -> None:
+        self.images = {other: life for other, life in self.images.items() if other is not image}
+        self._empty(image)
+
+    def fill_image(self, image: ImageSlot, memory: Memory) -> None:
+        """Give an image the driver object that was made for its return, unless it has closed."""
+        image.memory = memory
+        if image.span is None and self.block is not None:
+            self.memory = self.block.memory = memory
+        elif image not in self.images:
+            self._empty(image)
+
+    def _empty(self, image: ImageSlot) -> None:
+        """An image with memory of its own goes to the pool with the block."""
+        if image.span is not None and image.memory is not None:
+            self._home.releaser.discard(image.memory)
+        image.memory = None
+
+    @property
+    def key(self) -> ImageSpec | None:
+        """This is the key of the blocks that can serve it."""
+        return next((image.spec for image in self.images if image.span is None), None)
+
     @property
     def capacity(self) -> int:
         return 0 if self.block is None else self.block.capacity
@@ -172,6 +210,8 @@ class Storage(Lifetime, Allocation):
     def dispose(self) -> None:
         if self.invalid:
             self.context.spoiled.discard(self)
+        for image in self.images:
+            self.remove_image(image)
         block, memory = self.block, self.memory
         self.block, self.memory, self.charged = None, NO_MEMORY, 0
         if self.is_tracked:

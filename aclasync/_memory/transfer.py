@@ -17,7 +17,7 @@ from typing import cast
 
 import numpy as np
 
-from .._backend.protocol import Backend, HostBytes, NewEvents
+from .._backend.protocol import Backend, HostBytes, ImageSpec, Memory, NewEvents, Window
 from .._core.command import MOVE, Command, Kept, Point, Step, Use
 from .._core.costs import Cost, cost_of
 from .._core.layout import Box, Layout
@@ -30,6 +30,7 @@ from .._engine.dispatch import Dispatcher
 from .._engine.lanes import LIGHT, MARKED, PLAIN, Kind, Lane, LanePool, LaneUser
 from .._engine.steps import DeviceAction, ThreadLimit, ThreadStep
 from .moves import Move, ThreadedMoves, bytes_of, copy_shared
+from .new_images import NewImages
 from .pinned import HostPool
 from .pinned_ranges import PinnedRanges
 from .staging import INLINE, INLINE_ALONE, PIECE, SmallBlock
@@ -180,6 +181,7 @@ class Transfers:
         self.staging = self.moves.staging
         self.is_shared = backend.shared
         self._dispatcher = dispatcher
+        self._driver = backend.driver
         self._context = dispatcher.order.context
         self.host = host
         self.ranges = ranges
@@ -223,13 +225,25 @@ class Transfers:
 
     def move(self, storage: Storage, array: NDArray, up: bool) -> Point:
         """Begin to take all of a tensor's bytes to the host, or back. No task waits for that."""
-        part, uses = Part((storage,), storage, _bytes(storage.nbytes)), ((storage, 0, 0, MOVE),)
-        transfer = Transfer(self, "return" if up else "spill", part, uses, array, up)
+        layout = storage.layout if storage.memory.row else _bytes(storage.nbytes)
+        part, uses = Part((storage,), storage, layout), ((storage, 0, 0, MOVE),)
+        transfer = Transfer(self, "return" if up else "spill", part, uses, layout.over(array), up)
         transfer.is_hidden = True
+        if storage.images:
+            command = Command(transfer)
+            command.step = _Threaded(self._limit, self.moves, transfer)
+            if up:
+                command.step = NewImages(self._limit, self._create_image, storage, command.step)
+            return self._dispatcher.hold(command)
         if not self.host.is_pinned(array):
             return self._dispatcher.hold(Command(transfer))
         transfer.use_array_itself(part.layout.run)
         return self._dispatcher.submit(transfer, self._lanes[storage.device, up], None, None)
+
+    def _create_image(self, spec: ImageSpec, backing: Window | None) -> Memory:
+        assert self._driver is not None
+        with self._dispatcher.inbox.exclusive():
+            return self._driver.create_image(spec, backing)
 
     def should_stage_first(self, array: NDArray) -> bool:
         """Whether an upload is best copied whole to pinned memory, and then left to the driver.

@@ -23,6 +23,8 @@ from .requests import Request, lives_below
 from .spill import Spiller
 from .storage import Storage
 
+_CHARGED = attrgetter("charged")
+
 
 class Ways:
     """Each way says whether the request can wait for ``missing`` bytes, and sets those moving."""
@@ -53,11 +55,12 @@ class Ways:
     def will_come(self, request: Request, missing: int) -> bool:
         """If those that can leave are too few, they may still be enough with those that close."""
         tried = set[int]()
+        if self._items.crowds:
+            self._idle.look_later()
         for is_last_hope in (False, True):
             if (rest := self._left_after_closings(request, missing, is_last_hope)) <= 0:
                 request.has_claim |= request.has_displaced  # It needs the room that those left.
-                if is_last_hope and request.check is not None and self._foreign.watches:
-                    self._set_idle_closings_aside(request, missing)
+                self._set_idle_closings_aside(request, missing, is_last_hope)
                 return request.error is None
             amounts = sorted({missing, rest} - tried, reverse=True)
             can_wait = any(self.displace(request, n) for n in amounts if request.error is None)
@@ -67,11 +70,17 @@ class Ways:
             tried.update(amounts)
         return False
 
-    def _set_idle_closings_aside(self, request: Request, missing: int) -> None:
-        """They wait for a user's event, which the task that asks may have been about to set."""
-        self._idle.look_later()
-        idle = [life for life in self._closing_lives() if life in self._idle]
-        self._move_out(request, missing, idle, ())
+    def _set_idle_closings_aside(self, request: Request, missing: int, is_last_hope: bool) -> None:
+        """A user's event or another item's host task holds them, and may wait for the asker."""
+        if may_be_an_event := is_last_hope and request.check is not None and self._foreign.watches:
+            self._idle.look_later()
+        if self._idle:
+            lives = (
+                self._closing_lives()
+                if may_be_an_event
+                else self._items.lives_beside(request.asker)
+            )
+            self._move_out(request, missing, [life for life in lives if life in self._idle], ())
 
     def _closing_lives(self) -> list[Lifetime]:
         return [life for lives, _ in self._context.closing.values() for life in lives]
@@ -81,10 +90,7 @@ class Ways:
         return self._left_after_closings(request, missing, is_last_hope=False) <= 0
 
     def _left_after_closings(self, request: Request, missing: int, is_last_hope: bool) -> int:
-        """A command waits for all temporary buffers, since it lets no other command get more.
-
-        As a last hope, the tensors under closing images count too, since they can then move.
-        """
+        """A command waits for all temporary buffers, since it lets no other command get more."""
         for loan in self.lent:
             if loan.command not in self.evictor.waiting:
                 missing -= missing if request.check is None else sum(loan.sizes)
@@ -92,9 +98,7 @@ class Ways:
             if missing <= 0:
                 break
             if self._will_close(request, lives, is_last_hope=is_last_hope):
-                going = [life for life in lives if life.will_close]
-                going += [under for life in going for under in life.needs] if is_last_hope else ()
-                missing -= sum([life.charged for life in going])
+                missing -= sum([life.charged for life in lives if life.will_close])
                 missing -= 0 if ending is None else max(ending.reserved - ending.used, 0)
         return missing
 
@@ -175,11 +179,15 @@ class Ways:
         """Whether a task that has run ahead might take the room that pending commands swap in.
 
         It then waits for the spilled tensors that are closing, as it does for those on the device.
+        Those of other items may be waiting for this task, and get their room in their turn.
         """
-        spiller = self._spiller
+        spiller, own = self._spiller, (None, request.asker.item())
         is_tight = spiller.limit - spiller.spilled - missing < self._pool.root.reserved
         return (request.check is not None and is_tight) and any(
-            any(life in spiller.absences and life.will_close for life in lives)
+            any(
+                life in spiller.absences and life.will_close and life.owner.account.item() in own
+                for life in lives
+            )
             and self._will_close(request, lives)
             for lives, _ in self._context.closing.values()
         )
@@ -187,7 +195,7 @@ class Ways:
     def _set_aside(self, request: Request, missing: int) -> bool:
         """What is only there because the program has run ahead must not fail a request."""
         asker, command = request.asker, request.command
-        extra = () if command is None else self._absent_in_call_order(command)
+        extra = self._absent_in_call_order(command)
         ahead = self._items.lives_beside(asker)
         if self._items.has_waiting_commands:  # What is closing may then wait for an item's turn.
             ahead += self._closing_lives()
@@ -200,10 +208,13 @@ class Ways:
         )
         return request.error is None and self._end_one(find(asker))
 
-    def _absent_in_call_order(self, command: Command) -> Iterator[Lifetime]:
-        """Yield what would be gone, not yet there or not yet mapped, had each call been awaited."""
-        for life in lives_below(self._root):
-            since = max([life.born, *[access.ticket.serial for access in life.maps.values()]])
+    def _absent_in_call_order(self, command: Command | None) -> Iterator[Lifetime]:
+        """Yield what would be gone, not yet there or free to spill, had each call been awaited."""
+        if command is None:
+            return
+        for life in cast("Iterable[Storage]", filter(_CHARGED, lives_below(self._root))):
+            mapped = [access.ticket.serial for access in life.maps.values()]
+            since = max([life.born, *mapped, *[image.born for image in life.images.values()]])
             if since >= command.serial or (life.state == DOOMED and life.will_close):
                 yield life
 
@@ -271,20 +282,20 @@ class Ways:
         return [*self._items.lives_beside(asker), *lives]
 
     def _leave_alone(self, request: Request, missing: int) -> bool:
-        """Clear other items out of both limits, step by step, until a spill can do the rest."""
+        """Clear other items and later arrivals away, one by one, until a spill can do the rest."""
         if not self._spiller.limit:
             return False
         theirs = self._items.lives_beside(request.asker)
         if any([self._spiller.stop_counting(life) for life in theirs]):  # noqa: C419
             self._line.look_again()
             return True
-        return self._move_out(request, 1, theirs, ())
+        return self._move_out(request, 1, theirs, self._absent_in_call_order(request.command))
 
     def _move_out(
         self, request: Request, missing: int, parked: Sequence[Lifetime], owed: Iterable[Lifetime]
     ) -> bool:
         """Set those aside. The ``owed`` ones keep their room, and come back as soon as they can."""
-        lives = cast("Iterable[Storage]", filter(attrgetter("charged"), chain(parked, owed)))
+        lives = cast("Iterable[Storage]", filter(_CHARGED, chain(parked, owed)))
         count = len(self.evictor.gone)
         will_come = self.evictor.set_aside(request, missing, lives)
         if gone := set(self.evictor.gone[count:]):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from .._backend.protocol import ImageSpec, Memory
+from .._backend.protocol import ImageSlot
 from .._commands.event import AnyEvent
 from .._core.layout import Layout
 from .._core.signature import Grid
@@ -45,7 +45,7 @@ class Part(NamedTuple):
     tensor: int
     layout: Layout
     readonly: bool
-    image: tuple[Memory, ImageSpec] | None
+    image: ImageSlot | None
 
     def among(self, tensors: Sequence[View] | Mapping[int, View]) -> View:
         base, layout = tensors[self.tensor], self.layout

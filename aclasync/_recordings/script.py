@@ -210,8 +210,8 @@ class Script:
                     storages[form.root] = storage = self._new_storage(view.layout)
                     storage.name_after(view.life)
                     storage.skew = form.skew
-                    if view.storage.memory.row is not None:  # An image stays where it is.
-                        storage.memory = view.storage.memory
+                    if view.storage.memory.row is not None:
+                        storage.memory = view.storage.memory.stand_in()
                     self.outside[storage.memory] = form.root
                 storage, readonly = storages[form.root], form.readonly
                 layout = Layout(view.layout.shape, view.layout.dtype, form.offset)

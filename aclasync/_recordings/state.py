@@ -50,7 +50,7 @@ class RecordingState(Lifetime):
         needs: tuple[Lifetime, ...],
     ) -> None:
         super().__init__(owner, "recording", name, origin)
-        self.needs = needs
+        self.need(needs)
         self.runtime = runtime
         self.recorded = recorded
         # Each launch has a kernel of its own, which keeps its arguments. They go by its id.

@@ -16,7 +16,6 @@ from .._engine.lanes import LIGHT
 from .._engine.loop import atomic
 from .._engine.reporting import combine
 from .._engine.steps import DeviceStep, Grant
-from .._engine.waiting import raise_outcome
 from .._memory.transfer import Transfer
 from .._memory.unwritten import Flow
 from .caller import caller
@@ -88,9 +87,7 @@ class Access(Generic[A]):
         runtime.dispatcher.hold(ticket)
         try:
             if ticket.state != RUNNING or perf_counter() > runtime.loop.turn_ends:
-                await runtime.waiter.wait(ticket, RUNNING, would_raise=True)
-            if ticket.state != RUNNING:
-                raise_outcome(ticket)
+                await runtime.waiter.wait_until_running(ticket)
             runtime.check_open(life)
             array = await self._present()
             runtime.check_open(life)

@@ -73,8 +73,7 @@ def bind_other(
         view = view_of(arg)
         uses.append(view.use(runtime, parameter.mode))
         keeps += view.lives
-        assert view.image is not None
-        return view.image[0]
+        return view.image
     if not isinstance(arg, Sampler):
         raise ValueError(f"it takes a sampler, not {type_name(arg)}")
     runtime.check_open(life_of(arg))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import cast
 
 from numpy.typing import DTypeLike
 
 from .._backend.opencl.public import ClImage, ClSampler
-from .._backend.protocol import Driver, Handle, ImageSpec, Window
-from .._core.command import READ, Action
+from .._backend.protocol import Driver, Handle, ImageSlot, ImageSpec, Window
+from .._core.command import READ, Action, Step
 from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.layout import Layout
 from .._core.lifetime import Lifetime, ScopeState
+from .._core.states import DONE
 from .._core.types import as_int, as_ints
 from .._core.values import as_dtype
+from .._engine.steps import Grant
 from .._memory.pool import NO_MEMORY
 from .._memory.storage import Storage
 from .._runtime.runtime import Runtime
@@ -40,12 +41,12 @@ _KINDS = {
 class Image(Array):
     """An OpenCL image. As an array it has a last axis for its channels, if it has several."""
 
-    __slots__ = ("_handle", "_spec")
+    __slots__ = ("_spec",)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
         assert view.image is not None
-        self._handle, self._spec = view.image
+        self._spec = view.image.spec
 
     @property
     def kind(self) -> str:
@@ -72,24 +73,38 @@ class Image(Array):
     def cl_mem(self) -> ClImage:
         """The ``pyopencl.Image``. aclasync does not order what you do with it."""
         refuse_if_recorded(self._runtime, "takes a cl_mem, whose uses cannot be replayed")
-        self._view.use(self._runtime, READ)
-        self._view.storage.export()
-        return self._runtime.need_driver("cl_mem").interop.cl_image(self._handle)
+        view = self._view
+        view.use(self._runtime, READ)
+        view.storage.export()
+        assert view.image is not None
+        assert view.image.memory is not None
+        return self._runtime.need_driver("cl_mem").interop.cl_image(view.image.memory)
 
     def _details(self) -> tuple[str, ...]:
         return (self.kind, *super()._details())
 
 
-class _ImageOverTensor(HandleLifetime):
+class _ImageOverTensor(Lifetime):
+    def __init__(self, owner: ScopeState, name: object, storage: Storage, slot: ImageSlot) -> None:
+        super().__init__(owner, "image", name, caller())
+        self.need((storage,))
+        self._storage = storage
+        self._slot = slot
+        storage.add_image(slot, self)
+
     @property
     def is_noticed(self) -> bool:
-        return super().is_noticed or cast("Storage", self.needs[0]).is_exported
+        return super().is_noticed or self._storage.is_exported
 
     def dispose(self) -> None:
-        super().dispose()
-        (storage,) = self.needs
-        assert isinstance(storage, Storage)
-        storage.images -= 1
+        self._storage.remove_image(self._slot)
+
+
+class _Visit(Action):
+    """Brings a tensor to the device and keeps it there, until it is withdrawn."""
+
+    def begin(self) -> Step:
+        return Grant()
 
 
 class Sampler(Resource):
@@ -191,7 +206,8 @@ async def make_image(runtime: Runtime, owner: ScopeState, spec: ImageSpec, name:
             raise
     storage = Storage(allocator, owner, "image", name, caller(), layout)
     storage.fill_with(block)
-    image = Image(View(runtime, (storage,), storage, layout, image=(block.memory, spec)))
+    storage.add_image(slot := ImageSlot(spec, None, block.memory), storage)
+    image = Image(View(runtime, (storage,), storage, layout, image=slot))
     allocator.reclaimer.watch(image, storage)
     return image
 
@@ -222,22 +238,21 @@ async def make_image_over(
         raise InvalidArgumentError(
             f"the image needs {needed} bytes, but {storage.label} has {end - start}"
         )
-    runtime.allocator.items.note_fixed(storage.owner.account)
+    visit = place_on(view, _Visit(f"image of {storage.label}", [(storage, 0, 0, READ)], [storage]))
     storage.dependents += 1
-    storage.images += 1
     try:
-        if storage in runtime.context.away:
-            action = Action(f"return of {storage.label}", [(storage, start, end, READ)], [storage])
-            await runtime.waiter.wait_or_withdraw(place_on(view, action))
+        await runtime.waiter.wait_until_running(visit)
         create = partial(driver.create_image, spec, Window(storage.memory, start, needed))
         handle = await runtime.create(owner, "create an image", create)
+        slot = ImageSlot(spec, (start, needed), handle)
+        life = _ImageOverTensor(owner, name, storage, slot)
     except BaseException:
-        storage.images -= 1
         storage.let_go()
         raise
-    life = _ImageOverTensor(runtime, owner, "image", name, handle)
-    life.needs = (storage,)
-    image = Image(View(runtime, (life, storage), storage, layout, view.readonly, (handle, spec)))
+    finally:
+        if visit.state < DONE:
+            runtime.dispatcher.withdraw(visit)
+    image = Image(View(runtime, (life, storage), storage, layout, view.readonly, slot))
     runtime.allocator.reclaimer.watch(image, life)
     return image
 

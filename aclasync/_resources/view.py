@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from threading import get_ident
 
-from .._backend.protocol import ImageSpec, Memory
+from .._backend.protocol import ImageSlot
 from .._core.command import PATCH, REPLACE, WRITES, Use
 from .._core.errors import InvalidArgumentError
 from .._core.layout import Layout
@@ -37,7 +37,7 @@ class View(Part):
         storage: Storage,
         layout: Layout,
         readonly: bool = False,
-        image: tuple[Memory, ImageSpec] | None = None,
+        image: ImageSlot | None = None,
     ) -> None:
         self.runtime = runtime
         self.life = lives[0]

@@ -265,7 +265,7 @@ def global_size_of(global_size: ShapeLike | None, over: Array | ShapeLike | None
         raise InvalidArgumentError("over= takes a tensor or a shape: pass the array's .shape")
     shape = over.shape if isinstance(over, Array) else as_ints(over, "over")
     if isinstance(over, Array) and (image := view_behind(over).image) is not None:
-        shape = shape[:-1] if image[1].channels > 1 else shape  # A work-item takes a whole pixel.
+        shape = shape[:-1] if image.spec.channels > 1 else shape  # A work-item takes a whole pixel.
     if len(shape) > 3:
         raise InvalidArgumentError(
             f"over= takes up to three axes, but got shape {shape}: reshape() can join some"

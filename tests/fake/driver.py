@@ -10,7 +10,7 @@ import numpy as np
 
 from aclasync import BuildError, InvalidArgumentError
 from aclasync._backend.opencl.api import failure
-from aclasync._backend.protocol import Compiled, DeviceInfo, Window
+from aclasync._backend.protocol import Compiled, DeviceInfo, ImageSlot, Window
 from aclasync._core.layout import Box
 from aclasync._core.signature import SCALARS, KernelInfo
 
@@ -308,8 +308,8 @@ class FakeDriver:
                     value = np.frombuffer(value, SCALARS[declared.type_name])[0]
                 elif isinstance(value, Thing):
                     uses.append(value)
-                elif isinstance(value, FakeMemory) and value.spec is not None:
-                    uses.append(value)
+                elif isinstance(value, ImageSlot):
+                    uses.append(value := value.memory)
                     value, root = value.pixels(), value.root
                     touches.append(Touch(value.view(np.uint8), writes, root))
                 elif isinstance(value, (FakeMemory, Window)):

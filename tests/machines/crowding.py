@@ -29,17 +29,18 @@ class Program:
         self.may_spill, self.is_alone = may_spill, is_alone
         self.tensors = []
         self.is_shut = False
+        self.held_units = 0  # Closed images keep these until the gate opens.
         self.steps = 0
 
     def free_units(self):
         most = 3 * UNITS if self.may_spill else UNITS
-        return most - sum(tensor.size for tensor, _ in self.tensors) // UNIT
+        return most - self.held_units - sum(tensor.size for tensor, _ in self.tensors) // UNIT
 
     async def run(self, steps):
         rules = [self.make] * 3 + [self.bump, self.shift, self.follow_the_gate, self.pause]
         rules += [self.shut, self.shut, self.stall, self.close, self.read]
         rules += [self.host_task, self.add, self.visit, self.write, self.map, self.record]
-        rules += [self.stream, self.borrow]
+        rules += [self.stream, self.borrow, self.image, self.image_over]
         self.steps += steps
         for _ in range(steps):
             await (self.random.choice(rules) if self.tensors else self.make)()
@@ -116,7 +117,7 @@ class Program:
             async with self.gate.map():
                 await self.follow_the_gate()
                 await self.run(self.random.randint(1, 8))
-            self.is_shut = False
+            self.is_shut, self.held_units = False, 0
 
     async def stall(self):
         """Keep a kernel running, while the program goes on as far as it can."""
@@ -147,13 +148,40 @@ class Program:
             values += 1
 
     async def borrow(self):
-        """Its tensor cannot move meanwhile, so nobody else may need the room."""
+        """Its tensor cannot move meanwhile, so no later call may need the room."""
         if not self.is_shut and self.is_alone:
-            await self.ctx.finish()
             tensor, values = self.written()
             async with tensor.borrow() as array:
+                await self.pause()
                 array.fill_on(array.queue, 9)
             values[:] = 9
+
+    async def image(self):
+        """It does not spill while it is open, but earlier commands may need its room."""
+        tensor, values = self.written()
+        most = min(self.free_units(), UNITS - tensor.size // UNIT)
+        if self.is_alone and most > 0:
+            image = await self.ctx.image((self.random.randint(1, most), UNIT), np.uint32)
+            self.held_units += image.shape[0] * self.is_shut
+            self.ctx.fill(image, 4)
+            await self.pause()
+            await self.show(image, tensor)
+            values[:UNIT] = 4
+
+    async def image_over(self):
+        (x, source), (y, values) = self.written(), self.written()
+        if self.is_alone and x is not y and x.size + y.size <= UNITS * UNIT:
+            image = await self.ctx.image((x.size // UNIT, UNIT), np.uint32, tensor=x)
+            await self.pause()
+            await self.show(image, y)
+            values[:UNIT] = source[:UNIT]
+
+    async def show(self, image, tensor):
+        """Have a kernel put the first row of an image in a tensor, and close the image."""
+        sampler = await self.ctx.sampler(normalized=False)
+        self.ctx.launch(self.kernels.first_row, image, sampler, tensor, global_size=UNIT)
+        await self.pause()
+        image.close_soon()
 
     async def stream(self):
         """Each item has a tensor as large as it may be, and adds to one from outside."""

@@ -29,7 +29,8 @@ class Work:
         self.priority = sharing.priority
         self.may_reserve = False  # An inner reservation must fit within an outer one.
         self.lock = anyio.Lock()
-        self.has_images = seed % 8 == 7  # Those cannot move, so its items have no lock or map.
+        self.has_images = seed % 4 == 3
+        self.exports = seed % 8 == 7  # What is exported cannot move, so items have no lock or map.
         self.added = np.zeros(WIDTH, np.uint32)
 
     async def dawdle(self):
@@ -57,12 +58,24 @@ class Work:
             child.copyto(more[0], part[0])
             assert (await more[0].read() == number).all()
 
+    async def go_through_an_image(self, scope, part, number):
+        """Copy a row to an image and back. The image has the room of the temporary copies."""
+        await scope.finish()
+        image = await scope.image(WIDTH, np.uint32)
+        scope.copyto(image, part[0])
+        scope.fill(part[0], 0)
+        await self.dawdle()
+        scope.copyto(part[0], image)
+        assert (await part.read() == number).all()
+        await image.aclose()
+
     async def hold_an_image(self, scope, parts):
-        """Swap some tensors for an image, and close that before asking for anything more."""
+        """Swap some tensors for an exported image, and close that before asking for more."""
         await scope.finish()
         for part in parts:
             await part.aclose()
         image = await scope.image((1 + sum(map(len, parts)), WIDTH), np.uint32)
+        assert image.cl_mem is not None
         await self.dawdle()
         await image.aclose()
 
@@ -79,7 +92,7 @@ class Work:
     async def item(self, scope, number, adopts=False):
         """Add some tensors to the total, and return one that is full of ``number``."""
         choose, parts, left = self.random.choice, [], self.random.randint(1, MOST)
-        if left > 2 and not self.has_images and choose([True, False, False]):
+        if left > 2 and not self.exports and choose([True, False, False]):
             parts.append(await scope.upload(np.full((2, WIDTH), number, np.uint32)))
             await self.dawdle()
             await self.borrow_for_a_moment(scope, parts[0], number, left - 2)
@@ -102,6 +115,8 @@ class Work:
                 self.added += 5 * number
             await self.dawdle()
         if self.has_images:
+            await self.go_through_an_image(scope, parts[-1], number)
+        if self.exports:
             await self.hold_an_image(scope, parts[:-1])
         elif choose([True, False, False]):
             async with self.table.map("r") as array:

@@ -11,7 +11,7 @@ from typing import Any
 from ..._core.errors import AclError
 from ..._core.signature import KernelInfo
 from ..._core.types import NDArray
-from ..protocol import Argument, DriverKernel, DriverProgram, Handle, Memory, Window
+from ..protocol import Argument, DriverKernel, DriverProgram, Handle, ImageSlot, Memory, Window
 from .api import QUICK, SLOW, call, cl, create, failure, keep_for_ever, query_number, size, sizes
 
 _MAX_WINDOWS = 1024  # sub-buffers that one buffer keeps for reuse
@@ -228,8 +228,10 @@ class ClKernel(DriverKernel):
                 if value.memory not in earlier:  # Its newest window would be an argument.
                     value.memory.prune()
             value = value.memory.window(value.offset, value.nbytes)
-            if value is self.values[index]:
-                return
+        elif type(value) is ImageSlot:
+            value = value.memory
+        if value is self.values[index]:
+            return
         if type(value) is int:
             code = QUICK["SetKernelArg"](self.value, index, size(value), None)
         else:

@@ -29,11 +29,20 @@ def full(units, number):
     return np.full(units * UNIT, number, np.uint8)
 
 
-@pytest.mark.parametrize("holder", ["a tensor", "a map", "a reservation"])
+async def fixed_image(scope, shape, dtype=np.uint8):
+    """Return an image that cannot be set aside, since a library has it."""
+    image = await scope.image(shape, dtype)
+    assert image.cl_mem is not None
+    return image
+
+
+@pytest.mark.parametrize("holder", ["a tensor", "an image", "a map", "a reservation"])
 async def test_a_later_item_gets_memory_inside_a_lock_that_an_earlier_one_needs(device, holder):
     async def first(scope):
         async with scope.open_scope(reserve=4 * UNIT * (holder == "a reservation")) as child:
             x = await child.upload(full(1 if holder == "a reservation" else 4, 1))
+            if holder == "an image":
+                x = await child.image(x.shape, x.dtype, tensor=x)
             async with x.map() if holder == "a map" else contextlib.nullcontext():
                 has_room.set()
                 await is_locked.wait()
@@ -120,7 +129,7 @@ async def test_an_item_that_is_too_large_fails_inside_a_lock(device, spill_limit
 
 def test_the_image_of_one_job_does_not_change_the_stream_of_another(device):
     async def make_an_image(scope):
-        await scope.image((4, 4), np.uint8)
+        await fixed_image(scope, (4, 4))
 
     async def ask(scope):
         return len([await scope.upload(full(4, n)) for n in range(4)])
@@ -130,10 +139,10 @@ def test_the_image_of_one_job_does_not_change_the_stream_of_another(device):
         assert executor.submit(in_a_lock, ask).result() == 4
 
 
-async def test_no_item_passes_once_the_first_has_had_an_image(device, caplog):
+async def test_no_item_passes_once_the_first_has_exported_an_image(device, caplog):
     async def work(scope, number):
         if number == 0:
-            await scope.image((4, 4), np.uint8)
+            await fixed_image(scope, (4, 4))
         elif number == 1:
             x = await scope.upload(full(6, 1))
             has_room.set()
@@ -151,7 +160,7 @@ async def test_no_item_passes_once_the_first_has_had_an_image(device, caplog):
 
 def test_a_command_that_can_never_fit_waits_for_no_image(device):
     async def keep_an_image(scope):
-        images.append(await scope.image((4, 4), np.uint8))
+        images.append(await fixed_image(scope, (4, 4)))
         await until(lambda: len(images) > 1)
 
     async def shift(scope):
@@ -177,7 +186,7 @@ def test_a_command_goes_on_when_the_borrow_in_its_way_ends():
 
     async def second(scope):
         await until(lambda: steps)
-        image, y = await scope.image((4, 4), np.uint8), await scope.zeros(6 * UNIT, np.uint8)
+        image, y = await fixed_image(scope, (4, 4)), await scope.zeros(6 * UNIT, np.uint8)
         async with y.borrow():
             steps.append("has borrowed")
             await until(lambda: "has called" in steps)
@@ -192,23 +201,25 @@ def test_a_command_goes_on_when_the_borrow_in_its_way_ends():
     assert steps[-1] == {1, 5}
 
 
-async def test_an_image_does_not_take_the_room_of_an_item_that_pauses(device, caplog):
+async def test_an_image_gives_back_the_room_of_an_item_that_has_paused(device):
     async def work(scope, number):
         if number == 1:
             x = await scope.upload(full(6, 1))
             has_room.set()
-            await until(lambda: "lies unused" in caplog.text or images)
+            await until(lambda: images)
             scope.fill(x, 5)
             return set(await values(x))
         if number == 2:
             await has_room.wait()
-            images.append(ctx.adopt(await scope.image((6, UNIT), np.uint8)))
-            return images[0]
+            image = ctx.adopt(await scope.image((6, UNIT), np.uint8))
+            await image.write(full(6, 2).reshape(6, UNIT))
+            images.append(image)
+            return image
 
     has_room, images = anyio.Event(), []
     async with Context(memory_limit=LIMIT) as ctx, ctx.stream(work, range(3)) as results:
         assert (await collect(results))[:2] == [None, {5}]
-    caplog.clear()
+        assert (await images[0].read() == 2).all()
 
 
 @pytest.mark.parametrize("holder", ["an export", "a borrow"])
@@ -255,7 +266,7 @@ def test_a_jobs_command_waits_for_the_image_of_another_job(device, is_mapped):
 
     async def second(scope):
         await until(lambda: steps)
-        image = await scope.image((6, UNIT), np.uint8)
+        image = await fixed_image(scope, (6, UNIT))
         steps.append("has image")
         await until(lambda: "has called" in steps)
         await settled()
@@ -278,7 +289,7 @@ def test_a_command_fails_if_the_holder_of_its_room_waits_for_it(device, has_a_st
 
     async def second(scope):
         await until(lambda: steps)
-        image = await scope.image((6, UNIT), np.uint8)
+        image = await fixed_image(scope, (6, UNIT))
         steps.append("has image")
         await until(lambda: events)
         if has_a_stream:
@@ -394,7 +405,10 @@ async def test_a_checked_launch_that_waits_for_an_items_image_lets_that_item_lau
     source = "__kernel void add(__global const uint *x, __global uint *y) { *y = *x + 1; }"
 
     async def first(scope):
-        _image, x = await scope.image((512, 256), np.uint32), await scope.zeros(unit, np.uint32)
+        _image, x = (
+            await fixed_image(scope, (512, 256), np.uint32),
+            await scope.zeros(unit, np.uint32),
+        )
         has_image.set()
         await has_launched.wait()
         scope.launch(add, x, x, global_size=1)

@@ -415,23 +415,18 @@ async def test_a_tensor_that_is_mapped_after_a_call_does_not_fail_that(fake):
 
 @pytest.mark.parametrize("is_over_a_tensor", [False, True])
 @pytest.mark.parametrize("asker", ["command", "task"])
-async def test_an_image_that_is_closing_is_waited_for(fake, asker, is_over_a_tensor):
-    async def ask():
-        await (ctx.fill(large, 1) if asker == "command" else ctx.zeros(3 * SIZE, np.uint8))
-        answered.append(asker)
-
-    answered = []
+async def test_an_image_that_is_closing_can_spill(fake, asker, is_over_a_tensor):
     async with Context(memory_limit=4 * SIZE, spill_limit=12 * SIZE) as ctx:
         large, x = [await ctx.zeros(n * SIZE, np.uint8) for n in (3, 2)]
         image = await ctx.image(2 * SIZE, np.uint8, tensor=x if is_over_a_tensor else None)
-        async with other_tasks() as tasks:
-            with held(ctx) as gate:
-                ctx.fill(image, 9, wait_for=[gate.event])
-                image.close_soon()
-                tasks.start_soon(ask)
-                await settled()
-                assert not answered
-    assert answered
+        last = await ctx.zeros(1, np.uint8)
+        async with last.map():
+            ctx.copyto(image.region[:1], last)
+            ctx.fill(image, 9)
+            ctx.copyto(last, image.region[-1:])
+            image.close_soon()
+            await (ctx.fill(large, 1) if asker == "command" else ctx.zeros(3 * SIZE, np.uint8))
+        assert await last.read() == 9
 
 
 async def test_a_task_gets_the_room_of_a_closed_tensor_whose_event_it_is_yet_to_set(monkeypatch):

@@ -1,0 +1,108 @@
+"""A later item's host task may wait for an earlier item, or the consumer, that needs its room."""
+
+import contextlib
+import threading
+
+import anyio
+import numpy as np
+import pytest
+
+from aclasync import Context
+
+from ...fake import fake_driver
+from ...helpers import knobs
+from ...helpers.host_tasks import Boom
+from ...helpers.streams import collect
+from ...helpers.waiting import settled
+
+UNIT = 512
+LIMIT = 11 * UNIT
+HOST_TASK_THREADS = 40
+
+
+@pytest.fixture(params=["the device", "fake"], autouse=True)
+def device(request, monkeypatch):
+    knobs.set_idle_tensor_age(monkeypatch, 0.01)
+    with fake_driver() if request.param == "fake" else contextlib.nullcontext():
+        yield
+
+
+async def in_order(ctx, later, asker="an item"):
+    """Return the result of ``later(scope, x, wait)``. It has the room that the asker needs."""
+
+    async def ask(scope):
+        await has_room.wait()
+        await settled()
+        await (await scope.zeros(8 * UNIT, np.uint8)).aclose()
+        has_asked.set()
+
+    async def work(scope, number):
+        if number == 1 and asker == "an item":
+            await ask(scope)
+        elif number == 2:
+            x = await scope.upload(np.ones(6 * UNIT, np.uint8))
+            has_room.set()
+            return await later(scope, x, has_asked.wait)
+
+    has_room, has_asked = anyio.Event(), threading.Event()
+    async with ctx.stream(work, range(3)) as results:
+        try:
+            await anext(results)
+            if asker == "the consumer":
+                await ask(ctx)
+            return (await collect(results))[1]
+        finally:
+            has_asked.set()
+
+
+@pytest.mark.parametrize("asker", ["an item", "the consumer"])
+async def test_what_it_writes_before_and_after_its_wait_is_kept(asker):
+    async def later(scope, x, wait):
+        def work(source, target):
+            target[:UNIT] += 1
+            wait()
+            target[UNIT:] += 2 * source
+            return "done"
+
+        assert await scope.run_host(work, reads=[x[:UNIT]], writes=[x[4 * UNIT :]]) == "done"
+        scope.copyto(y := await scope.empty(3 * UNIT, np.uint8), x[3 * UNIT :])
+        return (await y.read())[::UNIT].tolist()
+
+    async with Context(memory_limit=LIMIT) as ctx:
+        assert await in_order(ctx, later, asker) == [1, 2, 3]
+    assert ctx.statistics().peak_bytes <= LIMIT
+
+
+async def test_its_item_may_be_ending():
+    async def later(scope, x, wait):
+        scope.run_host(lambda array: wait() and seen.append(set(array)), reads=[x])
+
+    seen = []
+    async with Context(memory_limit=LIMIT) as ctx:
+        await in_order(ctx, later)
+    assert seen == [{1}]
+
+
+async def test_it_may_be_waiting_for_a_thread_that_such_tasks_have():
+    async def later(scope, x, wait):
+        for _ in range(HOST_TASK_THREADS):
+            scope.run_host(wait)
+        scope.run_host(lambda array: np.add(array, 1, out=array), writes=[x])
+        return set(await x.read())
+
+    async with Context(memory_limit=LIMIT) as ctx:
+        assert await in_order(ctx, later) == {2}
+
+
+async def test_it_may_fail_afterwards():
+    def work(wait, array):
+        wait()
+        raise Boom("it went wrong")
+
+    async def later(scope, x, wait):
+        with pytest.raises(Boom):
+            await scope.run_host(lambda array: work(wait, array), writes=[x[:UNIT]])
+        return set(await x[UNIT:].read())
+
+    async with Context(memory_limit=LIMIT) as ctx:
+        assert await in_order(ctx, later) == {1}
