@@ -12,7 +12,7 @@ from .._core.command import Action, Command, Step
 from .._core.layout import Layout
 from .._core.states import HELD
 from .._core.types import NDArray
-from .._engine.steps import Job, Preamble, ThreadStep
+from .._engine.steps import Job, ThreadStep
 from .._memory.moves import Move
 from .._memory.storage import Storage
 from .._memory.unwritten import Flow
@@ -50,7 +50,6 @@ class HostTask(Action):
                 else:
                     array = runtime.host.empty(layout)
                 step.downloads.append(view.move(array, up=False))
-                step.uploads += [view.move(array, up=True)] * is_output
             step.outputs += [view.move(array, up=True)] * is_output
             step.arrays.append(array.view())
             step.arrays[-1].flags.writeable = is_output
@@ -82,36 +81,35 @@ class _Call(ThreadStep):
         super().__init__(call.runtime.host_tasks)
         self.arrays: list[NDArray] = []
         self.downloads: list[Move] = []
-        self.uploads: list[Move] = []
-        self.outputs: list[Move] = []  # These include the ones that it writes in place.
+        self.outputs: list[Move] = []
         self._task = task
         self._call = call
         self._moves = call.runtime.transfers.moves
-        self._is_void = False  # It let go before it had a thread.
         self._tensors = threading.Lock()  # It is free during the call, until the loop takes it.
         self._tensors.acquire()
 
     def let_go(self, command: Command) -> None:
-        self._is_void |= command.state == HELD
-        self.has_let_go |= self._is_void or self._tensors.acquire(False)
+        if command.state == HELD:  # It begins again once there is a thread for it.
+            command.step = None
+            self._call.runtime.allocator.loans.step_back(command)
+        else:
+            self.has_let_go |= self._tensors.acquire(False)
 
     def run(self) -> None:
-        if self._is_void:
-            return
         try:
             for move in self.downloads:
                 self._moves.run(move)
             self._tensors.release()
             self._call.make(self.arrays)
-            for move in self.uploads if self._tensors.acquire(False) else ():
-                self._moves.run(move)
+            if self._tensors.acquire(False):
+                for move in self.outputs:
+                    if move.storage.memory.host is None:  # Others were written in place.
+                        self._moves.run(move)
         finally:
             while self.arrays:
                 self.arrays.pop().flags.writeable = False
 
     def sequel(self) -> Step | None:
-        if self._is_void:
-            return _Anew()
         if not (self.has_let_go and self.outputs):
             return None
         self._task.works_on_host = True
@@ -120,10 +118,3 @@ class _Call(ThreadStep):
     def _write_back(self) -> None:
         for move in self.outputs:
             self._moves.run(move)
-
-
-class _Anew(Preamble):
-    """Looks up a host task's memory again, once its tensors are back."""
-
-    def advance(self, command: Command) -> Step | None:
-        return command.action.begin()

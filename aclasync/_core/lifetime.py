@@ -193,8 +193,9 @@ class Lifetime(Kept):
         """Whether one that is closing waits for nothing but calls."""
         if self.retains or not (self.dependents and self.state == DOOMED):
             return not self.retains
-        going = [other for other in self.needed_by or () if other.state and other.will_close]
-        return len(going) == self.dependents
+        # One whose scope is ending may still wait for any command of that scope.
+        doomed = [other for other in self.needed_by or () if other.state == DOOMED]
+        return sum([other.will_close for other in doomed]) == self.dependents
 
     def need(self, lives: tuple[Lifetime, ...]) -> None:
         """Keep those open until it closes. Each counts it among its `dependents` already."""

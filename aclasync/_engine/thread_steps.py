@@ -57,6 +57,8 @@ class ThreadSteps:
                     limit.running += 1
                     limit.running_at[step.priority] += 1
                     self._run(command)
+            else:  # It has let go of its tensors while it waited.
+                self._books.retry(command)
 
     def _work(self, command: Command, step: ThreadStep, earlier: float) -> None:
         """On a worker. The command's steps before this one have taken ``earlier`` seconds."""

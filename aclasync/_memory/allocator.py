@@ -189,10 +189,12 @@ class Allocator(Home):
         self.items.note_fixed(storage.owner.account)
         if (absence := self.spiller.absences.get(storage)) is not None:
             why = "within spill_limit" if absence.counts else "to make room for other work"
-            when = "inside `async with tensor.borrow()`"
+            advice = "take a tensor's inside `async with tensor.borrow()`"
+            if storage.images:
+                advice += ", and an image's right after image() or an awaited kernel on it"
             raise InvalidObjectStateError(
                 f"{storage.label} is on the host for now, {why}, and cl_mem cannot wait for it: "
-                f"take it {'as soon as image() has returned' if storage.images else when}"
+                f"{advice}"
             )
         is_unused = not (storage.commands or storage.images or storage.last_points())
         if is_unused and storage.block is not None and (earlier := storage.points_on_memory()):

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import filterfalse, tee
+from itertools import filterfalse
 from typing import Final
 
 from .._core.budget import Account
@@ -162,15 +162,10 @@ def _images_last(
     request: Request, storages: Iterable[Storage], evict: Callable[[Iterable[Storage]], bool]
 ) -> bool:
     """They go only if tensors are not enough, since their driver objects must be made again."""
-    first, second = tee(storages)
-    if evict(filterfalse(_has_images, first)):
-        return True
-    ranking = sorted(second, key=_has_images)
-    return request.error is None and any(map(_has_images, ranking[-1:])) and evict(ranking)
-
-
-def _has_images(storage: Storage) -> bool:
-    return bool(storage.images)
+    everything = list(storages)
+    tensors = [storage for storage in everything if not storage.images]
+    images = [storage for storage in everything if storage.images]
+    return evict(tensors) or (bool(images) and request.error is None and evict(tensors + images))
 
 
 def _slack(storage: Storage) -> int:

@@ -2,7 +2,7 @@
 
 That turn might never come: whoever has the room may be waiting for the item, in a way that aclasync
 cannot see, such as a lock. So the item may have the room of tensors that lie unused for long.
-That includes those of an item's host task, whose function may be the one that waits. The same goes
+That includes those of a host task, whose function may be the one that waits. The same goes
 for a task that waits for closed tensors behind a user's event.
 """
 
@@ -67,7 +67,7 @@ class IdleTensors:
             storages = cast("list[Storage]", [s for s in lives_below(self._root) if s.charged])
             self._found = {s for s in storages if s.born <= since and not s.points_on_memory()}
             for command in [c for life in self._found if life in self for c in life.commands]:
-                if command.step and command.owner and command.owner.account.item():
+                if command.step is not None:
                     command.step.let_go(command)
             self.look_later()
             self._line.look_again()

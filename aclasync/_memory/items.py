@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol, cast
 
 from .._core.budget import Account
-from .._core.command import Point
+from .._core.command import Command, Point
 from .._core.graph import with_followers
 from .._core.lifetime import Lifetime, ScopeState
 from .._engine.waiting import Waiter
@@ -95,6 +95,12 @@ class Items:
         if request.command is None or not request.asker.is_early:
             return False
         return _are_free(self._awaited_in_earnest(), with_followers([request.command]))
+
+    def maps_that_await(self, command: Command) -> set[Command]:
+        """Return the maps and borrows whose blocks wait for it, or for one behind it."""
+        held = with_followers([command])
+        tasks = [task for task, point in self._awaiting.items() if point in held]
+        return {ticket for task in tasks for ticket in self._maps.of_task.get(task, ())}
 
     def _awaited_in_earnest(self) -> list[Point]:
         """Return the calls for which tasks wait, other than those of early items."""

@@ -163,16 +163,22 @@ class Loans:
         return False
 
     def _follows_a_later_borrow(self, command: Command) -> bool:
-        """Its room would be free, had the program waited for the command."""
+        """Its room would be free, had the program waited for the command.
+
+        The command tries again when the largest has ended, of those that are not waiting for it.
+        """
+        own = command.action.keeps
         sizes = {
-            ticket: sum([life.charged for life in ticket.action.keeps])
+            ticket: nbytes
             for ticket, access in self._dispatcher.order.context.maps.items()
             if access.fixes_memory and ticket.serial > command.serial
+            if (nbytes := sum([life.charged for life in ticket.action.keeps if life not in own]))
         }
-        if not any(sizes.values()):
-            return False
-        self._dispatcher.hold_for_memory(command, max(sizes, key=sizes.__getitem__))
-        return True
+        if sizes:
+            stuck = self._room.items.maps_that_await(command)
+            chosen = max(sizes, key=lambda ticket: (ticket not in stuck, sizes[ticket]))
+            self._dispatcher.hold_for_memory(command, chosen)
+        return bool(sizes)
 
     def _gather_before_later_reservations(self, request: Request, command: Command) -> bool:
         """They would not be there yet, had the program waited for the command."""

@@ -104,6 +104,7 @@ class Room:
         if self.is_owed(request):
             return False
         nbytes = sum(request.sizes)
+        self.ways.watch_items()
         if request.refusal is not None:
             will_come = self.ways.displace(request, nbytes)
         elif (missing := nbytes - request.account.room()) > 0:

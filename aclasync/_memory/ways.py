@@ -55,8 +55,6 @@ class Ways:
     def will_come(self, request: Request, missing: int) -> bool:
         """If those that can leave are too few, they may still be enough with those that close."""
         tried = set[int]()
-        if self._items.crowds:
-            self._idle.look_later()
         for is_last_hope in (False, True):
             if (rest := self._left_after_closings(request, missing, is_last_hope)) <= 0:
                 request.has_claim |= request.has_displaced  # It needs the room that those left.
@@ -70,17 +68,25 @@ class Ways:
             tried.update(amounts)
         return False
 
+    def watch_items(self) -> None:
+        """A request lacks room, which an item's host task may have while it waits for the asker."""
+        if self._items.crowds:
+            self._idle.look_later()
+
     def _set_idle_closings_aside(self, request: Request, missing: int, is_last_hope: bool) -> None:
         """A user's event or another item's host task holds them, and may wait for the asker."""
-        if may_be_an_event := is_last_hope and request.check is not None and self._foreign.watches:
+        is_behind_event = is_last_hope and request.check is not None and self._foreign.watches
+        if is_behind_event:
             self._idle.look_later()
-        if self._idle:
-            lives = (
-                self._closing_lives()
-                if may_be_an_event
-                else self._items.lives_beside(request.asker)
-            )
-            self._move_out(request, missing, [life for life in lives if life in self._idle], ())
+        if not self._idle:
+            return
+        lives = (
+            self._closing_lives() if is_behind_event else self._items.lives_beside(request.asker)
+        )
+        idle = [life for life in lives if life in self._idle]
+        if not self._move_out(request, missing, idle, ()) and request.error is None:
+            holders = {account for life in idle for account in life.owner.account.lineage()}
+            self._end_one(filter(holders.__contains__, self._items.reservations(request.asker)))
 
     def _closing_lives(self) -> list[Lifetime]:
         return [life for lives, _ in self._context.closing.values() for life in lives]
@@ -181,15 +187,16 @@ class Ways:
         It then waits for the spilled tensors that are closing, as it does for those on the device.
         Those of other items may be waiting for this task, and get their room in their turn.
         """
-        spiller, own = self._spiller, (None, request.asker.item())
+        spiller, closing = self._spiller, self._context.closing
         is_tight = spiller.limit - spiller.spilled - missing < self._pool.root.reserved
-        return (request.check is not None and is_tight) and any(
-            any(
-                life in spiller.absences and life.will_close and life.owner.account.item() in own
-                for life in lives
-            )
+        if request.check is None or not (is_tight and closing):
+            return False
+        theirs = set(self._items.lives_beside(request.asker))
+        return any(
+            any(life in spiller.absences and life.will_close for life in lives)
+            and theirs.isdisjoint(lives)
             and self._will_close(request, lives)
-            for lives, _ in self._context.closing.values()
+            for lives, _ in closing.values()
         )
 
     def _set_aside(self, request: Request, missing: int) -> bool:

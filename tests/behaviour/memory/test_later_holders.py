@@ -14,7 +14,7 @@ from ...helpers import knobs
 from ...helpers.device import needs_images
 from ...helpers.host_tasks import held
 from ...helpers.patches import force_staging
-from ...helpers.waiting import other_tasks, settled, until
+from ...helpers.waiting import is_closing, other_tasks, settled, until
 
 fake = helpers.fake
 WIDTH = 256
@@ -159,7 +159,7 @@ async def test_a_later_tensor_goes_before_a_later_image(fake):
 async def test_the_cl_mem_of_an_image_on_the_host_is_refused_until_a_command_has_fetched_it(fake):
     async with crowded() as (ctx, kernels, large):
         image = await displace_all(ctx, kernels, large, lambda: image_of(ctx, rows(2)))
-        with pytest.raises(InvalidObjectStateError, match=r"as soon as image\(\) has returned"):
+        with pytest.raises(InvalidObjectStateError, match=r"right after image\(\) or an awaited"):
             _ = image.cl_mem
         await ctx.copyto(await ctx.empty(WIDTH, np.uint32), image.region[0])
         assert image.cl_mem is not None
@@ -228,6 +228,22 @@ async def test_a_task_waits_for_a_closed_tensor_whose_holder_is_closing_too(fake
     assert made
 
 
+async def test_nobody_waits_for_a_closed_tensor_under_the_image_of_a_scope_that_cannot_end(fake):
+    async def other():
+        async with ctx.open_scope() as scope:
+            images.append(await scope.image(x.shape, x.dtype, tensor=x))
+            x.close_soon()
+            scope.fill(gate, 1)
+
+    async with Context(memory_limit=4 * UNIT) as ctx:
+        gate, x, images = await ctx.upload(rows(1)), await ctx.upload(rows(2)), []
+        async with gate.map():
+            ctx.start_soon(other)
+            await until(lambda: images and is_closing(images[0]))
+            with pytest.raises(OutOfMemoryError):
+                await ctx.empty(2 * UNIT, np.uint8)
+
+
 # Borrows
 
 
@@ -267,6 +283,26 @@ async def test_a_block_that_awaits_a_command_which_needs_its_room_gets_an_error(
                 with pytest.raises(InvalidObjectStateError, match="command needs its memory"):
                     await large.read()
         assert (await large.read() == 3 * rows(3) + 1).all()
+
+
+@pytest.mark.parametrize("reads_the_larger", [False, True])
+async def test_of_two_borrows_a_command_waits_for_the_one_that_can_help(fake, reads_the_larger):
+    async def borrow_for_a_while():
+        async with smaller.borrow("r"):
+            await settled()
+            gate.open()
+            await gate.event
+            await settled()
+
+    async with Context(memory_limit=6 * UNIT, spill_limit=20 * UNIT) as ctx:
+        y, larger, smaller = [await ctx.upload(rows(count, count)) for count in (2, 3, 2)]
+        with held(ctx) as gate:
+            source = larger[0] if reads_the_larger else y[1]
+            event = ctx.copyto(y[0], source, wait_for=[gate.event])
+            async with larger.borrow("r"):
+                ctx.start_soon(borrow_for_a_while)
+                await event
+        assert (await y[0].read() == await source.read()).all()
 
 
 async def test_a_command_that_is_called_inside_a_borrow_does_not_wait_for_it(fake):

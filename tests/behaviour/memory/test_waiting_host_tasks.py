@@ -11,7 +11,7 @@ from aclasync import Context
 
 from ...fake import fake_driver
 from ...helpers import knobs
-from ...helpers.host_tasks import Boom
+from ...helpers.host_tasks import Boom, Gate
 from ...helpers.streams import collect
 from ...helpers.waiting import settled
 
@@ -73,14 +73,36 @@ async def test_what_it_writes_before_and_after_its_wait_is_kept(asker):
     assert ctx.statistics().peak_bytes <= LIMIT
 
 
-async def test_its_item_may_be_ending():
+@pytest.mark.parametrize("how", ["plainly", "adopted", "in a reservation", "by the context"])
+async def test_its_item_may_be_ending(how):
     async def later(scope, x, wait):
-        scope.run_host(lambda array: wait() and seen.append(set(array)), reads=[x])
+        if how == "adopted":
+            ctx.adopt(x)
+        elif how == "in a reservation":
+            await x.aclose()
+        async with scope.open_scope(reserve=6 * UNIT * (how == "in a reservation")) as child:
+            if how == "in a reservation":
+                x = await child.upload(np.ones(6 * UNIT, np.uint8))
+            queue = {"by the context": ctx, "in a reservation": child}.get(how, scope)
+            queue.run_host(lambda array: wait() and seen.append(set(array)), reads=[x])
+            x.close_soon()
 
     seen = []
     async with Context(memory_limit=LIMIT) as ctx:
         await in_order(ctx, later)
     assert seen == [{1}]
+
+
+async def test_only_the_slack_of_its_tensor_may_be_in_the_way():
+    async def later(scope, x, wait):
+        await x.aclose()
+        await (await scope.empty(4 * UNIT, np.uint8)).aclose()
+        roomy = await scope.zeros(2 * UNIT, np.uint8)  # It gets the larger buffer.
+        await scope.run_host(lambda array: wait() and array.fill(3), writes=[roomy])
+        return set(await roomy.read())
+
+    async with Context(memory_limit=LIMIT) as ctx:
+        assert await in_order(ctx, later) == {3}
 
 
 async def test_it_may_be_waiting_for_a_thread_that_such_tasks_have():
@@ -92,6 +114,32 @@ async def test_it_may_be_waiting_for_a_thread_that_such_tasks_have():
 
     async with Context(memory_limit=LIMIT) as ctx:
         assert await in_order(ctx, later) == {2}
+
+
+async def test_one_that_has_let_go_while_it_waited_for_a_thread_can_still_be_withdrawn():
+    async def work(scope, number):
+        if number == 1:
+            await is_called.wait()
+            async with (await scope.zeros(8 * UNIT, np.uint8)).borrow():
+                gate.open()
+                await blockers[-1]
+                await settled()
+                cancel_scope.cancel()
+                await settled()
+        elif number == 2:
+            with cancel_scope:
+                async with scope.open_scope() as child:
+                    event = child.run_host(ran.append, writes=[await child.zeros(6 * UNIT, "u1")])
+                    is_called.set()
+                    await event
+
+    is_called, cancel_scope, ran = anyio.Event(), anyio.CancelScope(), []
+    async with Context(memory_limit=LIMIT) as ctx:
+        with Gate() as gate:
+            blockers = [ctx.run_host(gate) for _ in range(HOST_TASK_THREADS)]
+            async with ctx.stream(work, range(3)) as results:
+                assert await collect(results) == [None] * 3
+    assert not ran
 
 
 async def test_it_may_fail_afterwards():
