@@ -21,7 +21,7 @@ from .pinned import HostPool
 from .staging import PIECE, Slot, Staging
 from .storage import Storage
 
-_SMALLEST_PIECE = 2 * MIB
+_SMALLEST_PIECE = 5 * MIB // 2  # A further thread gains nothing for less.
 _PARTS = 4
 
 
@@ -113,8 +113,9 @@ class ThreadedMoves:
 
     def _piece_size(self, nbytes: int) -> int:
         """Each piece costs turns at the GIL, so transfers that overlap each other stay whole."""
-        parts = max(_PARTS // max(self._limit.running, 1), 1)
-        return min(max(-(-nbytes // parts), _SMALLEST_PIECE), PIECE)
+        parts = min(_PARTS // max(self._limit.running, 1), nbytes // _SMALLEST_PIECE)
+        size = nbytes // max(parts, 1)
+        return min(size + size // 32, PIECE)  # Whole rows must not leave a crumb for one more.
 
     def _move_piece(
         self,

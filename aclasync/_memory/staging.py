@@ -75,11 +75,12 @@ class Staging:
             for bits in range(64)
         ]
         self._slots = [Slot() for _ in range(THREADS)]
-        self._idle: SimpleQueue[Slot] = SimpleQueue()
+        self._idle: list[Slot] = []  # The last to come back goes first, since it is in the cache.
+        self._tickets: SimpleQueue[None] = SimpleQueue()  # There is one for each idle slot.
         self._wanted: list[int] = []  # Transfers of these priorities wait for a slot.
         self._lock = threading.Lock()
         for slot in self._slots:
-            self._idle.put(slot)
+            self.give(slot)
 
     @property
     def moved(self) -> int:
@@ -119,19 +120,20 @@ class Staging:
 
     def take_slot(self) -> Slot | None:
         try:
-            return self._idle.get_nowait()
+            self._tickets.get_nowait()
         except Empty:
             return None
+        return self._idle.pop()
 
     def wait_for_slot(self, priority: int) -> Slot:
         """Less urgent transfers give theirs up after their next piece."""
         self._wanted.append(priority)
         try:
             while True:
-                slot = self._idle.get()
+                self._tickets.get()
                 if not self.is_wanted_above(priority):
-                    return slot
-                self._idle.put(slot)
+                    return self._idle.pop()
+                self._tickets.put(None)
                 sleep(_HAND_OVER)
         finally:
             self._wanted.remove(priority)
@@ -140,7 +142,8 @@ class Staging:
         return max(self._wanted, default=priority) > priority
 
     def give(self, slot: Slot) -> None:
-        self._idle.put(slot)
+        self._idle.append(slot)
+        self._tickets.put(None)
 
     def close(self) -> None:
         self.pinned = 0

@@ -46,7 +46,7 @@ async def test_a_transfer_waits_for_a_helper_whose_own_helper_finished_first(mon
         async with anyio.create_task_group() as group:
             group.start_soon(read)
             try:
-                await until(lambda: stopped.is_set() and staging._idle.qsize() == 7)
+                await until(lambda: stopped.is_set() and len(staging._idle) == 7)
                 await anyio.wait_all_tasks_blocked()
                 assert tensor.refcount == 1
             finally:
