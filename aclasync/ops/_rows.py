@@ -1,7 +1,8 @@
 """Reductions and scans: how rows are shared among work-groups, and the passes that they take.
 
 A row that is too long for one group is cut into chunks. A first pass then gives each chunk's total,
-and those are reduced or scanned in their turn. No step depends on timing, so results repeat.
+and those are reduced or scanned in their turn. A scan of a few chunks needs no such pass, since one
+group takes them in turn. No step depends on timing, so results repeat.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ _USUAL_TURNS = 4
 _ENOUGH_GROUPS = 4096  # These keep the largest devices busy to the end.
 _CACHED = 1 << 20  # So few elements are quick to read in any order.
 _NEIGHBOURS = 64  # Where rows lie side by side, a group takes this many, to use whole lines.
+_CHUNKS = 8  # A scan cuts rows of middling length into up to this many.
 
 
 class Rows(NamedTuple):
@@ -179,18 +181,18 @@ class Planner(NamedTuple):
             if (tile := group * each) >= TURN:
                 break
             each = TURN  # A tile must hold a turn, however small the groups.
-        count = size_of(rows.kept)
-        # Rows that fit a narrow tile need no second pass. Any others are read faster in wide ones.
-        is_short = size_of(rows.along) * _NEIGHBOURS // 2 <= tile
-        most = _NEIGHBOURS // 2 if is_short else 2 * _NEIGHBOURS
-        neighbours = min(power_of_two(count), most) if rows.lie_side_by_side else 1
-        length = min(max(tile // neighbours, TURN), power_of_two(size_of(rows.along)))
+        count, whole = size_of(rows.kept), power_of_two(size_of(rows.along))
+        if rows.lie_side_by_side:  # A wide tile is read faster, but a narrow one may spare a pass.
+            most = _NEIGHBOURS if whole * _NEIGHBOURS <= tile * _MOST_TURNS else 2 * _NEIGHBOURS
+        else:  # A row in several chunks leaves less of its tiles empty than a whole one would.
+            most = max(tile // max(whole // _CHUNKS, 2 * _NEIGHBOURS), 1)
+        length = min(max(tile // min(power_of_two(count), most), TURN), whole)
         blocks, chunks = -(-count // (tile // length)), -(-size_of(rows.along) // length)
         numbers = rows.numbers(blocks) | _shifts(rows, tile // length, length)
         numbers |= {"length": length, "length_bits": length.bit_length() - 1}
-        launch = with_geometry(source, numbers, blocks * chunks, group)
-        if chunks <= 1 or not count:
-            return Pass(launch)
+        if chunks <= _MOST_TURNS or not count:
+            return Pass(with_geometry(source, numbers | {"turns": chunks}, blocks, group))
+        launch = with_geometry(source, numbers | {"turns": 1}, blocks * chunks, group)
         partial = fold._replace(stored=fold.carried)
         across = max(length // (TURN * _USUAL_TURNS), 1)
         turns = length // (across * TURN)

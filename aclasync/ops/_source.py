@@ -144,12 +144,15 @@ __kernel void reduce(PARAMETERS)
 }}
 """
 
-# A group scans a tile: one chunk of some rows. The tile passes through local memory, so that
-# neighbouring items can load and store neighbouring elements, and yet each scan a stretch of a row.
-# Gaps keep the items out of each other's banks. A place in the tile is the sum of a part for the
-# item and a part for k, which have no bit in common, so little is computed for each element.
-# Past the end, an item reads the last element again, which a scan in place has another item store.
-# So the first barrier is for global memory too.
+# A group scans a tile in each of its turns: one chunk of some rows. It takes either one turn, with
+# the totals before it in `carries`, or a turn for each chunk. The tile passes through local memory,
+# so that neighbouring items can load and store neighbouring elements, and yet each scan a stretch
+# of a row. Gaps keep the items out of each other's banks. A place in the tile is the sum of a part
+# for the item and a part for k, which have no bit in common, so little is computed for each
+# element. Past the end, an item reads the last element again, which a scan in place has another
+# item store. So the first barrier is for global memory too. `width` only seems to change with the
+# turn. NVIDIA's compiler would otherwise keep every element's address in a register, and lose up to
+# half of the speed.
 _SCAN = """
 #define ACL_DOWN(spot) ((spot) >> G(row_shift) & (rows - 1))
 #define ACL_RIGHT(spot) ((spot) >> G(lane_shift) & (length - 1))
@@ -159,58 +162,65 @@ _SCAN = """
 __kernel void scan(PARAMETERS)
 {{
     __local {carried} tile[ACL_GAPS({group} * {each})], ends[{group}];
-    const int width = get_local_size(0), item = get_local_id(0);
-    const int length = G(length), rows = width * {each} >> G(length_bits);
+    const int item = get_local_id(0), length = G(length);
+    const int rows = (int)get_local_size(0) * {each} >> G(length_bits);
+    const int across = max(length / {each}, 1), lane = item & (across - 1);
     const acl_at group = get_group_id(0);
-    const acl_at chunk = ACL_DIVIDE(group, G(blocks_length), G(blocks_magic), G(blocks_shift));
-    const acl_at block = group - chunk * G(blocks_length);
-    const acl_at top = block * rows + ACL_DOWN(item), left = chunk * length + ACL_RIGHT(item);
+    const acl_at first = ACL_DIVIDE(group, G(blocks_length), G(blocks_magic), G(blocks_shift));
+    const acl_at block = group - first * G(blocks_length);
+    const acl_at top = block * rows + ACL_DOWN(item);
+    const acl_at own = block * rows + (item * {each} >> G(length_bits));
     __local {carried} *const spread = tile + ACL_SLOT(item);
     __local {carried} *const stretch = tile + ACL_GAPS(item * {each});
-    {carried} values[{each}];
-    {declarations}
-    #pragma unroll
-    for (int k = 0; k < {each}; k++) {{
-        const acl_at row = min(top + ACL_DOWN(k * width), G(kept_size) - 1);
-        const acl_at at = min(left + ACL_RIGHT(k * width), G(along_size) - 1);
-        {kept} {along}
-        values[k] = acl_term({arguments});
-        {loads}
-    }}
-    #pragma unroll
-    for (int k = 0; k < {each}; k++) spread[ACL_SLOT(k * width)] = values[k];
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    {carried} carry = neutral;
+    if (first && own < G(kept_size)) carry = carries[(first - 1) * G(kept_size) + own];
 
-    {carried} sums[{each}], total = neutral;
-    #pragma unroll
-    for (int k = 0; k < {each}; k++) {{
-        sums[k] = total = k & (length - 1) ? acl_combine(total, stretch[k]) : stretch[k];
-    }}
-    const int across = max(length / {each}, 1), lane = item & (across - 1);
-    ends[item] = total;
-    for (int span = 1; span < across; span *= 2) {{
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (lane >= span) total = acl_combine(ends[item - span], total);
-        barrier(CLK_LOCAL_MEM_FENCE);
+    for (acl_at chunk = first; chunk < first + G(turns); chunk++) {{
+        const int width = get_local_size(0) + (chunk < 0);
+        const acl_at left = chunk * length + ACL_RIGHT(item);
+        {carried} values[{each}];
+        {declarations}
+        #pragma unroll
+        for (int k = 0; k < {each}; k++) {{
+            const acl_at row = min(top + ACL_DOWN(k * width), G(kept_size) - 1);
+            const acl_at at = min(left + ACL_RIGHT(k * width), G(along_size) - 1);
+            {kept} {along}
+            values[k] = acl_term({arguments});
+            {loads}
+        }}
+        #pragma unroll
+        for (int k = 0; k < {each}; k++) spread[ACL_SLOT(k * width)] = values[k];
+        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+
+        {carried} sums[{each}], total = neutral;
+        #pragma unroll
+        for (int k = 0; k < {each}; k++) {{
+            sums[k] = total = k & (length - 1) ? acl_combine(total, stretch[k]) : stretch[k];
+        }}
         ends[item] = total;
-    }}
-    barrier(CLK_LOCAL_MEM_FENCE);
-    const acl_at own = block * rows + (item * {each} >> G(length_bits));
-    const bool has_carry = chunk > 0 && own < G(kept_size);
-    {carried} before = neutral;
-    if (has_carry) before = carries[(chunk - 1) * G(kept_size) + own];
-    if (lane) before = has_carry ? acl_combine(before, ends[item - 1]) : ends[item - 1];
-    #pragma unroll
-    for (int k = 0; k < {each}; k++)
-        stretch[k] = lane || has_carry ? acl_combine(before, sums[k]) : sums[k];
-    barrier(CLK_LOCAL_MEM_FENCE);
+        for (int span = 1; span < across; span *= 2) {{
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (lane >= span) total = acl_combine(ends[item - span], total);
+            barrier(CLK_LOCAL_MEM_FENCE);
+            ends[item] = total;
+        }}
+        barrier(CLK_LOCAL_MEM_FENCE);
+        {carried} before = carry;
+        if (lane) before = chunk ? acl_combine(carry, ends[item - 1]) : ends[item - 1];
+        total = ends[item | (across - 1)];
+        carry = chunk ? acl_combine(carry, total) : total;
+        #pragma unroll
+        for (int k = 0; k < {each}; k++)
+            stretch[k] = lane || chunk ? acl_combine(before, sums[k]) : sums[k];
+        barrier(CLK_LOCAL_MEM_FENCE);
 
-    #pragma unroll
-    for (int k = 0; k < {each}; k++) {{
-        const acl_at row = top + ACL_DOWN(k * width), at = left + ACL_RIGHT(k * width);
-        {kept} {along}
-        total = spread[ACL_SLOT(k * width)];
-        if (row < G(kept_size) && at < G(along_size)) {{ {store} }}
+        #pragma unroll
+        for (int k = 0; k < {each}; k++) {{
+            const acl_at row = top + ACL_DOWN(k * width), at = left + ACL_RIGHT(k * width);
+            {kept} {along}
+            total = spread[ACL_SLOT(k * width)];
+            if (row < G(kept_size) && at < G(along_size)) {{ {store} }}
+        }}
     }}
 }}
 """

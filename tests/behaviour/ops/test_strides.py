@@ -244,11 +244,16 @@ async def test_long_sums_along_an_axis_are_accurate_and_repeat(scope, axis):
         np.testing.assert_allclose(first, wanted, rtol=8 * np.finfo("f4").eps)
 
 
-async def test_cumsum_works_in_place(scope):
-    data = np.arange(3 * 5000).reshape(3, 5000)
-    x = await scope.upload(data)
-    assert await ops.cumsum(scope, x, 1, out=x) is x
-    np.testing.assert_array_equal(await x.read(), data.cumsum(1))
+@pytest.mark.usefixtures("layout")
+@pytest.mark.parametrize("axis", [0, 1])
+async def test_cumsum_works_in_place(scope, axis):
+    """The shapes lie on both sides of the lengths at which one pass stops being enough."""
+    shapes = [(3, 5000), (70, 256), (70, 257), (70, 512), (70, 513), (1, 8192), (1, 8193)]
+    for shape in shapes[:1] if IS_OCLGRIND else [*shapes, (2, 32_768), (2, 32_769)]:
+        data = np.arange(math.prod(shape)).reshape(shape if axis else shape[::-1])
+        x = await scope.upload(data)
+        assert await ops.cumsum(scope, x, axis, out=x) is x
+        np.testing.assert_array_equal(await x.read(), data.cumsum(axis))
 
 
 async def test_interleaved_regions_of_one_tensor_do_not_overlap(scope):
