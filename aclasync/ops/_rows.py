@@ -1,8 +1,8 @@
 """Reductions and scans: how rows are shared among work-groups, and the passes that they take.
 
 A row that is too long for one group is cut into chunks. A first pass then gives each chunk's total,
-and those are reduced or scanned in their turn. A scan of a few chunks needs no such pass, since one
-group takes them in turn. No step depends on timing, so results repeat.
+and those are reduced or scanned in their turn. On a GPU, a scan of a few chunks needs no such pass,
+since one group takes them in turn. No step depends on timing, so results repeat.
 """
 
 from __future__ import annotations
@@ -182,15 +182,16 @@ class Planner(NamedTuple):
                 break
             each = TURN  # A tile must hold a turn, however small the groups.
         count, whole = size_of(rows.kept), power_of_two(size_of(rows.along))
+        reach = device.scan_turns
         if rows.lie_side_by_side:  # A wide tile is read faster, but a narrow one may spare a pass.
-            most = _NEIGHBOURS if whole * _NEIGHBOURS <= tile * _MOST_TURNS else 2 * _NEIGHBOURS
+            most = _NEIGHBOURS if whole * _NEIGHBOURS <= tile * reach else 2 * _NEIGHBOURS
         else:  # A row in several chunks leaves less of its tiles empty than a whole one would.
-            most = max(tile // max(whole // _CHUNKS, 2 * _NEIGHBOURS), 1)
+            most = max(tile // max(whole // min(reach, _CHUNKS), 2 * _NEIGHBOURS), 1)
         length = min(max(tile // min(power_of_two(count), most), TURN), whole)
         blocks, chunks = -(-count // (tile // length)), -(-size_of(rows.along) // length)
         numbers = rows.numbers(blocks) | _shifts(rows, tile // length, length)
         numbers |= {"length": length, "length_bits": length.bit_length() - 1}
-        if chunks <= _MOST_TURNS or not count:
+        if chunks <= reach or not count:
             return Pass(with_geometry(source, numbers | {"turns": chunks}, blocks, group))
         launch = with_geometry(source, numbers | {"turns": 1}, blocks * chunks, group)
         partial = fold._replace(stored=fold.carried)

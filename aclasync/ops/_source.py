@@ -175,8 +175,8 @@ __kernel void scan(PARAMETERS)
     {carried} carry = neutral;
     if (first && own < G(kept_size)) carry = carries[(first - 1) * G(kept_size) + own];
 
-    for (acl_at chunk = first; chunk < first + G(turns); chunk++) {{
-        const int width = get_local_size(0) + (chunk < 0);
+    for (acl_at chunk = first; chunk < first + {turns}; chunk++) {{
+        const int width = get_local_size(0) + {nothing};
         const acl_at left = chunk * length + ACL_RIGHT(item);
         {carried} values[{each}];
         {declarations}
@@ -236,6 +236,11 @@ class Device(NamedTuple):
     def group(self) -> int:
         """The best size of a work-group that shares a row. Any smaller power of two works too."""
         return 64 if self.is_cpu else 256
+
+    @property
+    def scan_turns(self) -> int:
+        """A group scans this many tiles at most. A loop around barriers makes a CPU slow."""
+        return 1 if self.is_cpu else 16
 
 
 class Fold(NamedTuple):
@@ -378,6 +383,8 @@ def scan(
         carried=carried,
         group=group,
         each=each,
+        turns="G(turns)" if device.scan_turns > 1 else "1",
+        nothing="(chunk < 0)" if device.scan_turns > 1 else "0",
         declarations=declarations,
         loads=loads,
         kept=places("kept", len(kept), "row"),
