@@ -2,8 +2,8 @@
 
 That turn might never come: whoever has the room may be waiting for the item, in a way that aclasync
 cannot see, such as a lock. So the item may have the room of tensors that lie unused for long.
-That includes those of a host task, whose function may be the one that waits. The same goes
-for a task that waits for closed tensors behind a user's event.
+That includes those of a host task, whose function may be the one that waits. The same goes for a
+task that waits for closed tensors behind a user's event.
 """
 
 from __future__ import annotations

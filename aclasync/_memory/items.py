@@ -142,7 +142,8 @@ class Items:
         Those lack no memory, and wait neither for a command that does nor for a map.
         """
         in_line = self._line.of_items()
-        stalled = in_line if request.command is None else filter(_may_last, in_line)
+        is_task = request.command is None  # Two tasks could wait for each other's memory.
+        stalled = [each for each in in_line if _may_last(each) or (is_task and not each.command)]
         waiting = {account for each in stalled for account in each.asker.lineage()}
         commands = [each.command for each in in_line if _has_stepped_aside(each)]
         held = with_followers([command for command in (request.command, *commands) if command])

@@ -78,8 +78,8 @@ class Ways:
         is_behind_event = is_last_hope and request.check is not None and self._foreign.watches
         if is_behind_event:
             self._idle.look_later()
-        if not self._idle:
-            return
+        if not self._idle or (request.is_reservation and request.account.is_item):
+            return  # An item that has not begun holds nobody up.
         lives = (
             self._closing_lives() if is_behind_event else self._items.lives_beside(request.asker)
         )
@@ -187,17 +187,17 @@ class Ways:
         It then waits for the spilled tensors that are closing, as it does for those on the device.
         Those of other items may be waiting for this task, and get their room in their turn.
         """
-        spiller, closing = self._spiller, self._context.closing
+        spiller = self._spiller
         is_tight = spiller.limit - spiller.spilled - missing < self._pool.root.reserved
-        if request.check is None or not (is_tight and closing):
+        if request.check is None or not is_tight:
             return False
-        theirs = set(self._items.lives_beside(request.asker))
-        return any(
-            any(life in spiller.absences and life.will_close for life in lives)
-            and theirs.isdisjoint(lives)
-            and self._will_close(request, lives)
-            for lives, _ in closing.values()
-        )
+        groups = [
+            lives
+            for lives, _ in self._context.closing.values()
+            if any(life in spiller.absences and life.will_close for life in lives)
+        ]
+        theirs = set(self._items.lives_beside(request.asker) if groups else ())
+        return any(theirs.isdisjoint(each) and self._will_close(request, each) for each in groups)
 
     def _set_aside(self, request: Request, missing: int) -> bool:
         """What is only there because the program has run ahead must not fail a request."""

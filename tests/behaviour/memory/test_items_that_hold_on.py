@@ -201,6 +201,31 @@ def test_a_command_goes_on_when_the_borrow_in_its_way_ends():
     assert steps[-1] == {1, 5}
 
 
+def test_a_task_waits_for_a_borrow_whose_own_command_is_only_passing_through_the_line():
+    async def ask(scope):
+        await until(lambda: steps)
+        return (await scope.zeros(9 * UNIT, np.uint8)).nbytes
+
+    async def lend(scope):
+        lent, small = await scope.upload(full(4, 1)), await scope.upload(full(2, 1))
+        async with lent.borrow():
+            with fake.hold("download"):
+                steps.append("has borrowed")
+                await until(lambda: ctx.statistics().bytes_set_aside)
+                scope.fill(small[:UNIT], 5)
+                await settled()
+            return set(await values(small))
+
+    async def context(scope):
+        return scope
+
+    steps = []
+    with fake_driver() as fake, Executor(memory_limit=LIMIT, spill_limit=LIMIT) as executor:
+        ctx = executor.run(context)
+        jobs = [executor.submit(ask), executor.submit(lend)]
+        assert [job.result() for job in jobs] == [9 * UNIT, {1, 5}]
+
+
 async def test_an_image_gives_back_the_room_of_an_item_that_has_paused(device):
     async def work(scope, number):
         if number == 1:
