@@ -140,6 +140,7 @@ async def test_an_image_steps_aside_where_a_spill_must_do_the_rest(fake):
         with held(ctx) as gate:
             event = ctx.fill(large[0], 1, wait_for=[gate.event])
             image = await image_of(ctx, rows(2, 7))
+            await ctx.fill(older[0][:1], 5)  # This brings it to the device.
         await event
         assert (await older.read() == rows(2, 5)).all()
         assert (await image.read() == rows(2, 7)).all()
