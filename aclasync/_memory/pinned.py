@@ -20,10 +20,14 @@ from .._core.errors import OutOfMemoryError
 from .._core.layout import Layout
 from .._core.types import KIB, MIB, NDArray, format_bytes
 from .._engine.dispatch import Dispatcher
+from . import releases
 from .releases import Releaser
 
 RECYCLED_FROM = 256 * KIB  # smaller arrays cost less to allocate than to track
 _REST = 0.001  # The loop has the gate for this many seconds between the pinning of two blocks.
+# A pinned block stays this many times as long as others, since making it again takes several times
+# as long as the transfer that it serves. Batches that come every few seconds then find theirs.
+_PINNED_AGES = 10
 
 
 def recycling_cap() -> int:
@@ -203,9 +207,9 @@ class HostPool:
 
     def trim(self, cutoff: float) -> bool:
         self.collect()
-        stale = []
+        stale, pinned_cutoff = [], perf_counter() - _PINNED_AGES * releases.IDLE_AGE
         for nbytes, alike in tuple(self._free.items()):
-            for block in [block for block in alike if block.since <= cutoff]:
+            for block in [b for b in alike if b.since <= (pinned_cutoff if b.pin else cutoff)]:
                 del alike[block]
                 self.recycled -= nbytes
                 self._counted -= nbytes
