@@ -145,10 +145,13 @@ class Storage(Lifetime, Allocation):
         return block
 
     def add_image(self, image: ImageSlot, life: Lifetime) -> None:
-        self.images = {**self.images, image: life}
+        if not isinstance(self.images, dict):  # Most storages never have any.
+            self.images = {}
+        self.images[image] = life
 
     def remove_image(self, image: ImageSlot) -> None:
-        self.images = {other: life for other, life in self.images.items() if other is not image}
+        assert isinstance(self.images, dict)
+        self.images.pop(image, None)  # A storage that is closed by force has dropped it already.
         self._empty(image)
 
     def fill_image(self, image: ImageSlot, memory: Memory) -> None:
@@ -210,8 +213,8 @@ class Storage(Lifetime, Allocation):
     def dispose(self) -> None:
         if self.invalid:
             self.context.spoiled.discard(self)
-        for image in self.images:
-            self.remove_image(image)
+        while self.images:
+            self.remove_image(next(iter(self.images)))
         block, memory = self.block, self.memory
         self.block, self.memory, self.charged = None, NO_MEMORY, 0
         if self.is_tracked:
