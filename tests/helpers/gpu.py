@@ -8,6 +8,7 @@ import pytest
 from aclasync import Context
 
 from ..fake import SOURCE, fake_driver
+from . import knobs
 from .waiting import until
 
 START = np.arange(256, dtype=np.uint32)
@@ -17,6 +18,14 @@ START = np.arange(256, dtype=np.uint32)
 def fake(request):
     with fake_driver(**getattr(request, "param", {})) as fake:
         yield fake
+
+
+@pytest.fixture(params=["shared memory", "memory of its own"])
+def impatient_device(request, monkeypatch):
+    """The test device or the fake, on which a tensor soon counts as unused."""
+    knobs.set_idle_tensor_age(monkeypatch, 0.01)
+    with contextlib.nullcontext() if request.param == "shared memory" else fake_driver():
+        yield
 
 
 class Gpu:

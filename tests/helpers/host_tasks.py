@@ -5,6 +5,8 @@ import threading
 
 from .errors import Boom
 
+HOST_TASK_THREADS = 40  # The manual gives this cap on the host tasks that run at a time.
+
 
 class Gate:
     """A host task that runs until the test opens it. It holds whatever depends on it.

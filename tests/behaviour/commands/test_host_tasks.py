@@ -11,11 +11,9 @@ from aclasync import Context, InvalidArgumentError, InvalidObjectStateError
 
 from ...helpers.data import ints, values
 from ...helpers.errors import Boom
-from ...helpers.host_tasks import Gate, affine, nothing
+from ...helpers.host_tasks import HOST_TASK_THREADS, Gate, affine, nothing
 from ...helpers.programs import SOURCE
 from ...helpers.waiting import until
-
-HOST_TASK_THREADS = 40  # The manual gives this cap on the host tasks that run at a time.
 
 
 async def test_it_gets_reads_then_writes_with_their_contents_on_a_worker(any_ctx):

@@ -9,6 +9,7 @@ import pytest
 from aclasync import Context, Executor, OutOfMemoryError
 
 from ...fake import fake_driver
+from ...helpers import gpu as helpers
 from ...helpers import knobs
 from ...helpers.data import values
 from ...helpers.streams import collect
@@ -16,13 +17,7 @@ from ...helpers.waiting import settled, until
 
 UNIT = 512
 LIMIT = 11 * UNIT
-
-
-@pytest.fixture(params=["shared memory", "memory of its own"])
-def device(request, monkeypatch):
-    knobs.set_idle_tensor_age(monkeypatch, 0.01)
-    with contextlib.nullcontext() if request.param == "shared memory" else fake_driver():
-        yield
+device = helpers.impatient_device
 
 
 def full(units, number):

@@ -1,6 +1,5 @@
 """A later item's host task may wait for an earlier item, or the consumer, that needs its room."""
 
-import contextlib
 import threading
 
 import anyio
@@ -9,22 +8,15 @@ import pytest
 
 from aclasync import Context
 
-from ...fake import fake_driver
-from ...helpers import knobs
-from ...helpers.host_tasks import Boom, Gate
+from ...helpers import gpu as helpers
+from ...helpers.host_tasks import HOST_TASK_THREADS, Boom, Gate
 from ...helpers.streams import collect
 from ...helpers.waiting import settled
 
 UNIT = 512
 LIMIT = 11 * UNIT
-HOST_TASK_THREADS = 40
-
-
-@pytest.fixture(params=["the device", "fake"], autouse=True)
-def device(request, monkeypatch):
-    knobs.set_idle_tensor_age(monkeypatch, 0.01)
-    with fake_driver() if request.param == "fake" else contextlib.nullcontext():
-        yield
+device = helpers.impatient_device
+pytestmark = pytest.mark.usefixtures("device")
 
 
 async def in_order(ctx, later, asker="an item"):
