@@ -110,8 +110,8 @@ class Lifetime(Kept):
     callbacks: list[Callable[[], object]] | None = None
     retains: Sequence[Line] = ()  # This has the line of each.
     maps: Mapping[int, OpenAccess] = MappingProxyType({})  # These are listed by their array's id.
-    dependents = 0  # This many have it among their `needs`, or are being made and will.
-    needed_by: dict[Lifetime, None] | None = None  # These have.
+    # These keep it open: lifetimes that have it among their `needs`, and calls that are making one.
+    dependents: set[object] | None = None
 
     def __init__(self, owner: ScopeState, kind: str, name: object, origin: Line | None) -> None:
         self.context = context = owner.context
@@ -194,15 +194,21 @@ class Lifetime(Kept):
         if self.retains or not (self.dependents and self.state == DOOMED):
             return not self.retains
         # One whose scope is ending may still wait for any command of that scope.
-        doomed = [other for other in self.needed_by or () if other.state == DOOMED]
-        return sum([other.will_close for other in doomed]) == self.dependents
+        return all(
+            isinstance(other, Lifetime) and other.state == DOOMED and other.will_close
+            for other in self.dependents
+        )
 
     def need(self, lives: tuple[Lifetime, ...]) -> None:
-        """Keep those open until it closes. Each counts it among its `dependents` already."""
+        """Keep those open until it closes."""
         self.needs = lives
         for life in lives:
-            life.needed_by = life.needed_by or {}
-            life.needed_by[self] = None
+            life.keep_for(self)
+
+    def keep_for(self, dependent: object) -> None:
+        """Stay open until `let_go` is called with the same."""
+        self.dependents = self.dependents or set()
+        self.dependents.add(dependent)
 
     def settle(self) -> None:
         if self.state != DOOMED or self.commands or self.retains or self.dependents:
@@ -238,13 +244,12 @@ class Lifetime(Kept):
         while self.callbacks:
             self.owner.call_back(self.callbacks.pop())
         for life in self.needs and reversed(self.needs):
-            assert life.needed_by is not None
-            del life.needed_by[self]
-            life.let_go()
+            life.let_go(self)
 
-    def let_go(self) -> None:
+    def let_go(self, dependent: object) -> None:
         """One of its dependents needs it no more."""
-        self.dependents -= 1
+        assert self.dependents is not None
+        self.dependents.remove(dependent)
         self.settle()
         if self.watch is not None and self.watch() is None:
             self.context.dropped.append(self.watch)

@@ -74,12 +74,16 @@ class Ways:
             self._idle.look_later()
 
     def _set_idle_closings_aside(self, request: Request, missing: int, is_last_hope: bool) -> None:
-        """A user's event or another item's host task holds them, and may wait for the asker."""
+        """Move closing tensors away that have long been held up, perhaps by a wait for the asker.
+
+        What holds them up is a user's event, or another item's host task.
+        """
         is_behind_event = is_last_hope and request.check is not None and self._foreign.watches
         if is_behind_event:
             self._idle.look_later()
-        if not self._idle or (request.is_reservation and request.account.is_item):
-            return  # An item that has not begun holds nobody up.
+        is_unstarted_item = request.is_reservation and request.account.is_item
+        if is_unstarted_item or not self._idle:  # Such an item holds nobody up.
+            return
         lives = (
             self._closing_lives() if is_behind_event else self._items.lives_beside(request.asker)
         )

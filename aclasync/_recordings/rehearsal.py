@@ -145,7 +145,7 @@ class Rehearsal(Generic[R]):
     ) -> Recording[R]:
         self._runtime.check()
         self._owner.check()
-        needs = self._recorders[-1].hand_over()
+        needs = self._recorders[-1].needs
         state = RecordingState(self._runtime, self._owner, name, origin, recorded, needs)
         try:
             contract = Contract(state, self._parameters, survey.outside, repeats)

@@ -149,17 +149,17 @@ class TensorTable(Interceptor):
                 f"{self._owner.label}: record in that scope, or adopt() it"
             )
         self._needs[life] = None
-        life.dependents += 1
+        life.keep_for(self)
 
-    def hand_over(self) -> tuple[Lifetime, ...]:
-        """Return the resources that were kept, for a recording that takes them over."""
-        needs, self._needs = tuple(self._needs), {}
-        return needs
+    @property
+    def needs(self) -> tuple[Lifetime, ...]:
+        """The resources that it has kept, and that a recording must keep in its turn."""
+        return tuple(self._needs)
 
     def clear_up(self) -> None:
-        """Close the stand-ins, and let go of whatever no recording has taken over."""
+        """Close the stand-ins, and let go of what it has kept."""
         for storage in self._places:
             if isinstance(storage, _StandInStorage):
                 storage.doom()
         for life in self._needs:
-            life.let_go()
+            life.let_go(self)

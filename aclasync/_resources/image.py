@@ -22,7 +22,7 @@ from .._runtime.runtime import Runtime
 from .array import Array, place_on, view_of
 from .caller import caller
 from .interception import refuse_if_recorded
-from .resource import HandleLifetime, Resource
+from .resource import Resource
 from .tensor import Tensor
 from .view import View
 
@@ -107,6 +107,16 @@ class _Visit(Action):
         return Grant()
 
 
+class _SamplerLifetime(Lifetime):
+    def __init__(self, runtime: Runtime, owner: ScopeState, handle: Handle) -> None:
+        super().__init__(owner, "sampler", None, caller())
+        self._handle = handle
+        self._releaser = runtime.releaser
+
+    def dispose(self) -> None:
+        self._releaser.discard(self._handle)
+
+
 class Sampler(Resource):
     """How kernels read images: coordinates, edges and interpolation."""
 
@@ -167,7 +177,7 @@ async def make_sampler(
         raise InvalidArgumentError(f"addressing={addressing!r} needs normalized coordinates")
     modes = (bool(normalized), addressing, filter)
     handle = await runtime.create(owner, "create a sampler", partial(driver.create_sampler, *modes))
-    return Sampler(runtime, HandleLifetime(runtime, owner, "sampler", None, handle), handle, modes)
+    return Sampler(runtime, _SamplerLifetime(runtime, owner, handle), handle, modes)
 
 
 def describe_image(
@@ -239,17 +249,15 @@ async def make_image_over(
             f"the image needs {needed} bytes, but {storage.label} has {end - start}"
         )
     visit = place_on(view, _Visit(f"image of {storage.label}", [(storage, 0, 0, READ)], [storage]))
-    storage.dependents += 1
+    storage.keep_for(visit)
     try:
         await runtime.waiter.wait_until_running(visit)
         create = partial(driver.create_image, spec, Window(storage.memory, start, needed))
         handle = await runtime.create(owner, "create an image", create)
         slot = ImageSlot(spec, (start, needed), handle)
         life = _ImageOverTensor(owner, name, storage, slot)
-    except BaseException:
-        storage.let_go()
-        raise
     finally:
+        storage.let_go(visit)
         if visit.state < DONE:
             runtime.dispatcher.withdraw(visit)
     image = Image(View(runtime, (life, storage), storage, layout, view.readonly, slot))

@@ -59,7 +59,6 @@ async def pin(runtime: Runtime, owner: ScopeState, memory: NDArray) -> Pinning:
                 runtime.driver_threads, "pin memory", partial(host.pin, memory)
             )
         elif (other := ranges.add(pinned)) is not None:
-            other.dependents += 1
             pinned.need((other,))
         else:
             # An earlier pinning of the same bytes may be on its way back to the driver.

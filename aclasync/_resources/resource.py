@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection
 from threading import get_ident
 from typing import NoReturn, Self
 
-from .._backend.protocol import Handle
 from .._core.circles import CircleError
 from .._core.command import Command
 from .._core.errors import ClosedError, InvalidArgumentError, InvalidObjectStateError
 from .._core.graph import behind_obstacles
-from .._core.lifetime import Lifetime, ScopeState
+from .._core.lifetime import Lifetime
 from .._core.states import CLOSED, DONE, OPEN
 from .._engine.deadline import CloseDeadline
 from .._engine.loop import Loop, atomic
@@ -25,20 +24,6 @@ from .interception import interceptor_of
 def check_callback(callback: object, what: str) -> None:
     if not callable(callback) or inspect.iscoroutinefunction(callback):
         raise InvalidArgumentError(f"{what} must be a plain function, not {callback!r}")
-
-
-class HandleLifetime(Lifetime):
-    """The lifetime of a resource that is one object of the driver's."""
-
-    def __init__(
-        self, runtime: Runtime, owner: ScopeState, kind: str, name: object, handle: Handle
-    ) -> None:
-        super().__init__(owner, kind, name, caller())
-        self.handle = handle
-        self._releaser = runtime.releaser
-
-    def dispose(self) -> None:
-        self._releaser.discard(self.handle)
 
 
 def find_stuck(runtime: Runtime, lives: Collection[Lifetime]) -> set[Command]:
