@@ -237,6 +237,7 @@ class Loop:
                     await wait()
                 return caught
             except self.unshieldable as interruption:
+                drop_cancelled_frames(interruption)
                 caught = gravest(caught, interruption)
 
 
@@ -258,6 +259,16 @@ def will_repeat(error: BaseException) -> bool:
     return is_cancellation(error) and str(error).startswith(
         ("Cancelled by cancel scope", "Cancelled via cancel scope")
     )
+
+
+def drop_cancelled_frames(error: BaseException) -> None:
+    """Take the traceback from a cancellation that is kept for later, or that ends a task of ours.
+
+    A frame that has it and is in that traceback makes a cycle. All the tensors of the cancelled
+    code would then stay reachable until Python's collector runs.
+    """
+    if is_cancellation(error):
+        error.__traceback__ = None
 
 
 def gravest(first: BaseException | None, second: BaseException) -> BaseException:

@@ -41,7 +41,7 @@ class Results(Generic[R]):
 
     def __enter__(self) -> Self:
         self._jobs.refuse_on_loop("open a stream of it")
-        if self._job is not None:
+        if self._job is not None or self._is_closed:
             raise InvalidObjectStateError("this stream was entered before: call stream() again")
         self._job = job = self._jobs.put_beside(self._serve)
         job.add_done_callback(self._note_end)
@@ -60,12 +60,13 @@ class Results(Generic[R]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._job is not None
-        self._is_closed = True
+        # The job has this among its callbacks, and a cycle would keep the input until a collection.
+        job, self._job, self._is_closed = self._job, None, True
+        assert job is not None
         if self._jobs.is_disowned:
             return  # The stream is the parent's to end.
         self._jobs.loop.call_soon(self._leave)
-        failure = None if self._job.cancelled() else self._job.exception()
+        failure = None if job.cancelled() else job.exception()
         rest = [self._outcomes.get() for _ in range(self._outcomes.qsize())]
         unreached = [
             (index, outcome)
@@ -82,10 +83,10 @@ class Results(Generic[R]):
         return self
 
     def __next__(self) -> R:
-        if self._job is None:
-            raise InvalidObjectStateError("write `with executor.stream(...) as results:` first")
         if self._is_closed:
             raise ClosedError("the stream has ended: iterate inside its `with` block")
+        if self._job is None:
+            raise InvalidObjectStateError("write `with executor.stream(...) as results:` first")
         self._jobs.refuse_after_fork()
         self._jobs.refuse_on_loop("wait for a stream's result")
         result, error = self._outcomes.get()

@@ -94,7 +94,7 @@ class Allocator(Home):
             await self._wait(request, self.room.find, check)
         elif request.error is not None:
             check()
-            raise request.error
+            request.raise_error()
         return request.blocks[0]
 
     @contextlib.contextmanager
@@ -140,8 +140,7 @@ class Allocator(Home):
             while request.is_waiting:
                 await signal.wait()
             check()
-            if request.error is not None:
-                raise request.error
+            request.raise_error()
         except BaseException:
             self.loans.cancel(request)
             raise

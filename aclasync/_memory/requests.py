@@ -61,6 +61,18 @@ class Request:
             return self.account
         return command.action.item or (command.owner.account if command.owner else self.account)
 
+    def raise_error(self) -> None:
+        """Raise its error, if it has one, and forget it.
+
+        The traceback leads to this request. A cycle would keep the tensors of the code that has
+        failed, and with them the room that another try needs.
+        """
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = self.refusal = None
+
     def is_void(self) -> bool:
         """Whether its task can use no memory any more. It then has its error."""
         try:

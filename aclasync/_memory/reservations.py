@@ -61,8 +61,7 @@ class Reservations:
             while True:
                 check()
                 parent.check_admits()
-                if request.error is not None:
-                    raise request.error
+                request.raise_error()
                 if next(iter(self._granted), None) is request:
                     return
                 await signal.wait()

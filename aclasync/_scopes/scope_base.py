@@ -18,6 +18,7 @@ from .._engine.loop import (
     Nursery,
     Signal,
     atomic,
+    drop_cancelled_frames,
     is_cancellation,
     will_repeat,
 )
@@ -283,6 +284,7 @@ class ScopeBase(Commands):
                 await wait()
                 return None
             except BaseException as interruption:
+                drop_cancelled_frames(interruption)
                 outcome = interruption
         for child in children:
             child._evicted = True

@@ -12,7 +12,7 @@ from .._core.lifetime import Lifetime, ScopeState
 from .._core.states import CLOSED, DONE, DRAINING, HELD, OPEN
 from .._core.withdrawal import casualties, lasting_writes, needless
 from .._engine.deadline import CloseDeadline
-from .._engine.loop import gravest, is_ctrl_c
+from .._engine.loop import drop_cancelled_frames, gravest, is_ctrl_c
 from .._resources.queue_state import QueueState
 from .._resources.resource import drain, find_stuck
 from .._runtime.runtime import Runtime
@@ -97,6 +97,7 @@ async def _drain(
             await drain(runtime, lives, deadline)
             return outcome
         except BaseException as interruption:
+            drop_cancelled_frames(interruption)
             outcome = gravest(outcome, interruption)
             deadline.notice(interruption)
 

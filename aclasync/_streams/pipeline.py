@@ -51,7 +51,7 @@ class Pipeline:
         self.items: deque[Item] = deque()  # These are taken, and not yet consumed.
         self.lent = 0  # So many results are on their way to another thread, and keep their places.
         self.consumer: Pipeline | None = None  # This stream has the results as its input.
-        self._runner, runner.client = runner, self
+        self._runner = runner
         self._depth = depth
         self._devices = devices
         self._narrows = narrows
@@ -78,6 +78,7 @@ class Pipeline:
         self._manager = runtime.loop.nursery()
         nursery = await self._manager.__aenter__()
         runtime.context.streams += 1
+        self._runner.client = self
         variables = copy_context()  # Its tasks start with these.
         variables.run(ambient.set, (runtime.context, priority))
         self.window = variables.run(Window, runtime, nursery, self._runner, self._depth, self.items)
@@ -111,6 +112,8 @@ class Pipeline:
         report_unreached(unreached, outcome)
         if self._reader.closing_error is not None:
             outcome = combine(outcome, [self._reader.closing_error])
+        # These cycles would keep the input, and the tensors of the function, until a collection.
+        del self._runner.client, self._reader
         try:
             return outcome
         finally:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any, Protocol
 
 from .._core.lifetime import ScopeState
-from .._engine.loop import Signal, is_cancellation, will_repeat
+from .._engine.loop import Signal, drop_cancelled_frames, is_cancellation, will_repeat
 from .._runtime.runtime import Runtime
 from .blocking_input import read_in_thread
 from .copying import Copier
@@ -70,6 +70,8 @@ class Reader:
                         self._copier.turnstile.end_step()
                     await _close(source)
             except BaseException as error:
+                if self._outlet.is_closed:
+                    drop_cancelled_frames(error)
                 if self._outlet.is_closed and isinstance(error, Exception):
                     self.closing_error = error
                     return

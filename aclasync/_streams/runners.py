@@ -90,8 +90,11 @@ class FunctionRunner:
 
     async def _call(self, item: Item) -> None:
         async with self._open_scope(item) as scope:
-            item.result = await self._fn(scope, item.value)
+            item.result = await self._apply(scope, item.value)
             item.has_returned = True
+
+    def _apply(self, scope: object, value: object) -> Awaitable[object]:
+        return self._fn(scope, value)
 
 
 class RecordingRunner(FunctionRunner):
@@ -249,12 +252,11 @@ class ReservingRunner(RecordingRunner):
         super().__init__(runtime, parent, open_scope, recording, copier)
         self.capacity = 1
         self._state_behind = state_behind
-        self._fn = self._call_if_it_fits
 
     def run(self, worker: Worker, waiting: deque[Item]) -> Awaitable[None]:
         return self._run_plainly(worker, waiting.popleft())
 
-    async def _call_if_it_fits(self, scope: object, value: object) -> object:
+    async def _apply(self, scope: object, value: object) -> object:
         recording, owner = self._recording, self._state_behind(scope)
         try:
             self._state.bind(take(recording, [value]), owner.device)
@@ -263,4 +265,4 @@ class ReservingRunner(RecordingRunner):
         else:
             self._let_others_start()  # The call has its place in the order before it yields.
             return await call(recording, owner, [value])
-        return await function_of(recording)(scope, value)
+        return await self._fn(scope, value)

@@ -9,7 +9,14 @@ from typing import Protocol
 
 from .._core.budget import Account
 from .._core.lifetime import Lifetime, ScopeState
-from .._engine.loop import Nursery, Signal, atomic, is_cancellation, will_repeat
+from .._engine.loop import (
+    Nursery,
+    Signal,
+    atomic,
+    drop_cancelled_frames,
+    is_cancellation,
+    will_repeat,
+)
 from .._engine.nest import Nest
 from .._memory.requests import lives_below
 from .._runtime.runtime import Runtime
@@ -102,7 +109,7 @@ class Window:
         self._runner = runner
         self._most = most
         self._members = members
-        self._work_inside_maps = runtime.waiter.inside(runtime.waiter.open_maps(), self._work)
+        self._maps = runtime.waiter.open_maps()
         self._context = copy_context()  # Each item starts with these variables.
         self._workers: dict[Worker, None] = {}
         self._idle: list[Worker] = []
@@ -129,7 +136,7 @@ class Window:
     def _hire(self, worker: Worker) -> None:
         self._workers[worker] = None
         self._runtime.allocator.items.crowds.setdefault(self, False)
-        work, nursery = self._work_inside_maps, self._nursery
+        work, nursery = self._runtime.waiter.inside(self._maps, self._work), self._nursery
         self._context.run(lambda: nursery.start_soon(work, worker, name="aclasync worker"))
 
     def others(self, account: Account) -> list[Item]:
@@ -157,8 +164,12 @@ class Window:
         worker.task = loop.task()
         try:
             with worker.cancel_scope:
-                while await self._serve_in_one_nest(worker):
-                    pass
+                try:
+                    while await self._serve_in_one_nest(worker):
+                        pass
+                except BaseException as error:
+                    drop_cancelled_frames(error)
+                    raise
         except BaseException as error:
             # Somebody has cancelled this task alone. On asyncio that would cancel its whole group.
             if not is_cancellation(error) or will_repeat(error):
