@@ -192,7 +192,8 @@ class Planner(NamedTuple):
         numbers = rows.numbers(blocks) | _shifts(rows, tile // length, length)
         numbers |= {"length": length, "length_bits": length.bit_length() - 1}
         if chunks <= reach or not count:
-            return Pass(with_geometry(source, numbers | {"turns": chunks}, blocks, group))
+            groups = blocks if chunks else 0  # On a CPU, a group always reads its first chunk.
+            return Pass(with_geometry(source, numbers | {"turns": chunks}, groups, group))
         launch = with_geometry(source, numbers | {"turns": 1}, blocks * chunks, group)
         partial = fold._replace(stored=fold.carried)
         across = max(length // (TURN * _USUAL_TURNS), 1)

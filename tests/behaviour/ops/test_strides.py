@@ -202,6 +202,21 @@ async def test_compress_keeps_the_chosen_elements_in_order(scope, rng):
 
 
 @pytest.mark.usefixtures("layout")
+@pytest.mark.parametrize("shape", [(0,), (3, 0), (0, 3), (0, 0), (2, 0, 300)], ids=str)
+async def test_every_call_takes_empty_input_along_every_axis(scope, shape):
+    """Random shapes are seldom empty, and a kernel that reads an empty tensor ends the process."""
+    rng = np.random.default_rng(0)
+    x = Operand(rng, "f4", shape)
+    for axis in [None, *range(len(shape))]:
+        has_elements = axis is not None and shape[axis] > 0
+        for name in ["sum", "cumsum", *["max", "argmin"] * has_elements]:
+            call, oracle = [functools.partial(getattr(m, name), axis=axis) for m in (ops, np)]
+            await check(scope, rng, [x], call, oracle)
+    await check(scope, rng, [Operand(rng, "?", shape), x], ops.compress, lambda m, x: x[m])
+    await check(scope, rng, [x], lambda s, x: ops.astype(s, x, "i2"), lambda x: x.astype("i2"))
+
+
+@pytest.mark.usefixtures("layout")
 @pytest.mark.parametrize("axis", [0, 1])
 async def test_rows_of_any_length_take_a_few_builds(scope, monkeypatch, axis):
     """These lengths lie on both sides of each point at which rows are shared out another way."""
