@@ -22,8 +22,9 @@ from .._scopes.context import Context
 from .._scopes.scope import Scope, call_in
 from .._scopes.scope_base import runtime_behind
 from .._streams.copying import Copier
+from .._streams.inputs import is_inert, is_iterable, iterate
 from .._streams.runners import DEPTH
-from .._streams.snapshot import Snapshot, is_inert, snapshot_of
+from .._streams.snapshot import Snapshot, snapshot_of
 from .._streams.window import Item
 from .context_thread import ContextThread
 from .jobs import Job
@@ -108,7 +109,7 @@ class Executor(concurrent.futures.Executor):
         ``results`` is a lazy iterator, and ``items`` is read on a thread of its own. The options
         are those of `Scope.stream`. Leaving the block cancels the running items and waits for them.
         """
-        options = {"in_thread": isinstance(items, Iterable), **options}
+        options = {"in_thread": is_iterable(items), **options}
         return Results(self._jobs, lambda: self._context.stream(fn, items, **options))
 
     def run(self, fn: Callable[..., Awaitable[R]], /, *args: object, **kwargs: object) -> R:
@@ -147,7 +148,7 @@ class Executor(concurrent.futures.Executor):
     ) -> Iterator[Job[R]]:
         _check_callable(fn)
         copier = Copier(runtime_behind(self._context))
-        sources = [(iter(each), copy and not is_inert(each)) for each in inputs]
+        sources = [(iterate(each), copy and not is_inert(each)) for each in inputs]
         while sources:
             copier.turnstile.step_when_free()
             try:

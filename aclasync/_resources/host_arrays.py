@@ -10,19 +10,21 @@ assigning to it on a thread.
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from .. import _backend
-from .._core.errors import AclError, InvalidArgumentError
+from .._core.errors import AclError, InvalidArgumentError, InvalidObjectStateError
 from .._core.types import DType, NDArray, Shape
 from .._core.values import as_dtype, refuse_masked
 from .public import Store
 from .resource import Resource
 
 MAX_NDIM = 32
+H5PY_ADVICE = "loop over list(group.values()) or list(group.items()), or over the group's names"
 
 _DLPACK_HOST_DEVICES = (1, 3)  # These are the CPU's memory, and that which CUDA has pinned.
 _PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
@@ -132,7 +134,10 @@ def shows_memory(value: Any) -> bool:
 
 
 def is_lazy(value: object) -> bool:
-    """Whether making a NumPy array of ``value`` may wait, as for a file. Refuses pyopencl's."""
+    """Whether making a NumPy array of ``value`` may wait, as for a file.
+
+    It refuses an array of pyopencl's, and one that no other thread could read now.
+    """
     if type(value) is np.ndarray:
         return False
     for _ in range(MAX_NDIM):
@@ -140,8 +145,25 @@ def is_lazy(value: object) -> bool:
             break
         value = value[0]
     _refuse_pyopencl(value)
+    if is_of_h5py(value) and has_h5py_lock():
+        raise InvalidObjectStateError(
+            "h5py keeps its lock throughout a loop over a group's values() or items(), so the "
+            f"thread that is to use this dataset would wait for ever: {H5PY_ADVICE}"
+        )
     is_at_hand = isinstance(value, (np.generic, numbers.Number, Sequence, Resource))
     return not (is_at_hand or shows_memory(value))
+
+
+def is_of_h5py(value: object) -> bool:
+    return type(value).__module__.startswith("h5py.")
+
+
+def has_h5py_lock() -> bool:
+    """Whether this thread has the one lock that each call of h5py takes. It has no public name."""
+    try:
+        return bool(sys.modules["h5py._objects"].phil._is_owned())
+    except (KeyError, AttributeError):
+        return False
 
 
 def is_lazy_array(value: object) -> bool:

@@ -15,6 +15,8 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from .._engine.loop import Loop, Signal, atomic
+from .._resources.host_arrays import H5PY_ADVICE, has_h5py_lock
+from .inputs import iterate
 from .snapshot import needs_snapshot
 from .turnstile import Turnstile
 
@@ -37,6 +39,7 @@ async def read_in_thread(
                 break
             if not (box := list(itertools.islice(source, 1))):
                 return False
+            thread.warn_if_it_blocks_others()
             needs_copies = turnstile is not None and needs_snapshot(box, source)
             if turnstile is not None and not needs_copies:
                 turnstile.end_step()
@@ -47,7 +50,7 @@ async def read_in_thread(
         return True
 
     try:
-        source = await thread.call(partial(iter, items))
+        source = await thread.call(partial(iterate, items))
         try:
             has_more = True
             while has_more:
@@ -80,6 +83,7 @@ class _InputThread:
         self._is_rung = False
         self._latest: Future[Any] | None = None
         self._is_abandoned = False
+        self._has_warned = False
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=[self._serve],
@@ -92,6 +96,16 @@ class _InputThread:
         """Return ``fn()``."""
         await self.wait(future := self.submit(fn), ())
         return future.result()
+
+    def warn_if_it_blocks_others(self) -> None:
+        """On the thread, between two items. All is well if no other thread uses h5py meanwhile."""
+        if not self._has_warned and has_h5py_lock():
+            self._has_warned = True
+            _log.warning(
+                "a stream's input keeps h5py's lock between its items, so an item or a consumer "
+                "that uses h5py will wait for ever: %s",
+                H5PY_ADVICE,
+            )
 
     def ring(self) -> None:
         """In any thread, have the loop look at what has come."""

@@ -61,10 +61,11 @@ class Copier:
 
     def copy_here(self, snapshot: Snapshot) -> None:
         """Make the copies on the calling thread, which is not the loop's."""
-        for original in snapshot.arrays:
-            snapshot.add_copy(original, np.array(original, order="C"))
-        snapshot.copy_others()
-        self._adopt(snapshot)
+        with self.turnstile.copying():
+            for original in snapshot.arrays:
+                snapshot.add_copy(original, np.array(original, order="C"))
+            snapshot.copy_others()
+            self._adopt(snapshot)
 
     async def _still_true(self, snapshot: Snapshot) -> dict[int, NDArray]:
         """Return the last item's large copies that can serve this one too, by the original's id."""

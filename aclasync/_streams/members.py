@@ -7,6 +7,8 @@ import enum
 import gc
 import inspect
 import io
+import os
+import re
 from collections import OrderedDict, deque
 from collections.abc import Iterator, KeysView, ValuesView
 from functools import partial
@@ -29,10 +31,11 @@ from .._resources.resource import Resource, life_of
 # The objects of these packages are there to be shared, as a queue, a lock or an open file is.
 _SHARING = (
     "aclasync anyio asyncio builtins concurrent contextvars h5py logging multiprocessing queue "
-    "socket sqlite3 tempfile thread threading trio typing weakref zarr"
+    "socket sqlite3 tarfile tempfile thread threading tifffile trio typing weakref zarr zipfile"
 )
 _SHARING_PACKAGES = frozenset(_SHARING.split())
-_SHARING_TYPES = (type, ModuleType, BaseException, enum.Enum, PurePath, io.IOBase, ctypes.CDLL)
+_SHARING_TYPES = (type, ModuleType, BaseException, io.IOBase, ctypes.CDLL)
+_CONSTANT_TYPES = (enum.Enum, PurePath, os.DirEntry, re.Match)
 _METHODS = (MethodType, BuiltinMethodType)
 _DICT_VIEWS = [
     type(getattr(mapping, name)())
@@ -57,7 +60,7 @@ def is_wrapper(value: object) -> bool:
 def is_handle(value: object) -> bool:
     """Whether it is code, or is there to be shared. Nothing is looked for inside it."""
     package = type(value).__module__.partition(".")[0].lstrip("_")
-    if package in _SHARING_PACKAGES or isinstance(value, _SHARING_TYPES):
+    if package in _SHARING_PACKAGES or isinstance(value, (_SHARING_TYPES, _CONSTANT_TYPES)):
         return True
     return callable(value) and inspect.isroutine(value)
 

@@ -12,7 +12,8 @@ from .._engine.loop import Signal, drop_cancelled_frames, is_cancellation, will_
 from .._runtime.runtime import Runtime
 from .blocking_input import read_in_thread
 from .copying import Copier
-from .snapshot import Snapshot, is_inert, snapshot_of
+from .inputs import is_inert, iterate
+from .snapshot import Snapshot, snapshot_of
 from .window import Item
 
 
@@ -84,7 +85,7 @@ class Reader:
         if self._in_thread:
             turnstile = None if self._copier is None else self._copier.turnstile
             return read_in_thread(self._loop, items, self._outlet.free_places, turnstile)
-        return aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        return aiter(items) if isinstance(items, AsyncIterable) else iterate(items)
 
     async def _take_all(self, source: Any) -> None:
         outlet, copier, loop = self._outlet, self._copier, self._loop
@@ -123,7 +124,8 @@ class Reader:
             await turnstile.wait_for_writes()
         try:
             if snapshot.build is not None:
-                await self._copier.copy(snapshot)
+                with turnstile.copying():
+                    await self._copier.copy(snapshot)
                 item.value, item.snapshot = snapshot.finish(), snapshot
         except Exception as error:
             item.error = error

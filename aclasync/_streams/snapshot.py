@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import ctypes
 import dataclasses
+import gc
 import io
 import itertools
 import mmap
 import pickle
-from collections import UserList
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property, partial
 from operator import is_
 from types import SimpleNamespace
@@ -40,9 +40,11 @@ from .members import (
 # This returns what the item gets in the place of some member. With None, it gets that itself.
 _Builder: TypeAlias = Callable[[], object] | None
 
-_INERT = (list, tuple, range, np.ndarray, itertools.repeat)
+_PAIRING = (zip, enumerate)
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
 _COPYING = ("clone", "copy", "__copy__")
+# Their arrays are written in Python, and yet their copies share nothing that can change.
+_COPYING_PACKAGES = frozenset(["PIL", "dask", "pandas", "xarray"])
 # An object's compiled methods may refuse a read-only array even to read it. So the copies of its
 # small arrays are not locked, but compared afterwards.
 _LEFT_UNLOCKED = 64 * KIB
@@ -53,21 +55,15 @@ ADVICE = (
 )
 
 
-def is_inert(items: object) -> bool:
-    """Whether iterating over it runs none of the user's code, so that nothing is refilled."""
-    return type(items) in _INERT
-
-
 def snapshot_of(box: list[Any], source: object) -> Snapshot | None:
     """Look at what ``source`` has just given, which only ``box`` holds here. Safe in any thread."""
     kind = type(box[0])
     is_array = kind is np.ndarray and not box[0].dtype.hasobject
     if kind in _ATOMS or (is_array and not _can_be_reached(box, False, 0)):
         return None
-    snapshot = Snapshot()
+    snapshot = Snapshot(_spare_tuples(source))
     try:
-        # These two keep their last tuple, but only so that they can use it again.
-        snapshot.build = snapshot.look_at(box, False, int(type(source) in (zip, enumerate)), False)
+        snapshot.build = snapshot.look_at(box, False, 0, False)
     except Exception as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else repr(error)
         refusal = error if type(error) is InvalidArgumentError else _cannot_copy(box[0], reason)
@@ -85,6 +81,19 @@ def needs_snapshot(box: list[Any], source: object) -> bool:
     return snapshot is not None
 
 
+def _spare_tuples(source: object) -> list[int]:
+    """Return the ids of the tuples that zip and enumerate keep, only to use them again."""
+    found, stack = [], [source]
+    while stack:
+        for part in gc.get_referents(each) if type(each := stack.pop()) in _PAIRING else ():
+            if type(part) is tuple:
+                found.append(id(part))
+                stack += part
+            else:
+                stack.append(part)
+    return found
+
+
 def _can_be_reached(box: list[object], is_shared: bool, holders: int) -> bool:
     """Whether something but its ``holders`` may change the memory of the last in ``box``."""
     if not (is_shared or other_references(box) > holders or has_shared_base(box[-1])):
@@ -99,7 +108,7 @@ def _can_be_reached(box: list[object], is_shared: bool, holders: int) -> bool:
 class Snapshot:
     """It is planned by `look_at`. Somebody then fills the `arrays` and calls `copy_others`."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare_tuples: Collection[int] = ()) -> None:
         self.build: _Builder = None
         self.arrays: list[NDArray] = []  # These are the originals, and their `copies` come first.
         self.others: list[Any] = []  # These are arrays of other kinds, which copy themselves.
@@ -113,7 +122,9 @@ class Snapshot:
         self._made: dict[int, object] = {}  # This has what the item gets, by the original's id.
         self._builders: dict[int, _Builder] = {}
         self._kept: list[object] = []  # These keep those ids from being used again.
-        self._containers: list[tuple[object, list[object]]] = []  # Each has its first members.
+        self._twins: list[object] = []  # These stand for containers and objects of the input's,
+        self._first_members: list[list[object]] = []  # and each began with these.
+        self._spare_tuples = spare_tuples
 
     # Planning
 
@@ -124,6 +135,7 @@ class Snapshot:
         if type(box[-1]) in _ATOMS:
             return None
         if (key := id(box[-1])) not in self._builders:
+            holders += key in self._spare_tuples
             is_shared = is_shared or other_references(box) > holders
             if type(box[-1]) is np.ndarray and not box[-1].dtype.hasobject:
                 build = self._plan_array(box, is_shared, holders, is_within_object=is_within_object)
@@ -146,24 +158,28 @@ class Snapshot:
         if is_container(box[-1]) or is_wrapper(box[-1]):
             if isinstance(box[-1], np.ndarray):  # It holds objects, as those of ragged data do.
                 is_shared = is_shared or has_shared_base(box[-1])
-            return self._plan_container(box[-1], is_shared, is_within_object)
+            build = self._plan_container(box[-1], is_shared, is_within_object)
+            return self._plan_subclass(box[-1], build, is_shared)
         if _copies_itself(box[-1]):
-            return self._plan_array(box, is_shared, holders, is_within_object=is_within_object)
+            build = self._plan_array(box, is_shared, holders, is_within_object=is_within_object)
+            return self._plan_subclass(box[-1], build, is_shared)
         if type(box[-1]) is io.BytesIO and is_shared and not box[-1].closed:
             return self._plan_array(box, is_shared, holders)
         is_array = is_host_array(box[-1]) and shows_memory(box[-1])
         if is_shared and is_compiled(type(box[-1])) and not is_array:
             return self._plan_compiled(box[-1])
         is_data = isinstance(box[-1], SimpleNamespace) or _is_record(box[-1])
-        builders = self._plan_members(box[-1], is_shared, is_within_object or not is_data)
+        builders = self._plan_each(members(box[-1]), is_shared, is_within_object or not is_data)
         if is_array and (is_compiled(type(box[-1])) or not any(builders)):
             return self._plan_array(box, is_shared, holders)
         return self._plan_object(box[-1], builders, is_shared)
 
-    def _plan_members(
-        self, value: object, is_shared: bool, is_within_object: bool
+    def _plan_each(
+        self, rest: list[object], is_shared: bool, is_within_object: bool
     ) -> list[_Builder]:
-        rest, builders = members(value)[::-1], list[_Builder]()
+        """Plan for the members of one value. Their list is used up."""
+        builders: list[_Builder] = []
+        rest.reverse()
         if not _ATOMS.issuperset(map(type, rest)):
             while rest:
                 builders.append(self.look_at(rest, is_shared, 1, is_within_object))
@@ -171,12 +187,21 @@ class Snapshot:
         return builders
 
     def _plan_container(self, value: object, is_shared: bool, is_within_object: bool) -> _Builder:
-        builders = self._plan_members(value, is_shared, is_within_object)
+        builders = self._plan_each(members(value), is_shared, is_within_object)
         if isinstance(value, (tuple, frozenset)) or is_wrapper(value):
             return partial(self._build_frozen, value, builders) if any(builders) else None
         if not (is_shared or any(builders)):
             return None
         return partial(self._build_container, id(value), copy.copy(value), builders, is_shared)
+
+    def _plan_subclass(self, value: object, build: _Builder, is_shared: bool) -> _Builder:
+        """Add the attributes that a subclass has given a container or a NumPy array."""
+        builders = self._plan_each(list(_added_attributes(value).values()), is_shared, True)
+        state = _added_attributes(value)
+        if not (state and (build or is_shared or any(builders))):
+            return build
+        make = build or (partial(copy.copy, value) if is_shared else lambda: value)
+        return partial(self._build_subclass, id(value), make, state, builders, is_shared)
 
     def _plan_object(self, value: object, builders: list[_Builder], is_shared: bool) -> _Builder:
         """An object that nothing else holds stays itself, and gets the copies of its members."""
@@ -255,7 +280,9 @@ class Snapshot:
         """Return what the item gets, or raise why it cannot be made safe."""
         assert self.build is not None
         try:
-            return self.build()
+            made = self.build()
+            self._first_members = [_own_members(twin) for twin in self._twins]
+            return made
         finally:
             self.forget_plan()
 
@@ -282,7 +309,7 @@ class Snapshot:
             if any(builders):
                 _refill(twin, _built(members(twin), builders))
             if is_shared:
-                self._containers.append((twin, members(twin)))
+                self._twins.append(twin)
         return twin
 
     def _build_object(
@@ -298,8 +325,20 @@ class Snapshot:
             for name, member in zip(state, _built(state.values(), builders), strict=True):
                 set_attribute(twin, name, member)
             if is_shared:
-                self._containers.append((twin, _own_members(twin)))
+                self._twins.append(twin)
         return twin
+
+    def _build_subclass(
+        self,
+        key: int,
+        make: Callable[[], object],
+        state: dict[str, object],
+        builders: list[_Builder],
+        is_shared: bool,
+    ) -> object:
+        """``make`` notes its own result under ``key``, so this one goes under the negative."""
+        twin = self._made[-key] if -key in self._made else make()
+        return self._build_object(-key, twin, state, builders, is_shared)
 
     # Afterwards
 
@@ -307,7 +346,7 @@ class Snapshot:
         """Refuse writes that could not be stopped, and that the caller would never see."""
         changed = [
             type(made).__name__
-            for made, before in self._containers
+            for made, before in zip(self._twins, self._first_members, strict=True)
             if len(now := _own_members(made)) != len(before) or not all(map(is_, now, before))
         ]
         for each in self.copies:
@@ -335,22 +374,33 @@ class Snapshot:
 
 def _own_members(value: object) -> list[object]:
     """Leave out what a ``cached_property`` keeps, since reading that is no write."""
-    if is_container(value):
-        return members(value)
-    return [
+    is_subclass = is_container(value) or isinstance(value, np.ndarray)
+    state = _added_attributes(value) if is_subclass else attributes(value)
+    return (members(value) if is_container(value) else []) + [
         member
-        for name, member in attributes(value).items()
+        for name, member in state.items()
         if not isinstance(getattr(type(value), name, None), cached_property)
     ]
 
 
+def _added_attributes(value: object) -> dict[str, object]:
+    """An array's private attributes, such as a mask or a unit, are left to its own ``copy``."""
+    if isinstance(value, np.ndarray):
+        is_numpys = type(value).__module__.partition(".")[0] == "numpy"
+        pairs = () if is_numpys else attributes(value).items()
+        return {name: member for name, member in pairs if not name.startswith("_")}
+    return attributes(value) if is_container(value) else {}
+
+
 def _copies_itself(value: object) -> bool:
-    """Whether it is a host array with a method for that. A handle of a file's dataset has none."""
+    """Whether it is a host array whose method for that can be trusted to copy the data too."""
     if isinstance(value, (np.ndarray, np.void)):
         return True
-    if isinstance(value, UserList):  # Its copy would share the members.
+    kind = type(value)
+    if not (any(hasattr(kind, name) for name in _COPYING) and is_host_array(value)):
         return False
-    return any(hasattr(type(value), name) for name in _COPYING) and is_host_array(value)
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+    return is_compiled(kind) or not _COPYING_PACKAGES.isdisjoint(packages)
 
 
 def _is_record(value: object) -> bool:
@@ -361,7 +411,10 @@ def _duplicate(value: Any) -> Any:
     """Return a copy of an array with memory of its own, and of the same type if that can be."""
     for name in _COPYING:
         if hasattr(type(value), name):
-            return getattr(value, name)()
+            made = getattr(value, name)()
+            if hasattr(value, "tile"):  # The copy of a Pillow image would forget its file.
+                made.format, made.filename = value.format, value.filename
+            return made
     if isinstance(value, io.BytesIO):
         return copy.copy(value)
     if isinstance(value, (ctypes.Array, ctypes.Structure, ctypes.Union)):

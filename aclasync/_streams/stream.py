@@ -12,9 +12,9 @@ from .._engine.loop import atomic
 from .._recordings.recording import Recording, state_of
 from .._runtime.runtime import Runtime
 from .copying import Copier
+from .inputs import is_inert, is_iterable
 from .pipeline import Pipeline
 from .runners import DEPTH, FunctionRunner, OpenScope, RecordingRunner, ReservingRunner
-from .snapshot import is_inert
 
 R = TypeVar("R")
 
@@ -46,9 +46,9 @@ class Stream(Generic[R]):
     ) -> None:
         if not callable(fn):
             raise InvalidArgumentError(f"stream takes an async function, not {fn!r}")
-        if in_thread and not isinstance(items, Iterable):
+        if in_thread and not is_iterable(items):
             raise InvalidArgumentError(f"in_thread=True takes a plain iterable, not {items!r}")
-        if not isinstance(items, (Iterable, AsyncIterable)):
+        if not (is_iterable(items) or isinstance(items, AsyncIterable)):
             raise InvalidArgumentError(f"stream takes a sync or async iterable, not {items!r}")
         runtime, scope = host.runtime, host.scope
         self._items, self._in_thread = items, in_thread

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 import numpy as np
@@ -21,8 +21,8 @@ _OVERLAP_EFFORT = 1000  # It bounds NumPy's search for a shared byte.
 class Turnstile:
     """Either the input takes a step, or items write. A *step* gives one item, with its copies.
 
-    A write that has waited too long goes ahead. The step's item is then refused if it has any of
-    that memory. Steps may be taken on any thread, and writes are made on the loop.
+    A write that has waited too long for the input goes ahead. The step's item is then refused if
+    it has any of that memory. Steps may be taken on any thread, and writes are made on the loop.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -31,6 +31,7 @@ class Turnstile:
         self._lock = threading.Condition()
         self._writers = 0  # This many wait or write.
         self._is_stepping = False
+        self._is_copying = False
         self._is_overdue = False
         self._written: list[NDArray] = []  # These were written in spite of the current step.
 
@@ -53,6 +54,17 @@ class Turnstile:
     def end_step(self) -> None:
         with self._lock:
             self._is_stepping = False
+            if self._writers:
+                self._runtime.loop.call_soon(self._change.wake)
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Have writes wait for this part of a step however long it takes, since it always ends."""
+        self._is_copying = True
+        try:
+            yield
+        finally:
+            self._is_copying = False
             if self._writers:
                 self._runtime.loop.call_soon(self._change.wake)
 
@@ -90,7 +102,7 @@ class Turnstile:
             PATIENCE, ring := partial(dispatcher.inbox.post, self._give_up)
         )
         try:
-            while self._is_stepping and not self._is_overdue:
+            while self._is_stepping and (self._is_copying or not self._is_overdue):
                 interruption = await dispatcher.loop.shielded(self._change.wait, interruption)
         finally:
             dispatcher.watcher.cancel(ring)

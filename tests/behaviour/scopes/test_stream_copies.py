@@ -10,11 +10,14 @@ import functools
 import io
 import logging
 import mmap
+import os
 import queue
 import random
+import re
 import struct
 import threading
 import types
+import zipfile
 from xml.etree import ElementTree
 
 import anyio
@@ -28,7 +31,7 @@ from ...helpers import knobs
 from ...helpers.contexts import one_context
 from ...helpers.data import MIB, ints, noise, values
 from ...helpers.streams import collect
-from ...helpers.waiting import settled
+from ...helpers.waiting import settled, until
 
 _, root, scope = one_context("device", "staged")
 COUNT = 10
@@ -83,6 +86,38 @@ class Wrapper:
 class Owner(Plain):
     def __del__(self):
         self.data.clear()
+
+
+class Shallow(Plain):
+    """An array whose copy shares its data, as that of a pydantic model does."""
+
+    def __array__(self, dtype=None, copy=None):
+        return self.data
+
+    def copy(self):
+        return Shallow(self.data)
+
+
+class Attributes(dict):
+    def __init__(self, data):
+        super().__init__(data=data, itself=self)
+        self.__dict__ = self
+
+
+def labelled(base, *args):
+    """Return a function that makes an object of a subclass, with an attribute of its own."""
+    kind = type("Labelled", (base,), {})
+
+    def make(data):
+        made = kind(*args)
+        made.data_ = data
+        return made
+
+    return make
+
+
+def first_of_label(item):
+    return first(item.data_)
 
 
 def filling(buffer, wrap=lambda buffer: buffer):
@@ -246,6 +281,12 @@ KINDS = {
     ),
     "UserDict": (lambda: assigning(collections.UserDict(), "n"), lambda item: item["n"]),
     "UserList": (lambda: filling(four(), lambda a: collections.UserList([a])), first),
+    "shallow copy": (lambda: filling(four(), Shallow), first),
+    "dict of attributes": (lambda: filling(four(), Attributes), lambda d: first(d.itself.data)),
+    "subclass of list": (lambda: filling(four(), labelled(list)), first_of_label),
+    "subclass of tuple": (lambda: filling(four(), labelled(tuple, [1])), first_of_label),
+    "subclass of array": (lambda: filling(four(), labelled(np.ndarray, 4)), first_of_label),
+    "kept subclass": (lambda: setting(labelled(np.ndarray, 4)(0), "data_"), first_of_label),
     "StringIO": (a_text, lambda item: int(item.getvalue())),
     "compiled object": (lambda: setting(ElementTree.Element("a"), "text"), lambda item: item.text),
 }
@@ -295,6 +336,15 @@ async def test_an_image_that_is_not_yet_decoded_is_not_decoded_for_a_copy(scope)
     assert (item.format, first(item)) == ("PNG", 7)
 
 
+async def test_the_copy_of_an_image_knows_its_file(scope, tmp_path):
+    image, path = pytest.importorskip("PIL.Image"), tmp_path / "a.png"
+    image.new("L", (4, 4), 7).save(path)
+    with image.open(path) as opened:
+        [item] = await outcomes(scope, after_the_others, iter([opened]))
+    assert item is not opened
+    assert (item.format, item.filename, first(item)) == ("PNG", str(path), 7)
+
+
 async def test_the_input_may_resize_or_close_what_it_has_yielded(scope):
     def items():
         buffer = bytearray()
@@ -311,8 +361,11 @@ async def test_the_input_may_resize_or_close_what_it_has_yielded(scope):
 async def test_what_cannot_change_is_not_copied(scope, tmp_path):
     h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
     np.save(tmp_path / "a.npy", four())
-    with h5py.File(tmp_path / "a.h5", "w") as file:
+    with h5py.File(tmp_path / "a.h5", "w") as file, zipfile.ZipFile(io.BytesIO(), "w") as archive:
         given = [
+            archive,
+            *os.scandir(tmp_path),
+            re.match("a", "a"),
             np.load(tmp_path / "a.npy", mmap_mode="r"),
             np.frombuffer(bytes(4), np.uint8),
             file.create_dataset("a", data=four()),
@@ -335,18 +388,23 @@ async def test_what_cannot_change_is_not_copied(scope, tmp_path):
     assert given[-1].value.flags.writeable
 
 
-@pytest.mark.parametrize("how", ["list", "array", "new", "zip of new", "copy=False"])
-async def test_an_item_that_needs_no_copy_may_be_written(scope, how):
+@pytest.mark.parametrize("how", ["list", "array", "new", "zip of new", "zips of new", "copy=False"])
+@pytest.mark.parametrize("is_mapped", [False, True])
+async def test_an_item_that_needs_no_copy_may_be_written(scope, tmp_path, how, is_mapped):
     async def write(scope, item):
-        (item[0] if isinstance(item, tuple) else item)[:] = 1
+        while isinstance(item, tuple):
+            item = next(each for each in item if not isinstance(each, int))
+        item[:] = 1
         return True
 
-    stack = np.zeros((COUNT, 4))
+    shape = (COUNT, 4)
+    stack = np.memmap(tmp_path / "a", "u1", "w+", shape=shape) if is_mapped else np.zeros(shape)
     items = {
         "list": list(stack),
         "array": stack,
         "new": (four() for _ in stack),
         "zip of new": zip((four() for _ in stack), range(COUNT), strict=True),
+        "zips of new": enumerate(zip((four() for _ in stack), range(COUNT), strict=True)),
         "copy=False": iter(stack),
     }[how]
     assert await outcomes(scope, write, items, copy=how != "copy=False") == [True] * COUNT
@@ -371,6 +429,7 @@ WRITES = {
     "object with a list": lambda item: item.data.append(9),
     "callable": lambda item: setattr(item, "other", 9),
     "StringIO": lambda item: item.write("9"),
+    "kept subclass": lambda item: setattr(item, "data_", 9),
 }
 
 
@@ -519,6 +578,34 @@ async def test_a_read_into_a_buffer_that_the_input_is_refilling_is_an_error(scop
         has_read.set()
 
     assert await outcomes(scope, overwrite, items()) == [None, InvalidObjectStateError]
+
+
+async def test_a_read_into_a_copy_waits_for_the_streams_own_copying(scope, monkeypatch):
+    """Only the input can outlast its patience. Here the next item's copy does."""
+
+    class Slow(np.ndarray):
+        def copy(self):
+            is_copying.set()
+            may_end.wait()
+            return np.zeros(1)
+
+    async def fill_row(scope, item):
+        if not item[0]:
+            await until(is_copying.is_set)
+        await move(scope, (four() + 1, item[1][item[0]]))
+
+    knobs.set_write_through_patience(monkeypatch, 0)
+    out, slow = np.zeros((2, 4), np.uint8), Slow(1)
+    is_copying, may_end = threading.Event(), threading.Event()
+    async with scope.stream(fill_row, iter([(0, out), (1, out, slow)])) as results:
+        try:
+            await until(is_copying.is_set)
+            for _ in range(20):  # A write that did not wait would be made in these.
+                await settled()
+        finally:
+            may_end.set()
+        assert await collect(results) == [None, None]
+    assert out.all()
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

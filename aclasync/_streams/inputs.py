@@ -1,0 +1,30 @@
+"""What a stream takes as its input, and how it begins to read that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, MappingView
+from typing import TypeVar
+
+import numpy as np
+
+from .._resources.host_arrays import is_of_h5py
+
+T = TypeVar("T")
+
+_INERT = (list, tuple, range, np.ndarray, np.memmap, itertools.repeat)
+
+
+def is_iterable(items: object) -> bool:
+    """Python also iterates over what has only ``__getitem__``, as zarr's arrays do."""
+    return isinstance(items, Iterable) or hasattr(type(items), "__getitem__")
+
+
+def is_inert(items: object) -> bool:
+    """Whether iterating over it runs none of the user's code, so that nothing is refilled."""
+    return type(items) in _INERT
+
+
+def iterate(items: Iterable[T]) -> Iterator[T]:
+    """The views of an h5py group are listed first, since they keep h5py's lock between items."""
+    return iter(list(items) if isinstance(items, MappingView) and is_of_h5py(items) else items)
