@@ -57,10 +57,11 @@ class Leaf(Expected):
         if isinstance(value, StandIn):  # The function that calls this recording depends on it too.
             sight_of(value).saw_kind, kind = True, sight_of(value).kind
         if kind is not self.sight.kind:
+            then, now = self.sight.kind.__name__, type_name(value)
+            now = f"{kind.__module__}.{now}" if now == then else now  # NumPy has a bool too.
             raise InvalidArgumentError(
-                f"{self.where} was recorded as {self.sight.kind.__name__}, but is "
-                f"{type_name(value)}, and the function looks at its type, as ops does: convert it, "
-                "or record with an example of that type"
+                f"{self.where} was recorded as {then}, but is {now}, and the function looks at its "
+                "type, as ops does: convert it, or record with an example of that type"
             )
 
 

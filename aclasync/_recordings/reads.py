@@ -69,6 +69,7 @@ class Reads:
     def __init__(self, code: CodeType) -> None:
         self.all: list[Read] = []
         self.attributes: set[str] = set()  # These are read from objects that have no name.
+        self.optional: set[str] = set()  # These are asked for in a way that allows their absence.
         self.compares_identity = False
         self.compared: list[object] = []  # These constants are compared by identity.
         self.imports: list[tuple[int, str]] = []  # Each module comes after its leading dots.
@@ -173,6 +174,7 @@ class Reads:
                     read.steps.append((Step.TYPE, None))
             case [Read("getattr" | "hasattr", True), Read() as read, _Constant(str(name)), *_]:
                 read.steps.append((Step.ATTRIBUTE, name))
+                self.optional.add(name)
                 del self._stack[-count - 1]
             case [Read() as read, key, *_] if read.ends_with(["get"]):
                 self._look_up(read, len(read.steps) - 1, key)

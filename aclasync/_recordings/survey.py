@@ -8,29 +8,26 @@ that means those of its attributes that the code takes from anything whose name 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
 import inspect
 import pickle
-import random
+import re
 import sys
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, KeysView, Mapping, Sequence, ValuesView
 from contextvars import ContextVar
 from functools import cached_property, partial
 from importlib.util import resolve_name
 from operator import getitem
 from types import (
-    BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -38,17 +35,30 @@ from .._resources.array import Array
 from .._resources.host_arrays import is_lazy, is_lazy_array, shows_memory, type_name
 from .._resources.interception import cannot_record
 from .fingerprints import fingerprint, is_constant
+from .introspection import (
+    function_behind,
+    is_generator,
+    is_method,
+    overrides,
+    package_of,
+    records_in,
+    stored_in,
+    value_of,
+    variable_behind,
+)
 from .operations import Upload
 from .outside import MISSING, Computed, Get, Members, Name, Outside, is_ours
 from .outside_arrays import OutsideArrays
-from .reads import COMPARISONS, FORM, Read, Step, reads_of
+from .reads import COMPARISONS, FORM, Step, reads_of
 from .stand_ins import OPERATORS, StandIn
 
 # These packages have none of a program's own code or settings.
 _FOUNDATIONS = frozenset([*sys.stdlib_module_names, "aclasync", "anyio", "numpy", "trio"])
-_CONVERSIONS = (
-    "abs array bool call contains enter float format getitem index int iter len neg next str"
+_PROTOCOLS = (
+    "abs aenter aexit aiter anext array await bool call contains enter exit float format getattr "
+    "getitem index int invert iter len missing neg next pos reversed round str"
 )
+_IN_PLACE = [f"i{name}" for name in OPERATORS]
 _ADDING = frozenset(["add", "append", "appendleft", "extend"])  # These only write to a container.
 _CONTAINERS = (
     dict,
@@ -61,9 +71,12 @@ _CONTAINERS = (
     MappingProxyType,
     UserDict,
     UserList,
+    KeysView,
+    ValuesView,
 )
 # Python itself calls these, where the code has no name for them.
-_SPECIAL = frozenset(f"__{name}__" for name in _CONVERSIONS.split() + OPERATORS)
+_SPECIAL = frozenset(f"__{name}__" for name in _PROTOCOLS.split() + OPERATORS + _IN_PLACE)
+_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")  # A template reads these attributes, as in "{c.gain}".
 _DEEPEST_NEW = 3  # An attribute may give a new object each time, which has another such, and so on.
 _UNKNOWN = object()  # The survey cannot tell what this is, or need not look into it.
 
@@ -72,6 +85,15 @@ class _Argument(NamedTuple):
     """What the recorder gives the function. The contract checks it, so the survey does not."""
 
     value: object
+
+
+class _Passed(NamedTuple):
+    """An object that is passed on, with the attributes that it has, and those already watched."""
+
+    name: Name
+    value: object
+    has: set[str]
+    watched: set[str]
 
 
 class Survey:
@@ -88,8 +110,9 @@ class Survey:
         self._depths: dict[int, int] = {}  # So many such values lead to each, itself included.
         self._packages: set[str] = set()  # Their code is followed, though they are installed.
         self._attributes = set(_SPECIAL)  # These are read from objects whose names are not known.
+        self._optional: set[str] = set()  # An object that lacks one of these may get it later.
         self._reads_any_attribute = False  # The code gives such an object to vars() or the like.
-        self._objects: list[tuple[Name, object, set[str]]] = []  # with the attributes not yet read
+        self._objects: list[_Passed] = []
         self._containers: dict[int, tuple[Name, Collection[object]]] = {}
         self._generators: list[tuple[Name, object, bytes]] = []
         self._follow(fn, [_Argument(arg) for arg in args], {}, is_recorded=True)
@@ -116,15 +139,16 @@ class Survey:
     def _finish(self) -> None:
         """Look into each value that is passed on. Further code may read further attributes."""
         while True:
-            for name, value, unread in self._objects:
+            for passed in self._objects:
+                name, value = passed.name, passed.value
                 if self._reads_any_attribute and not isinstance(value, (type, ModuleType)):
-                    self._attributes.update(_stored_in(value))
-                if any(_overrides(type(value), each) for each in COMPARISONS & self._attributes):
+                    self._attributes.update(stored_in(value))
+                if any(overrides(type(value), each) for each in COMPARISONS & self._attributes):
                     self._read_all_attributes(name, value)
-                for attribute in sorted(unread & self._attributes):
-                    unread.remove(attribute)
+                for attribute in sorted(self._unwatched(passed)):
+                    passed.watched.add(attribute)
                     self._todo.append(self._attribute(name, value, attribute))
-            if not self._todo and not any(left & self._attributes for *_, left in self._objects):
+            if not (self._todo or any(map(self._unwatched, self._objects))):
                 break
             while self._todo:
                 self._look_into(*self._todo.popleft())
@@ -133,6 +157,9 @@ class Survey:
             self.outside.add(Members(name, container, may_grow=key not in self._seen))
         self._containers.clear()
         self._arrays.finish()
+
+    def _unwatched(self, passed: _Passed) -> set[str]:
+        return ((passed.has | self._optional) & self._attributes) - passed.watched
 
     def _is_new(self, key: object, kept: object) -> bool:
         is_new = key not in self._seen
@@ -161,8 +188,10 @@ class Survey:
                 return False
         module = fn.__globals__.get("__name__", "__main__")
         if is_recorded or inspect.iscoroutinefunction(fn):  # It may make commands, wherever it is.
-            self._packages.add(_package_of(fn.__module__ or module))
+            self._packages.add(package_of(fn.__module__ or module))
         if not self._is_users(module):
+            for overload in getattr(fn, "registry", {}).values():  # It is a singledispatch.
+                self._follow(overload, args, keywords)
             wrapped = getattr(fn, "__wrapped__", None)
             return wrapped is not None and self._follow(wrapped, args, keywords)
         if self._is_new((id(fn), *map(id, [*args, *keywords.values()])), (fn, args, keywords)):
@@ -171,7 +200,7 @@ class Survey:
 
     def _is_users(self, module: str) -> bool:
         """Whether a module is the program's own, rather than an installed library's."""
-        package = _package_of(module)
+        package = package_of(module)
         if package in _FOUNDATIONS:
             return False
         path = getattr(sys.modules.get(module), "__file__", None) or ""
@@ -191,10 +220,13 @@ class Survey:
         extra = [(Name("*args", place), arg) for arg in args[len(positional) :]]
         extra += [(Name(key, place), known.pop(key)) for key in keywords if key not in parameters]
         self._todo += [(name, value) for name, value in extra if type(value) is not _Argument]
+        get_code = partial(getattr, fn, "__code__")  # A notebook's autoreload replaces this.
+        self._watch(Name(f"{fn.__name__}.__code__", place), fn, "__code__", get_code)
         cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
         self._read_code(code, fn.__globals__, cells, known)
-        if "super" in code.co_names and args:
-            for base in type(args[0]).__mro__:
+        if "super" in code.co_names:
+            own = [cells["__class__"].cell_contents] if "__class__" in cells else []
+            for base in {base for kind in [*own, *map(type, args[:1])] for base in kind.__mro__}:
                 for method in filter(None, map(vars(base).get, code.co_names)):
                     if isinstance(method, (FunctionType, property)):
                         self._follow(getattr(method, "fget", method), args[:1])
@@ -208,19 +240,20 @@ class Survey:
     ) -> None:
         reads = reads_of(code)
         self._attributes |= reads.attributes
+        self._optional |= reads.optional
         self.outside.compares_identity |= reads.compares_identity
         self.outside.comparable |= {id(value): (value, repr(value)) for value in reads.compared}
         self._reads_any_attribute |= reads.matches_by_position
         for dots, imported in reads.imports:
             with contextlib.suppress(ImportError):
                 imported = resolve_name("." * dots + imported, str(module.get("__package__")))
-            for each in {imported, _package_of(imported)} & sys.modules.keys():
+            for each in {imported, package_of(imported)} & sys.modules.keys():
                 self._todo.append((Name(each, code.co_filename), sys.modules[each]))
         for read in reads.all:
             if read.name == "__class__":  # From Python 3.12 on, super() loads this.
                 continue
             name = Name(read.name, f"{code.co_filename}:{read.line}")
-            get = _variable(read, module, cells)
+            get = variable_behind(read, module, cells)
             if get is not None and read.steps == [(Step.ASSIGNED, None)]:
                 continue
             if get is not None:
@@ -231,23 +264,25 @@ class Survey:
                 self._take_steps(name, _UNKNOWN, read.steps)
                 if read.name not in known and (Step.ANY_ATTRIBUTE, None) in read.steps:
                     self._reads_any_attribute = True
+                if any(step is Step.TYPE for step, _ in read.steps):
+                    _refuse_type(name, known)
                 self._take_steps(name, known.get(read.name, _UNKNOWN), read.steps)
         for inner in code.co_consts:
-            if isinstance(inner, CodeType):
+            if isinstance(inner, str):
+                self._read_template(inner)
+            elif isinstance(inner, CodeType):
                 free = inner.co_freevars
                 inner_cells = {name: cells[name] for name in free if name in cells}
                 inner_known = {name: known[name] for name in free if name in known}
                 self._read_code(inner, module, inner_cells, inner_known)
 
+    def _read_template(self, text: str) -> None:
+        self._attributes.update("".join(_FIELD.findall(text)).split(".")[1:])
+
     # Names
 
     def _take_steps(self, name: Name, value: Any, steps: Sequence[tuple[Step, Any]]) -> None:
         if type(value) is _Argument:
-            if steps[:1] == [(Step.TYPE, None)] and isinstance(value.value, StandIn):
-                raise cannot_record(
-                    f"at {name.place} it takes type({name.text}), which would be a stand-in's: "
-                    "use isinstance()"
-                )
             return
         for step, key in steps:
             if value is _UNKNOWN or is_ours(value):
@@ -261,7 +296,7 @@ class Survey:
                 self._read_all_attributes(name, value)
             elif step is Step.LENGTH:
                 length = Name(f"len({name.text})", name.place)
-                value = self._watch(length, value, len, partial(len, value))
+                value = self._watch(length, value, len, self._getter(len, value))
             elif step is not Step.CACHED:
                 value = _UNKNOWN
             elif type(value) in (dict, defaultdict, OrderedDict):
@@ -281,20 +316,29 @@ class Survey:
             value, again = get(), get()
         except Exception:  # The function has not come this way, or it would have failed too.
             return _UNKNOWN
+        is_new = value is not again and not is_method(value)
+        depth = self._depths.get(id(holder), 0) + is_new
         if value is again:
             self.outside.watch(name, get, value)
-        elif issubclass(type(value), np.ndarray):
-            self._made_by[id(value)] = get
-        elif fingerprint(value) == fingerprint(again):
+        elif type(value) is MethodType and value == again:
+            self.outside.watch(name, partial(function_behind, get, value.__self__), value.__func__)
+        elif not issubclass(type(value), np.ndarray) and fingerprint(value) == fingerprint(again):
             self.outside.add(Computed(name, get, value))
-        is_new = value is not again and not _is_method(value)
-        if (depth := self._depths.get(id(holder), 0) + is_new) > _DEEPEST_NEW:
+        elif depth <= _DEEPEST_NEW:
+            self._made_by[id(value)] = get
+        if depth > _DEEPEST_NEW:
             return _UNKNOWN
-        self._depths.setdefault(id(value), depth)
+        self._depths.setdefault(id(value.__self__ if is_method(value) else value), depth)
         return value
 
+    def _getter(self, take: Callable[..., object], holder: object, *args: object) -> Get:
+        """Return how to take something from a holder, which each call may have to get anew."""
+        if (make := self._made_by.get(id(holder))) is None:
+            return partial(take, holder, *args)
+        return lambda: take(make(), *args)
+
     def _attribute(self, name: Name, holder: Any, attribute: str) -> tuple[Name, object]:
-        if isinstance(holder, np.ndarray):
+        if isinstance(holder, np.ndarray) and attribute not in getattr(holder, "__dict__", ()):
             if attribute not in FORM:
                 return self._passed_on(name, holder)
             self._arrays.watch_form(name, holder, self._made_by.get(id(holder), lambda: holder))
@@ -308,21 +352,22 @@ class Survey:
             return name, _UNKNOWN
         if attribute == "model_dump":  # This is pydantic's asdict().
             self._read_all_attributes(name, holder)
-        get = partial(getattr, holder, attribute, MISSING)
-        if isinstance(holder, ModuleType) and _package_of(holder.__name__) in _FOUNDATIONS:
+        get = self._getter(getattr, holder, attribute, MISSING)
+        if isinstance(holder, ModuleType) and package_of(holder.__name__) in _FOUNDATIONS:
             return name.plus(f".{attribute}"), get()
         value = self._watch(name.plus(f".{attribute}"), holder, attribute, get)
         is_plain = is_constant(value) or issubclass(type(value), (Mapping, np.ndarray))
         if not is_plain and self._hides_contents(holder):
             return self._passed_on(name, holder)  # It may lead to the contents, as `loc` does.
-        is_method = _is_method(value) and value.__self__ is holder
-        return name if is_method else name.plus(f".{attribute}"), value
+        is_its_method = is_method(value) and value.__self__ is holder
+        return name if is_its_method else name.plus(f".{attribute}"), value
 
     def _item(self, name: Name, holder: Any, key: object) -> tuple[Name, object]:
         if isinstance(holder, dict):
-            get = partial(holder.get, key, MISSING)  # This adds nothing to a defaultdict.
+            # This adds nothing to a defaultdict.
+            get = self._getter(type(holder).get, holder, key, MISSING)
         elif isinstance(holder, (Mapping, Sequence, np.ndarray)):
-            get = partial(getitem, holder, key)
+            get = self._getter(getitem, holder, key)
         else:
             return self._passed_on(name, holder)
         name = name.plus(f"[{key!r}]")
@@ -334,10 +379,10 @@ class Survey:
         return name, _UNKNOWN
 
     def _read_all_attributes(self, name: Name, value: object) -> None:
-        for attribute in _stored_in(value) if self._is_new(("all", id(value)), value) else ():
+        for attribute in stored_in(value) if self._is_new(("all", id(value)), value) else ():
             self._todo.append(member := self._attribute(name, value, attribute))
-            if dataclasses.is_dataclass(type(member[1])):  # asdict() goes on into those.
-                self._read_all_attributes(*member)
+            for record in records_in(member[1]):  # asdict() goes on into those.
+                self._read_all_attributes(member[0], record)
 
     # Values
 
@@ -346,9 +391,14 @@ class Survey:
             return
         if isinstance(value, (Array, np.ndarray, enum.Enum)):
             self.outside.comparable.setdefault(id(value), (value, f"`{name.text}`"))
-        if is_ours(value) or is_constant(value) or not self._is_new(id(value), value):
+        if is_ours(value) or not self._is_new(id(value), value):
             return
-        if _is_method(value):
+        if type(value) is str:
+            self._read_template(value)
+        elif is_constant(value):
+            if self._is_users(type(value).__module__):  # A named tuple or an enum may have methods.
+                self._look_into_object(name, value)
+        elif is_method(value):
             if not self._follow(value) and getattr(value, "__name__", "") not in _ADDING:
                 self._todo.append((name, value.__self__))
         elif isinstance(value, (FunctionType, partial)):
@@ -356,8 +406,8 @@ class Survey:
                 self._todo += [(name, part) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, ContextVar):
             name = name.plus(".get()")
-            self._todo.append((name, self._watch(name, value, (), partial(_value_of, value))))
-        elif _is_generator(value):
+            self._todo.append((name, self._watch(name, value, (), partial(value_of, value))))
+        elif is_generator(value):
             self._generators.append((name, value, pickle.dumps(value)))
         elif shows_memory(value) or isinstance(value, np.void):
             self._arrays.watch_named(name, value, self._made_by.get(id(value), lambda: value))
@@ -381,6 +431,8 @@ class Survey:
             if type(member) not in (int, float, str):
                 self._depths.setdefault(id(member), self._depths.get(id(container), 0))
                 self._todo.append((name.plus(f"[{key!r}]"), member))
+            if not is_constant(key):
+                self._todo.append((Name(f"a key of {name.text}", name.place), key))
 
     def _look_into_object(self, name: Name, value: Any) -> None:
         if isinstance(value, ModuleType) and not self._is_users(value.__name__):
@@ -390,13 +442,36 @@ class Survey:
         for base in (value if is_class else type(value)).__mro__:
             if self._is_users(base.__module__):
                 attributes |= vars(base).keys()
-            elif _package_of(base.__module__) not in _FOUNDATIONS:
+            elif package_of(base.__module__) not in _FOUNDATIONS:
                 attributes |= {k for k, v in vars(base).items() if inspect.iscoroutinefunction(v)}
         if is_class:
-            for method in attributes & {"__init__", "__post_init__"}:
+            for method in attributes & {"__new__", "__init__", "__post_init__"}:
                 self._follow(getattr(value, method))
         if attributes:
-            self._objects.append((name, value, attributes))
+            self._objects.append(_Passed(name, value, attributes, set()))
+
+
+def _refuse_type(name: Name, known: Mapping[str, object]) -> None:
+    """Refuse type() of a stand-in, or of a variable that may have been taken out of an argument."""
+    arguments = [each.value for each in known.values() if type(each) is _Argument]
+    if type(value := known.get(name.text)) is _Argument:
+        arguments = [value.value]
+    elif name.text in known:
+        return
+    else:
+        arguments = [each for each in arguments if not isinstance(each, StandIn)]
+    if any(map(_has_stand_in, arguments)):
+        raise cannot_record(
+            f"at {name.place} it takes type({name.text}), which may be a stand-in's: "
+            "use isinstance()"
+        )
+
+
+def _has_stand_in(value: object) -> bool:
+    if issubclass(type(value), (tuple, list, dict)):
+        members = cast("Any", value.values() if isinstance(value, dict) else value)
+        return any(map(_has_stand_in, members))
+    return isinstance(value, StandIn)
 
 
 def _cannot_see(lazy: object, does: str, line: str) -> Exception:
@@ -404,49 +479,3 @@ def _cannot_see(lazy: object, does: str, line: str) -> Exception:
         f"at {line} it {does} a {type_name(lazy)} from outside, whose changes no call could see: "
         "take what it needs of that before, or make it an argument"
     )
-
-
-def _variable(read: Read, module: dict[str, object], cells: Mapping[str, CellType]) -> Get | None:
-    """Return how to get a variable of the module or the closure, if it is one and has a value."""
-    if read.is_global:
-        return partial(module.get, read.name, MISSING) if read.name in module else None
-    if read.name in cells and cells[read.name] != CellType():
-        return partial(getattr, cells[read.name], "cell_contents")
-    return None
-
-
-def _value_of(variable: ContextVar[object]) -> object:
-    try:
-        return variable.get()
-    except LookupError:
-        return MISSING
-
-
-def _overrides(kind: type, method: str) -> bool:
-    return getattr(kind, method) is not getattr(object, method)
-
-
-def _stored_in(value: object) -> list[str]:
-    """Return the names of an object's own attributes and slots."""
-    slots = [
-        attribute
-        for base in type(value).__mro__
-        for attribute, stored in vars(base).items()
-        if isinstance(stored, MemberDescriptorType)
-    ]
-    return [*getattr(value, "__dict__", ()), *slots]
-
-
-def _package_of(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def _is_method(value: object) -> bool:
-    return type(value) in (MethodType, BuiltinMethodType)
-
-
-def _is_generator(value: object) -> bool:
-    """Whether it makes random numbers from a state of its own."""
-    if isinstance(value, random.Random):
-        return not isinstance(value, random.SystemRandom)
-    return isinstance(value, (np.random.Generator, np.random.RandomState))

@@ -67,8 +67,13 @@ async def test_type_of_a_stand_in_is_refused_unless_it_is_only_shown(cpu_ctx):
         if not isinstance(k, int):
             raise TypeError(f"{type(k)} or {type(k).__name__}")
 
-    with refused(cpu_ctx, InvalidArgumentError, r"type\(k\).*use isinstance"):
-        await cpu_ctx.record(decides, 2)
+    async def unpacks(scope, pair):
+        _, k = pair
+        return type(k) is int
+
+    for function, example in ((decides, 2), (unpacks, (1, 2))):
+        with refused(cpu_ctx, InvalidArgumentError, r"type\(k\).*use isinstance"):
+            await cpu_ctx.record(function, example)
     await cpu_ctx.record(complains, 2)
 
 
