@@ -2,7 +2,8 @@
 
 Two rules depart from NumPy, where it would wrap in silence. Integers of 8 and 16 bits are computed
 exactly, as in Python. And sums and products that go straight into a wider target are computed in 64
-bits, as with a ufunc's ``dtype=``.
+bits, as with a ufunc's ``dtype=``. The first also serves for 32 bits that meet an expression of
+Python ints, whose range NumPy would check.
 """
 
 from __future__ import annotations
@@ -68,6 +69,8 @@ class Value(NamedTuple):
     """No integer that it can be has a greater magnitude."""
     is_weak: bool = False
     """Whether it is made of Python numbers and literals alone, and so adapts to what it meets."""
+    is_widened: bool = False
+    """Whether it may be outside the range of its dtype, or of any unsigned one if it is weak."""
     literal: int | float | None = None
     operand: str | None = None
     """Its name, if it is a Python number. It is then passed in whichever type is needed."""
@@ -222,7 +225,12 @@ class Arithmetic:
             code = _spell(value.literal, held)
             return value._replace(code=code, dtype=partner, held=held, is_weak=False)
         if not value.operand:
-            return typed(value.code, value.held)._replace(dtype=partner)
+            # Only the device computes this, so nothing can refuse it for its range. A hash needs it
+            # to wrap, and has unsigned integers with nothing wider in the call.
+            may_wrap = partner.itemsize == 8 or (partner == UINT and self._whole.itemsize < 8)
+            dtype = LONG if value.is_widened and partner == ULONG else partner
+            is_widened = value.is_widened or not may_wrap
+            return typed(value.code, value.held)._replace(dtype=dtype, is_widened=is_widened)
         if exactly:
             return self.input(value.operand, ULONG if partner == ULONG else LONG)
         value = self.input(value.operand, self._whole if is_narrow else partner)
@@ -251,7 +259,8 @@ class Arithmetic:
             return typed("", dtype)
         held = np.result_type(left.held, right.held, INT if dtype.itemsize < 4 else dtype)
         held = held if held.kind in "iu" else ULONG if dtype == ULONG else LONG
-        return Value("", dtype, held, max(left.limit, right.limit))
+        limit = max(left.limit, right.limit)
+        return Value("", dtype, held, limit, is_widened=_stays_widened(dtype, left, right))
 
     def _check_precision(self, left: Value, right: Value) -> None:
         """Refuse a difference that only a double could give, if the device has none."""
@@ -277,7 +286,9 @@ class Arithmetic:
             ones = int(np.iinfo(value.dtype).max) if value.dtype.kind == "u" else -1
             return self.binary("^", value, self.literal(-1 if value.is_weak else ones))
         if value.is_integer:
-            return self.binary("-", self.literal(0), value)
+            negated = self.binary("-", self.literal(0), value)
+            is_computed = negated.is_weak and negated.literal is None
+            return negated._replace(is_widened=negated.is_widened or is_computed)
         negated = self.binary("*", self.literal(-1.0), value)
         return negated._replace(truncated=value.truncated and self.unary("-", value.truncated))
 
@@ -350,7 +361,10 @@ class Arithmetic:
         if op in _BITWISE:
             limit = 1 << max(left.limit, right.limit).bit_length()
         dtype = np.dtype("i1") if dtype == BOOL else dtype
-        return self._wrapping(dtype, limit, lambda work: self._join(op, left, right, work, work))
+        is_widened = _stays_widened(dtype, left, right)
+        return self._wrapping(
+            dtype, limit, is_widened, lambda work: self._join(op, left, right, work, work)
+        )
 
     def _counted(self, op: str, left: Value, count: Value) -> Value:
         """Shift an integer, or raise it to a power."""
@@ -371,16 +385,20 @@ class Arithmetic:
             value = self._common(left._replace(dtype=dtype), left._replace(dtype=dtype))
             return value._replace(code=call("shift_right", value.held).code)
         most = min(count.limit, 64)
-        if op == "<<":
-            return self._wrapping(dtype, left.limit << most, partial(call, "shift_left"))
-        return self._wrapping(dtype, left.limit**most, partial(call, "power"))
+        limit = left.limit << most if op == "<<" else left.limit**most
+        compute = partial(call, "shift_left" if op == "<<" else "power")
+        return self._wrapping(dtype, limit, _stays_widened(dtype, left), compute)
 
-    def _wrapping(self, dtype: DType, limit: int, compute: Callable[[DType], Value]) -> Value:
+    def _wrapping(
+        self, dtype: DType, limit: int, is_widened: bool, compute: Callable[[DType], Value]
+    ) -> Value:
         """Compute in an unsigned type, since C leaves the overflow of a signed one undefined."""
-        held = dtype if dtype.itemsize >= 4 else INT if limit < 2**31 else LONG
+        is_exact = dtype.itemsize < (8 if is_widened else 4)
+        held = dtype if not is_exact else INT if limit < 2**31 else LONG
         value = compute(UINT if held.itemsize == 4 else ULONG)
         result = self.cast(value, held)
-        return result._replace(dtype=dtype, limit=min(limit, result.limit), run=value.run)
+        limit = min(limit, result.limit)
+        return result._replace(dtype=dtype, limit=limit, is_widened=is_widened, run=value.run)
 
     def _join(self, op: str, left: Value, right: Value, dtype: DType, work: DType) -> Value:
         """Write an operator of C. A long run stays flat, since compilers limit nested brackets."""
@@ -439,7 +457,8 @@ class Arithmetic:
         a, b = self.settle(left, right)
         value = self._common(a, b)
         if is_weak and value.is_integer and value.dtype != ULONG:
-            value = value._replace(dtype=LONG)
+            is_widened = any(part.is_widened or (part.literal or 0) < 0 for part in (left, right))
+            value = value._replace(dtype=LONG, is_widened=is_widened)
         branches = f"{self.code(a, value.held)} : {self.code(b, value.held)}"
         value = value._replace(code=f"({self.code(condition, BOOL)} ? {branches})", is_weak=is_weak)
         if left.wider or right.wider:
@@ -451,6 +470,11 @@ class Arithmetic:
 def _widest(part: Value, result: Value) -> Value:
     """Return the wider form of ``part``. An integer on its way into a float has wrapped by then."""
     return part.wider if part.wider and part.is_integer == result.is_integer else part
+
+
+def _stays_widened(dtype: DType, *parts: Value) -> bool:
+    """Tell whether a result is widened by its parts. A narrow one wraps with any wider dtype."""
+    return any(p.is_widened and (p.dtype.itemsize >= 4 or dtype.itemsize < 4) for p in parts)
 
 
 def _is_unsigned(value: Value) -> bool:

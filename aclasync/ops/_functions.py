@@ -200,6 +200,8 @@ def _convert(arithmetic: Arithmetic, name: str, value: Value, target: DType) -> 
     source = value.held
     if name.startswith("as_") and target.itemsize == 4 and value.is_weak:
         source = UINT if value.is_integer else FLOAT
+    elif name.startswith("as_") and target.itemsize == value.dtype.itemsize and value.is_integer:
+        source = value.dtype
     source = INT if source == BOOL else source
     if name.startswith("as_") and source.itemsize != target.itemsize:
         raise Refusal(f"{name} needs {target.itemsize} bytes, but this is a {value_type(source)}")
@@ -214,7 +216,7 @@ def _keep_type(arithmetic: Arithmetic, name: str, value: Value) -> Value:
         raise Refusal(f"{name} takes no vectors here: use their components")
     held = INT if value.held.itemsize < 4 else value.held
     code = arithmetic.helper(name, held, arithmetic.code(value, held))
-    return Value(code, value.dtype, held, value.limit)
+    return Value(code, value.dtype, held, value.limit, is_widened=value.is_widened)
 
 
 def _call_on_integers(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:

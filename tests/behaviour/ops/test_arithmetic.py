@@ -187,6 +187,38 @@ async def test_python_numbers_and_literals_take_the_type_of_what_they_meet(scope
 
 
 @needs_float64
+async def test_an_expression_of_python_ints_does_not_wrap_to_32_bits(scope):
+    s, u = np.array([0, 2, -(2**31)], "i4"), np.array([10, 0, 2**32 - 1], "u4")
+    c, n = np.array([True, True, False]), np.int64(100_000)
+    rows = {
+        "u * (c ? -1 : 1) * 0.5": u * np.where(c, -1, 1) * 0.5,
+        "u * -k * 0.5": u * np.int64(-1) * 0.5,
+        "(s + n * n) * 0.5": (s + n * n) * 0.5,
+        "(u + n * n + 1) / 2": (u + n * n + 1) / 2,
+        "abs(max(s, n * n) * -2) << 1": abs(np.maximum(s, n * n) * -2) << 1,
+        "u | n << 32": u | n << 32,
+        "as_uint(s ^ k << 3)": (s ^ 8).view("u4"),
+    }
+    await check(scope, rows, s=s, u=u, c=c, k=1, n=int(n))
+    rows = {"floor_divide(s + n * n, 1000)": ((s + n * n) // 1000).astype("i4")}
+    await check(scope, rows, s=s, n=int(n))
+
+
+async def test_an_expression_of_python_ints_wraps_in_a_hash_unless_it_has_a_sign(scope):
+    u, c = np.array([10, 0, 2**32 - 1], "u4"), np.array([True, True, False])
+    rows = {
+        "(u ^ 2 * k + 1) * 2654435761u >> 16": (u ^ 7) * np.uint32(2654435761) >> 16,
+        "(u & ~k) * (c ? 5 : 7) >> 16": (u >> 2 << 2) * np.where(c, 5, 7).astype("u4") >> 16,
+        "u + (c ? -1 : 1) * k < 3": u + np.where(c, -1, 1) * 3 < 3,
+        "u * -k < 0": u > 0,
+    }
+    await check(scope, rows, u=u, c=c, k=3)
+    w = np.array([10, 2**64 - 1], "u8")
+    rows = {"w * (k + 2) >> 1": w * 5 >> 1, "w % (k - 1)": w % 2, "w > -k": [True, True]}
+    await check(scope, rows, w=w, k=3)
+
+
+@needs_float64
 async def test_literals_and_quotients_mean_what_they_do_in_python(scope):
     k = np.array([2**62 + 1, -7, 7])
     rows = {

@@ -81,6 +81,7 @@ REFUSED = {
     "y = m + m": "a | b, or (int)a + b",
     "y = u - k": "(ulong), (long) or (double)",
     "y = m ? u : -1": "(ulong), (long) or (double)",
+    "y = u * (m ? -1 : 1)": "(ulong), (long) or (double)",
     "y = float(k)": "(float)(x)",
     "y = (int(x)) * 2": "(int)(x)",
     "y = x.astype(k)": "(float)(x)",
