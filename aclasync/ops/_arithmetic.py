@@ -222,8 +222,9 @@ class Arithmetic:
             held = INT if is_narrow else partner
             if not fits(value.literal, held):
                 partner = held = value.dtype
-            code = _spell(value.literal, held)
-            return value._replace(code=code, dtype=partner, held=held, is_weak=False)
+            code, is_widened = _spell(value.literal, held), not fits(value.literal, partner)
+            value = value._replace(code=code, dtype=partner, held=held)
+            return value._replace(is_weak=False, is_widened=is_widened)
         if not value.operand:
             # Only the device computes this, so nothing can refuse it for its range. A hash needs it
             # to wrap, and has unsigned integers with nothing wider in the call.
@@ -234,7 +235,9 @@ class Arithmetic:
         if exactly:
             return self.input(value.operand, ULONG if partner == ULONG else LONG)
         value = self.input(value.operand, self._whole if is_narrow else partner)
-        return value if value.dtype == ULONG else value._replace(dtype=partner)
+        if value.dtype in (partner, ULONG):
+            return value
+        return value._replace(dtype=partner, is_widened=True)
 
     def _on_device(self, dtype: DType) -> DType:
         return self.real if dtype == DOUBLE else dtype
@@ -361,7 +364,9 @@ class Arithmetic:
         if op in _BITWISE:
             limit = 1 << max(left.limit, right.limit).bit_length()
         dtype = np.dtype("i1") if dtype == BOOL else dtype
-        is_widened = _stays_widened(dtype, left, right)
+        is_widened = _stays_widened(dtype, left, right) or (
+            dtype.itemsize < 4 and op not in _BITWISE
+        )
         return self._wrapping(
             dtype, limit, is_widened, lambda work: self._join(op, left, right, work, work)
         )
@@ -387,7 +392,8 @@ class Arithmetic:
         most = min(count.limit, 64)
         limit = left.limit << most if op == "<<" else left.limit**most
         compute = partial(call, "shift_left" if op == "<<" else "power")
-        return self._wrapping(dtype, limit, _stays_widened(dtype, left), compute)
+        is_widened = _stays_widened(dtype, left) or dtype.itemsize < 4
+        return self._wrapping(dtype, limit, is_widened, compute)
 
     def _wrapping(
         self, dtype: DType, limit: int, is_widened: bool, compute: Callable[[DType], Value]

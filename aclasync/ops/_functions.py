@@ -53,6 +53,8 @@ _FORMS = (
     | {f"{kind}_{name}": "ff" for kind in ("half", "native") for name in _FAST.split()}
     | _each("half_divide half_powr native_divide native_powr", "fff")
 )
+# The results of these depend on the width of their type.
+_BY_WIDTH = ("add_sat", "clz", "mad_hi", "mad_sat", "mul_hi", "popcount", "rotate", "sub_sat")
 # These take any type, and have this many arguments.
 _COUNTS = {"abs": 1, "sign": 1, "floor_divide": 2, "fmod": 2, "remainder": 2}
 _COUNTS |= {"min": 2, "max": 2, "clamp": 3, "select": 3}
@@ -220,11 +222,19 @@ def _keep_type(arithmetic: Arithmetic, name: str, value: Value) -> Value:
 
 
 def _call_on_integers(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
-    """These count bits or saturate, so their type is that of their arguments in C."""
+    """Call one in a type that holds its arguments, which is their dtype if the width matters."""
     if not all(arg.is_integer for arg in args):
         raise Refusal(f"{name} takes integers")
-    strong = [typed("", arg.held) for arg in args if not arg.is_weak]
-    dtype = arithmetic.promote(*strong) if strong else LONG
+    strong = [arg for arg in args if not arg.is_weak] or [typed("", LONG)]
+    dtype = arithmetic.promote(*strong)
+    widened = [arg.is_widened and dtype.itemsize < 4 for arg in strong]
+    if name not in _BY_WIDTH or all(widened):
+        dtype = arithmetic.promote(*[typed("", arg.held) for arg in strong])
+    elif any(widened):
+        raise Refusal(
+            f"an argument of {name} may not fit in {dtype}: convert it with "
+            f"convert_{value_type(dtype)}_sat, or with a cast to the type that is meant"
+        )
     if name.endswith("24") or dtype == BOOL:
         dtype = UINT if dtype in (UINT, ULONG) else INT
     code = (

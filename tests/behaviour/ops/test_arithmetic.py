@@ -284,6 +284,28 @@ async def test_functions_take_the_types_that_they_are_given(scope):
     await check(scope, rows, x=x, p=p)
 
 
+async def test_functions_that_depend_on_the_width_use_the_dtype_of_an_expression(scope):
+    p, q = np.array([200, 10, 1], "u1"), np.array([200, 100, 129], "u1")
+    s, u = np.array([-1, 1, -128], "i1"), np.array([2**32 - 1, 0, 5], "u4")
+    a, b = p.astype("i8"), q.astype("i8")
+    rows = {
+        "add_sat(p, q >> 1)": (a + (b >> 1)).clip(0, 255).astype("u1"),
+        "sub_sat(p, min(q, 50))": (a - b.clip(0, 50)).clip(0, 255).astype("u1"),
+        "add_sat(~p, s > 0 ? p : q % 99)": (~p + np.where(s > 0, a, b % 99)).clip(0, 255),
+        "add_sat(u, p + 1)": (u + a + 1).clip(0, 2**32 - 1).astype("u4"),
+        "popcount(s ^ 2)": np.bitwise_count((s ^ 2).view("u1")),
+        "clz(p | q)": [0, 1, 0],
+        "rotate(p & q, 1)": (p & q) << 1 | (p & q) >> 7,
+        "mul_hi(p | 1, q)": (a | 1) * b >> 8,
+        "clz(p + q)": [23, 25, 24],
+        "popcount(p ^ 256)": np.bitwise_count(a ^ 256),
+        "popcount(p ^ n)": np.bitwise_count(a ^ 256),
+        "popcount(max(p * 2, q) | 1)": np.bitwise_count(np.maximum(a * 2, b) | 1),
+        "abs_diff(p & 15, 300) + hadd(p, q + 300)": 300 - (a & 15) + (a + b + 300) // 2,
+    }
+    await check(scope, rows, p=p, q=q, s=s, u=u, n=256)
+
+
 async def test_statements_keep_their_meaning_in_c(scope):
     k = np.arange(4, dtype="i4")
     rows = {

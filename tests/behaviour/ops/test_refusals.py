@@ -103,6 +103,7 @@ REFUSED = {
     "y = pow(2, k)": "pow((double)a, b)",
     "y = 2(x + 1)": "write *",
     "y = popcount(x)": "takes integers",
+    "y = add_sat(p, p + 1)": "may not fit in uint8: convert it with convert_uchar_sat",
     "y = ldexp(x, 0.5)": "must be an integer",
     "y = as_float(u)": "needs 4 bytes",
     # Indices
