@@ -178,6 +178,8 @@ def call(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
         return arithmetic.choose(args[2], args[1], args[0])
     if name in ("floor_divide", "fmod", "remainder"):
         return arithmetic.paired(name, *args)
+    if name in ("fmax", "fmin") and args[0].is_integer and args[1].is_integer:
+        return arithmetic.paired(name[1:], *args)
     if name in _ROUNDING.split() and args[0].is_integer:
         return args[0]
     if name == "pow" and args[0].is_integer and args[1].is_integer:

@@ -33,6 +33,8 @@ OPERATORS = {
     "fmod(a, b)": np.fmod,
     "min(a, b)": np.minimum,
     "max(a, b)": np.maximum,
+    "fmin(a, b)": np.fmin,
+    "fmax(a, b)": np.fmax,
     "-a": lambda a, b: -a,
     "~a": lambda a, b: ~a,
     "abs(a)": lambda a, b: abs(a),
