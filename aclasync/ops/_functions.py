@@ -16,7 +16,7 @@ import numpy as np
 from . import _complex
 from ._arithmetic import Arithmetic, Refusal, Value, typed
 from ._text import PYTHON_WORDS
-from ._types import BOOL, FLOAT, INT, LONG, SCALARS, TYPES, UINT, ULONG, DType, value_type
+from ._types import BOOL, FLOAT, HALF, INT, LONG, SCALARS, TYPES, UINT, ULONG, DType, value_type
 
 
 def _each(names: str, form: str) -> dict[str, str]:
@@ -250,6 +250,8 @@ def _call_on_floats(arithmetic: Arithmetic, name: str, args: Sequence[Value]) ->
     pairs = list(zip(letters, args, strict=True))
     floats = arithmetic.settle(*[arg for letter, arg in pairs if letter in "fFv"])
     dtype = arithmetic.promote(typed("", FLOAT), *floats)
+    if name == "nextafter" and np.result_type(*[arg.dtype.base for arg in floats]) == HALF:
+        raise Refusal("nextafter takes no float16: write (float)x for the next float32")
     if name.startswith(("half_", "native_")) and not dtype.shape:
         dtype = FLOAT
     if ("v" in letters and not dtype.shape) or dtype.base.kind != "f":

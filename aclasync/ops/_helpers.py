@@ -38,8 +38,8 @@ _BODIES = {
     # PoCL's abs is undefined for the least integer, and Oclgrind cannot run the form with ?:.
     ("abs", "i"): "return max(a, (T)-(ulong)a);",
     ("abs", "u"): "return a;",
-    # OpenCL's sign makes a NaN 0.
-    ("sign", "iuf"): "return a > 0 ? 1 : a < 0 ? (T)-1 : a;",
+    # OpenCL's sign makes a NaN 0, and keeps a negative zero.
+    ("sign", "iuf"): "return a > 0 ? 1 : a < 0 ? (T)-1 : a == 0 ? 0 : a;",
     ("min", "biu"): "return a < b ? a : b;",
     ("max", "biu"): "return a > b ? a : b;",
     # A NaN wins. This form has no branch and no call.

@@ -266,6 +266,7 @@ async def test_functions_take_the_types_that_they_are_given(scope):
         "select(x, 0, p)": np.where(p, np.float32(0), x),
         "pow(abs(x), 0.5)": abs(x) ** 0.5,
         "hypot(x, p)": np.hypot(x, p),
+        "signbit(sign(x * 0))": np.signbit(np.sign(x * 0)),
         "ldexp(x, 3)": x * 8,
         "ilogb(x)": np.frexp(x)[1] - 1,
         "floor(native_sqrt(p + 2.0f))": np.floor(np.sqrt(p + np.float32(2))),

@@ -12,7 +12,7 @@ from ...helpers.contexts import one_context
 
 anyio_backend, root, scope = one_context()
 
-DTYPES = {"x": "f4", "y": "f4", "z": "f4", "k": "i4", "p": "u1", "u": "u8", "m": "?"}
+DTYPES = {"x": "f4", "y": "f4", "z": "f4", "k": "i4", "p": "u1", "u": "u8", "m": "?", "f": "f2"}
 
 REFUSED = {
     # Python's operators
@@ -104,6 +104,7 @@ REFUSED = {
     "y = 2(x + 1)": "write *",
     "y = popcount(x)": "takes integers",
     "y = add_sat(p, p + 1)": "may not fit in uint8: convert it with convert_uchar_sat",
+    "f = nextafter(f, INFINITY)": "takes no float16",
     "y = ldexp(x, 0.5)": "must be an integer",
     "y = as_float(u)": "needs 4 bytes",
     # Indices
