@@ -148,11 +148,15 @@ def call(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
         raise Refusal(f"{name} takes {count} argument{'s' * (count > 1)}, not {len(args)}")
     if function == "cast":
         return arithmetic.cast(args[0], dtype)
-    if dtype == CFLOAT and any(arg.dtype == CDOUBLE and not arg.is_weak for arg in args):
+    # Whoever makes a cfloat_t from reals has asked for the rounding.
+    is_double = any(arg.dtype in (DOUBLE, CDOUBLE) and not arg.is_weak for arg in args)
+    if dtype == CFLOAT and is_double and "c" in form[:-1]:
         raise Refusal(
-            f"{name} would round a cdouble_t: write cdouble_{function}, or convert the argument "
-            "with cfloat_cast"
+            f"{name} would round a double or a cdouble_t: write cdouble_{function}, or convert "
+            "the argument with cfloat_cast or (float)"
         )
+    if function == "rpow":  # The header takes the real logarithm, which a negative base lacks.
+        return call(arithmetic, f"{prefix}_pow", [arithmetic.cast(args[0], _part(dtype)), args[1]])
     *kinds, result = [dtype if letter == "c" else _part(dtype) for letter in form]
     parameters = ", ".join(f"{value_type(kind)} a{n}" for n, kind in enumerate(kinds))
     passed = ", ".join(

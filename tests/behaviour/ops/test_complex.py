@@ -52,7 +52,7 @@ async def test_every_function_of_the_header_gives_numpys_value(scope, dtype, pre
         cases[f"{name}(z)"] = getattr(np, name)(z)
     cases |= {"abs_squared(z)": abs(z) ** 2, "neg(z)": -z, "cast(z)": z, "fma(z, w, z)": z * w + z}
     cases |= {"fromreal(x)": x.astype(dtype), "new(x, 2)": (x + 2j).astype(dtype)}
-    cases["sub(z, w)"] = z - w
+    cases |= {"sub(z, w)": z - w, "rpow(-x, z)": (-x) ** z}
     ufuncs = {"add": np.add, "mul": np.multiply, "divide": np.divide, "pow": np.power}
     for name, ufunc in ufuncs.items():
         cases[f"{name}(z, w)"] = ufunc(z, w)
@@ -113,6 +113,7 @@ async def test_precisions_mix_as_in_numpy(scope):
         "cdouble_mul(d, a)": d * a,
         "cfloat_mul(z, f > 0 ? a : 2)": (z * np.where(f > 0, a, 2)).astype("c8"),
         "cfloat_mul(z, cfloat_cast(d))": z * d.astype("c8"),
+        "cfloat_mulr(cfloat_new(x, 1), 0.1)": ((x + 1j) * 0.1).astype("c8"),
         "cdouble_t t = z; y = t / 3;": z.astype("c16") / 3,
     }
     await check(scope, cases, **names)
@@ -214,6 +215,8 @@ REFUSALS_OF_DOUBLES = {
     "d /= d": "write cdouble_divide(a, b)",
     "d = exp(d)": "use cdouble_exp",
     "z = cfloat_mul(z, d)": "write cdouble_mul, or convert the argument with cfloat_cast",
+    "z = cfloat_mul(z, d.real)": "would round a double",
+    "z = cfloat_mulr(z, d.real)": "would round a double",
 }
 
 
