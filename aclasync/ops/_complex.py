@@ -194,6 +194,5 @@ def product(first: DType, second: DType) -> str:
 
 
 def neutral_for(dtype: DType, neutral: Any) -> Any:
-    """Make a real number complex if ``dtype`` is. A recording's stand-in is left as it is."""
-    is_real = dtype.kind == "c" and issubclass(type(neutral), numbers.Real)
-    return complex(neutral) if is_real else neutral
+    """Give a real number two parts if ``dtype`` has them. complex() would refuse a stand-in."""
+    return (neutral, 0) if dtype.kind == "c" and isinstance(neutral, numbers.Real) else neutral

@@ -162,6 +162,15 @@ async def test_a_recording_takes_new_complex_numbers(scope):
         await assert_holds(y, data * a + a.real)
 
 
+async def test_a_recording_takes_a_real_neutral_for_a_complex_result(scope):
+    async def product(child, z, one):
+        return await (await ops.reduce(child, "z", "cfloat_mul(a, b)", one, "c8", z=z)).read()
+
+    z = await scope.upload(np.array([1j, 2, 3 - 1j], "c8"))
+    recording = await scope.record(product, z, 0)
+    assert await recording(z, 1) == 2 + 6j
+
+
 @pytest.mark.usefixtures("without_doubles")
 async def test_a_python_complex_is_single_on_a_device_with_no_doubles(scope):
     k = np.arange(SIZE, dtype="i4")
