@@ -441,7 +441,9 @@ class Arithmetic:
             work = self.promote(a, b).base
         if work == HALF:  # NumPy rounds the number, so that it equals a half that was set to it.
             a, b = [typed(self._to_half(v), HALF) if v.is_weak else v for v in (left, right)]
-        return typed(f"({self.code(a, work)} {op} {self.code(b, work)})", BOOL)
+        # Without this cast, Clang would print a warning for x != x on integers.
+        first = f"({value_type(work)}){self.code(a, work)}"
+        return typed(f"({first} {op} {self.code(b, work)})", BOOL)
 
     def paired(self, name: str, left: Value, right: Value) -> Value:
         """Call a helper whose result is no greater in magnitude than both of its arguments."""

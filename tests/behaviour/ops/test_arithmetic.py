@@ -1,6 +1,7 @@
 """A text computes what NumPy does. Many expressions share a kernel, since builds are slow."""
 
 import operator
+import secrets
 
 import numpy as np
 import pytest
@@ -333,6 +334,13 @@ async def test_statements_keep_their_meaning_in_c(scope):
         "@ = min(max, half) + in": k.clip(max=2) + 1,
     }
     await check(scope, rows, k=k, max=k, half=2, **{"in": 1})
+
+
+async def test_an_integer_is_compared_with_itself_in_silence(scope, capfd):
+    k = np.arange(2, dtype="i4")
+    unique = secrets.randbits(60)  # A program from the driver's cache would print nothing.
+    await check(scope, {"k != k": [False, False], str(unique): unique}, k=k)
+    assert capfd.readouterr().err == ""
 
 
 async def test_comments_stay_comments(scope):
