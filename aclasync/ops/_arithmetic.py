@@ -285,6 +285,8 @@ class Arithmetic:
         if op == "~":
             if value.dtype == BOOL:
                 return self.unary("!", value)
+            if not (value.is_integer or value.is_complex):
+                raise Refusal("~ takes integers or bools")
             # All the bits of the dtype are flipped, and no more.
             ones = int(np.iinfo(value.dtype).max) if value.dtype.kind == "u" else -1
             return self.binary("^", value, self.literal(-1 if value.is_weak else ones))

@@ -41,6 +41,11 @@ STEPS = {"++": "+", "p++": "+", "--": "-", "p--": "-"}
 _INTEGER = re.compile(r"(0[xX][\da-fA-F_]+|0[bBoO][\d_]+|[\d_]+)([uU]?[lL]{0,2}|[lL]{1,2}[uU])")
 _SWIZZLE = re.compile(r"([xyzw]+)|[sS]([\da-fA-F]+)")
 _MODULES = ("np", "numpy", "math", "cp", "cupy", "torch")
+_FIELD_HINTS = {
+    "astype": "write a cast such as (float)(x)",
+    "real": "this is real already",
+    "imag": "this is real, so write 0",
+}
 
 
 def _dtypes(signature: Signature) -> dict[str, DType]:
@@ -354,8 +359,7 @@ class Expressions:
         width = len(swizzle[1] or swizzle[2]) if swizzle else 0
         dtype = TYPES.get(f"{value_type(vector.held.base)}{'' if width == 1 else width}")
         if dtype is None or not vector.held.shape:
-            hint = "write a cast such as (float)(x)" if field == "astype" else ONE_ELEMENT
-            raise Refusal(f"there is no .{field} here: {hint}")
+            raise Refusal(f"there is no .{field} here: {_FIELD_HINTS.get(field, ONE_ELEMENT)}")
         return typed(f"{vector.code}.{field}", dtype)
 
 

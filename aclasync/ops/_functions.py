@@ -173,6 +173,8 @@ def call(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
     if conversion := _CONVERSION.fullmatch(name):
         return _convert(arithmetic, name, args[0], TYPES[conversion[1]])
     if name == "clamp":
+        if any(arg.dtype.shape for arg in args):
+            raise Refusal("clamp takes no vectors here: use their components")
         return arithmetic.paired("min", arithmetic.paired("max", args[0], args[1]), args[2])
     if name == "select":
         return arithmetic.choose(args[2], args[1], args[0])

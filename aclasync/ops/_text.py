@@ -97,6 +97,8 @@ class Text:
             if word in _NOT_C or _FORBIDDEN.fullmatch(word):
                 reason = _NOT_C.get(word, f"{word!r} is not allowed in the {self.role}")
                 raise self.error(reason, place)
+            if word in _KEYWORDS and word in self._names:
+                raise self.error(f"{word} is a word of C: give the operand another name", place)
             self._check_type(last, word)
             ends_value = word.isidentifier() or bool(_NUMBER.match(word))
             ends_value &= not (word in _KEYWORDS or self._is_type(word))

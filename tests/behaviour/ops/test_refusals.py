@@ -25,7 +25,7 @@ REFUSED = {
     "y **= 2": "pow(a, b)",
     "y = x ^ 2": "pow(a, b)",
     "y = x @ x": "'@' is not allowed",
-    "y = ~x": "takes integers or bools",
+    "y = ~x": "~ takes integers or bools",
     "y = x << 1": "takes integers or bools",
     "y = m and m": "write &&",
     "y = m or m": "write ||",
@@ -85,6 +85,8 @@ REFUSED = {
     "y = float(k)": "(float)(x)",
     "y = (int(x)) * 2": "(int)(x)",
     "y = x.astype(k)": "(float)(x)",
+    "y = x.real": "real already",
+    "y = x.imag": "write 0",
     "long double t = x; y = t": "long double is not allowed",
     # Functions
     "y = np.sqrt(x)": "write sqrt, with no np.",
@@ -137,6 +139,7 @@ REFUSED = {
     "float2 v = x; y = v": "this is a float2",
     "float2 v = x; y = isnan(v).x": "no vectors",
     "float2 v = x; y = max(v, v).x": "no vectors",
+    "float2 v = x; y = clamp(v, 0, 1).x": "clamp takes no vectors",
     "int2 v = k; y = (v / 2).x": "no operators",
 }
 
@@ -159,6 +162,11 @@ async def test_a_text_is_refused_with_what_to_write(scope, tensors, text):
     reason, _, shown = str(caught.value).partition(":\n")
     assert REFUSED[text] in reason
     assert text.split("\n")[0] in shown
+
+
+async def test_an_operand_cannot_be_named_by_a_word_of_c(scope, tensors):
+    with pytest.raises(InvalidArgumentError, match="long is a word of C"):
+        await ops.elementwise(scope, "y = long * 2", y=tensors["y"], long=tensors["x"])
 
 
 @pytest.mark.parametrize(
