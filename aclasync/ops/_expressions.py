@@ -271,7 +271,7 @@ class Expressions:
         if subscripts and name in self._has_axes:
             raise Refusal(
                 f"{name} stands for one element already, so leave out the [...]. For a neighbour, "
-                f"pass a slice such as {name}[1:] as an operand; {USE_INDEX}"
+                f"pass a slice such as {name}.region[1:] as an operand; {USE_INDEX}"
             )
         if len(subscripts) != len(variable.shape):
             raise Refusal(f"{name} takes {len(variable.shape)} subscripts, not {len(subscripts)}")
