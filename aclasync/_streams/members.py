@@ -11,7 +11,7 @@ import os
 import re
 from collections import OrderedDict, deque
 from collections.abc import Iterator, KeysView, ValuesView
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
 from types import (
     BuiltinMethodType,
@@ -103,6 +103,26 @@ def members(value: Any) -> list[object]:
         return [value.func, value.args, value.keywords, vars(value)]
     # Only the collector tells which mapping is behind a view.
     return [value.__self__] if type(value) in _METHODS else gc.get_referents(value)
+
+
+def added_attributes(value: object) -> dict[str, object]:
+    """An array's private attributes, such as a mask or a unit, are left to its own ``copy``."""
+    if isinstance(value, np.ndarray):
+        is_numpys = type(value).__module__.partition(".")[0] == "numpy"
+        pairs = () if is_numpys else attributes(value).items()
+        return {name: member for name, member in pairs if not name.startswith("_")}
+    return attributes(value) if is_container(value) else {}
+
+
+def own_members(value: object) -> list[object]:
+    """Leave out what a ``cached_property`` keeps, since reading that is no write."""
+    is_subclass = is_container(value) or isinstance(value, np.ndarray)
+    state = added_attributes(value) if is_subclass else attributes(value)
+    return (members(value) if is_container(value) else []) + [
+        member
+        for name, member in state.items()
+        if not isinstance(getattr(type(value), name, None), cached_property)
+    ]
 
 
 def rewrapped(like: Any, new: list[Any]) -> object:

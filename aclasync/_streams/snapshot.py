@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import dataclasses
 import gc
 import io
@@ -11,7 +10,7 @@ import itertools
 import mmap
 import pickle
 from collections.abc import Callable, Collection, Iterable
-from functools import cached_property, partial
+from functools import partial
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -24,15 +23,18 @@ from .._memory.input_copies import InputCopy
 from .._memory.reach import has_shared_base, other_references, owner_of
 from .._recordings.stand_ins import rebuilt
 from .._resources.array import Array, view_of
-from .._resources.host_arrays import is_host_array, shows_memory, type_name
+from .._resources.host_arrays import is_host_array, shows_memory
 from .._resources.view import View
+from .duplicates import WAY_OUT, cannot_copy, copies_itself, duplicate, plain_view, refill, twin_of
 from .members import (
+    added_attributes,
     attributes,
     is_compiled,
     is_container,
     is_handle,
     is_wrapper,
     members,
+    own_members,
     rewrapped,
     set_attribute,
 )
@@ -42,16 +44,12 @@ _Builder: TypeAlias = Callable[[], object] | None
 
 _PAIRING = (zip, enumerate)
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
-_COPYING = ("clone", "copy", "__copy__")
-# Their arrays are written in Python, and yet their copies share nothing that can change.
-_COPYING_PACKAGES = frozenset(["PIL", "dask", "pandas", "xarray"])
 # An object's compiled methods may refuse a read-only array even to read it. So the copies of its
 # small arrays are not locked, but compared afterwards.
 _LEFT_UNLOCKED = 64 * KIB
-_WAY_OUT = "If the input leaves alone what it has yielded, pass copy=False"
 ADVICE = (
     "The item has a copy of what its input can still reach, so only read(out=) may write to it. "
-    + _WAY_OUT
+    + WAY_OUT
 )
 
 
@@ -66,7 +64,7 @@ def snapshot_of(box: list[Any], source: object) -> Snapshot | None:
         snapshot.build = snapshot.look_at(box, False, 0, False)
     except Exception as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else repr(error)
-        refusal = error if type(error) is InvalidArgumentError else _cannot_copy(box[0], reason)
+        refusal = error if type(error) is InvalidArgumentError else cannot_copy(box[0], reason)
         snapshot.forget_plan()
         # The error belongs to this item rather than to the input, so the stream can go on.
         snapshot = Snapshot()
@@ -160,7 +158,7 @@ class Snapshot:
                 is_shared = is_shared or has_shared_base(box[-1])
             build = self._plan_container(box[-1], is_shared, is_within_object)
             return self._plan_subclass(box[-1], build, is_shared)
-        if _copies_itself(box[-1]):
+        if copies_itself(box[-1]):
             build = self._plan_array(box, is_shared, holders, is_within_object=is_within_object)
             return self._plan_subclass(box[-1], build, is_shared)
         if type(box[-1]) is io.BytesIO and is_shared and not box[-1].closed:
@@ -196,8 +194,8 @@ class Snapshot:
 
     def _plan_subclass(self, value: object, build: _Builder, is_shared: bool) -> _Builder:
         """Add the attributes that a subclass has given a container or a NumPy array."""
-        builders = self._plan_each(list(_added_attributes(value).values()), is_shared, True)
-        state = _added_attributes(value)
+        builders = self._plan_each(list(added_attributes(value).values()), is_shared, True)
+        state = added_attributes(value)
         if not (state and (build or is_shared or any(builders))):
             return build
         make = build or (partial(copy.copy, value) if is_shared else lambda: value)
@@ -207,7 +205,7 @@ class Snapshot:
         """An object that nothing else holds stays itself, and gets the copies of its members."""
         if not (is_shared or any(builders)) or is_handle(value):
             return None
-        twin = _twin_of(value) if is_shared else value
+        twin = twin_of(value) if is_shared else value
         if is_shared and twin is value:
             return None  # It says that it never changes.
         return partial(self._build_object, id(value), twin, attributes(value), builders, is_shared)
@@ -221,7 +219,7 @@ class Snapshot:
             made = pickle.loads(pickle.dumps(value))
             contents = pickle.dumps(made)
         except Exception as error:
-            raise _cannot_copy(value, f"it is compiled, and has no pickle ({error})") from None
+            raise cannot_copy(value, f"it is compiled, and has no pickle ({error})") from None
         self._sealed.append((made, lambda: pickle.dumps(made) == contents))
         self.bytes_to_check += len(contents)
         return lambda: made
@@ -256,8 +254,8 @@ class Snapshot:
 
     def copy_others(self) -> None:
         for value in self.others:
-            self._made[id(value)] = made = _duplicate(value)
-            if shows_memory(value) and (seen := _plain_view(made)) is not None:
+            self._made[id(value)] = made = duplicate(value)
+            if shows_memory(value) and (seen := plain_view(made)) is not None:
                 self.copies.append(each := InputCopy(value, seen, seen))
                 each.expected = seen.copy()
                 self.bytes_to_check += seen.nbytes
@@ -281,7 +279,7 @@ class Snapshot:
         assert self.build is not None
         try:
             made = self.build()
-            self._first_members = [_own_members(twin) for twin in self._twins]
+            self._first_members = [own_members(twin) for twin in self._twins]
             return made
         finally:
             self.forget_plan()
@@ -307,7 +305,7 @@ class Snapshot:
         if key not in self._made:
             self._made[key] = twin
             if any(builders):
-                _refill(twin, _built(members(twin), builders))
+                refill(twin, _built(members(twin), builders))
             if is_shared:
                 self._twins.append(twin)
         return twin
@@ -347,7 +345,7 @@ class Snapshot:
         changed = [
             type(made).__name__
             for made, before in zip(self._twins, self._first_members, strict=True)
-            if len(now := _own_members(made)) != len(before) or not all(map(is_, now, before))
+            if len(now := own_members(made)) != len(before) or not all(map(is_, now, before))
         ]
         for each in self.copies:
             if each.expected is not None and each.expected.tobytes() != each.shown.tobytes():
@@ -372,85 +370,8 @@ class Snapshot:
                 each.shown.flags.writeable = True
 
 
-def _own_members(value: object) -> list[object]:
-    """Leave out what a ``cached_property`` keeps, since reading that is no write."""
-    is_subclass = is_container(value) or isinstance(value, np.ndarray)
-    state = _added_attributes(value) if is_subclass else attributes(value)
-    return (members(value) if is_container(value) else []) + [
-        member
-        for name, member in state.items()
-        if not isinstance(getattr(type(value), name, None), cached_property)
-    ]
-
-
-def _added_attributes(value: object) -> dict[str, object]:
-    """An array's private attributes, such as a mask or a unit, are left to its own ``copy``."""
-    if isinstance(value, np.ndarray):
-        is_numpys = type(value).__module__.partition(".")[0] == "numpy"
-        pairs = () if is_numpys else attributes(value).items()
-        return {name: member for name, member in pairs if not name.startswith("_")}
-    return attributes(value) if is_container(value) else {}
-
-
-def _copies_itself(value: object) -> bool:
-    """Whether it is a host array whose method for that can be trusted to copy the data too."""
-    if isinstance(value, (np.ndarray, np.void)):
-        return True
-    kind = type(value)
-    if not (any(hasattr(kind, name) for name in _COPYING) and is_host_array(value)):
-        return False
-    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
-    return is_compiled(kind) or not _COPYING_PACKAGES.isdisjoint(packages)
-
-
 def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(type(value)) and not is_host_array(value)
-
-
-def _duplicate(value: Any) -> Any:
-    """Return a copy of an array with memory of its own, and of the same type if that can be."""
-    for name in _COPYING:
-        if hasattr(type(value), name):
-            made = getattr(value, name)()
-            if hasattr(value, "tile"):  # The copy of a Pillow image would forget its file.
-                made.format, made.filename = value.format, value.filename
-            return made
-    if isinstance(value, io.BytesIO):
-        return copy.copy(value)
-    if isinstance(value, (ctypes.Array, ctypes.Structure, ctypes.Union)):
-        return type(value).from_buffer_copy(value)
-    if isinstance(value, mmap.mmap):
-        (made := mmap.mmap(-1, len(value)))[:] = value
-        return made
-    array = (original := np.asarray(value)).copy()
-    array.flags.writeable = original.flags.writeable
-    return array.data if isinstance(value, memoryview) else array
-
-
-def _plain_view(made: object) -> NDArray | None:
-    """Return its memory, unless that cannot be written or is not NumPy's to see."""
-    try:
-        array = np.asarray(made)
-    except (TypeError, RuntimeError):
-        return None
-    return array if array.flags.writeable and not array.dtype.hasobject else None
-
-
-def _twin_of(value: Any) -> object:
-    """Return an object of the same class, which has yet to get the attributes."""
-    kind: Any = type(value)
-    if hasattr(kind, "__copy__"):
-        return value.__copy__()
-    if hasattr(kind, "__del__"):
-        raise _cannot_copy(value, "its __del__ would also run for the copy")
-    return (SimpleNamespace if isinstance(value, SimpleNamespace) else object).__new__(kind)
-
-
-def _cannot_copy(value: object, reason: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"the input can still change this item's {type_name(value)}, which cannot be copied: "
-        f"{reason}. Yield only the data that the item needs. {_WAY_OUT}"
-    )
 
 
 def _refuse(message: str) -> object:
@@ -460,14 +381,3 @@ def _refuse(message: str) -> object:
 def _built(originals: Iterable[object], builders: list[_Builder]) -> list[object]:
     pairs = itertools.zip_longest(originals, builders)
     return [member if build is None else build() for member, build in pairs]
-
-
-def _refill(container: Any, new: list[object]) -> None:
-    if isinstance(container, dict):
-        for key, member in zip(list(container), new, strict=True):
-            container[key] = member
-    elif isinstance(container, np.ndarray):
-        container[...] = np.fromiter(new, object, len(new)).reshape(container.shape)
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(new)
