@@ -105,7 +105,7 @@ def test_the_core_has_no_thread_clock_file_or_async():
 
 
 def test_no_module_reads_anothers_private_attributes():
-    not_ours = {"_getframe", "_replace", "_asdict", "_cl", "_exit"}
+    not_ours = {"_getframe", "_replace", "_asdict", "_cl", "_exit", "_is_owned"}
     for parts, tree in private_modules().items():
         attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
