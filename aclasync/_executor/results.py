@@ -62,9 +62,8 @@ class Results(Generic[R]):
     ) -> None:
         # The job has this among its callbacks, and a cycle would keep the input until a collection.
         job, self._job, self._is_closed = self._job, None, True
-        assert job is not None
-        if self._jobs.is_disowned:
-            return  # The stream is the parent's to end.
+        if job is None or self._jobs.is_disowned:
+            return  # The stream has ended already, or is the parent's to end.
         self._jobs.loop.call_soon(self._leave)
         failure = None if job.cancelled() else job.exception()
         rest = [self._outcomes.get() for _ in range(self._outcomes.qsize())]

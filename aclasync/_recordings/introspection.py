@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -10,17 +11,10 @@ from types import BuiltinMethodType, CellType, MemberDescriptorType, MethodType
 
 import numpy as np
 
-from .fingerprints import is_constant
 from .outside import MISSING, Get
 from .reads import Read
 
 _RECORD_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "model_dump")
-
-
-def function_behind(get: Get, owner: object) -> object:
-    """A bound method is a new object each time, but its function is not."""
-    method = get()
-    return method.__func__ if type(method) is MethodType and method.__self__ is owner else method
 
 
 def variable_behind(
@@ -46,14 +40,14 @@ def overrides(kind: type, method: str) -> bool:
 
 
 def stored_in(value: object) -> list[str]:
-    """Return the names of an object's attributes and slots, and of its classes' public data."""
-    of_classes = [
+    """Return the names of an object's own attributes and slots."""
+    slots = [
         attribute
         for base in type(value).__mro__
         for attribute, stored in vars(base).items()
-        if isinstance(stored, MemberDescriptorType) or (is_constant(stored) and attribute[0] != "_")
+        if isinstance(stored, MemberDescriptorType)
     ]
-    return [*getattr(value, "__dict__", ()), *of_classes]
+    return [*getattr(value, "__dict__", ()), *slots]
 
 
 def records_in(value: object) -> list[object]:
@@ -67,6 +61,13 @@ def records_in(value: object) -> list[object]:
 
 def package_of(module: str) -> str:
     return module.partition(".")[0]
+
+
+def is_installed(module: str) -> bool:
+    """Whether a module is Python's or an installed library's, rather than the program's own."""
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_pythons = package_of(module) in sys.stdlib_module_names
+    return is_pythons or "site-packages" in path or "dist-packages" in path
 
 
 def is_method(value: object) -> bool:

@@ -54,6 +54,12 @@ _IDLE = frozenset(["EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"])
 _ASSIGNMENTS = frozenset(
     ["STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SLICE", "STORE_SUBSCR"]
 )
+# These instructions call special methods of an object that need have no name.
+_CALLING = {
+    "BEFORE_ASYNC_WITH": ("__aenter__", "__aexit__"),
+    "LOAD_SPECIAL": ("__aenter__", "__aexit__"),
+    "GET_AITER": ("__aiter__", "__anext__"),
+}
 _SHOWS_TEXT = ("LOAD_ATTR", "FORMAT_", "CONVERT_VALUE")
 _READS_ANY_ATTRIBUTE = frozenset(["asdict", "astuple", "getattr", "vars"])
 
@@ -79,6 +85,7 @@ class Reads:
         # Each of these two has the spellings of a container and of its key.
         self._lookups: list[tuple[Read, int, object]] = []  # with the number of steps to it
         self._stores: list[object] = ["setdefault"]
+        self._assigned: dict[int | None, set[str]] = {}  # Each line assigns to these variables.
         instructions = list(dis.get_instructions(code))
         for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
             if instruction.is_jump_target:
@@ -94,8 +101,24 @@ class Reads:
             if item in self._stores and read.start not in targets:
                 read.steps.insert(count, (Step.CACHED, None))
 
+    def sources_of(self, variable: str) -> set[str]:
+        """Return a variable, and those that a line which assigns to it unpacks or indexes."""
+        found, count = {variable}, 0
+        while count != (count := len(found)):
+            lines = {line for line, names in self._assigned.items() if names & found}
+            found |= {
+                read.name
+                for read in self.all
+                if read.line in lines and all(step is Step.ITEM for step, _ in read.steps)
+            }
+        return found
+
     def _follow(self, instruction: dis.Instruction, following: str) -> None:
         name, value, stack = instruction.opname, instruction.argval, self._stack
+        self.attributes.update(_CALLING.get(name, ()))
+        if name.startswith(("STORE_FAST", "STORE_DEREF")) and instruction.positions:
+            stored = value[: name.count("STORE")] if isinstance(value, tuple) else [value]
+            self._assigned.setdefault(instruction.positions.lineno, set()).update(stored)
         if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
             self._push(value, instruction, _start(instruction), is_global=name != "LOAD_DEREF")
             self.compares_identity |= name == "LOAD_GLOBAL" and value == "id"

@@ -36,8 +36,8 @@ from .._resources.host_arrays import is_lazy, is_lazy_array, shows_memory, type_
 from .._resources.interception import cannot_record
 from .fingerprints import fingerprint, is_constant
 from .introspection import (
-    function_behind,
     is_generator,
+    is_installed,
     is_method,
     overrides,
     package_of,
@@ -55,8 +55,8 @@ from .stand_ins import OPERATORS, StandIn
 # These packages have none of a program's own code or settings.
 _FOUNDATIONS = frozenset([*sys.stdlib_module_names, "aclasync", "anyio", "numpy", "trio"])
 _PROTOCOLS = (
-    "abs aenter aexit aiter anext array await bool call contains enter exit float format getattr "
-    "getitem index int invert iter len missing neg next pos reversed round str"
+    "abs array bool call contains enter float format getattr getitem index int invert iter len "
+    "missing neg next pos reversed round str"
 )
 _IN_PLACE = [f"i{name}" for name in OPERATORS]
 _ADDING = frozenset(["add", "append", "appendleft", "extend"])  # These only write to a container.
@@ -159,7 +159,13 @@ class Survey:
         self._arrays.finish()
 
     def _unwatched(self, passed: _Passed) -> set[str]:
-        return ((passed.has | self._optional) & self._attributes) - passed.watched
+        """An object with ``__getattr__`` is asked for nothing else, since it might make that up."""
+        has = (
+            passed.has
+            if hasattr(type(passed.value), "__getattr__")
+            else passed.has | self._optional
+        )
+        return (has & self._attributes) - passed.watched
 
     def _is_new(self, key: object, kept: object) -> bool:
         is_new = key not in self._seen
@@ -203,8 +209,7 @@ class Survey:
         package = package_of(module)
         if package in _FOUNDATIONS:
             return False
-        path = getattr(sys.modules.get(module), "__file__", None) or ""
-        return package in self._packages or not ("site-packages" in path or "dist-packages" in path)
+        return package in self._packages or not is_installed(module)
 
     def _read_function(
         self, fn: FunctionType, args: Sequence[object], keywords: Mapping[str, object]
@@ -264,8 +269,8 @@ class Survey:
                 self._take_steps(name, _UNKNOWN, read.steps)
                 if read.name not in known and (Step.ANY_ATTRIBUTE, None) in read.steps:
                     self._reads_any_attribute = True
-                if any(step is Step.TYPE for step, _ in read.steps):
-                    _refuse_type(name, known)
+                if (Step.TYPE, None) in read.steps:
+                    _refuse_type(name, [known.get(each) for each in reads.sources_of(read.name)])
                 self._take_steps(name, known.get(read.name, _UNKNOWN), read.steps)
         for inner in code.co_consts:
             if isinstance(inner, str):
@@ -320,8 +325,6 @@ class Survey:
         depth = self._depths.get(id(holder), 0) + is_new
         if value is again:
             self.outside.watch(name, get, value)
-        elif type(value) is MethodType and value == again:
-            self.outside.watch(name, partial(function_behind, get, value.__self__), value.__func__)
         elif not issubclass(type(value), np.ndarray) and fingerprint(value) == fingerprint(again):
             self.outside.add(Computed(name, get, value))
         elif depth <= _DEEPEST_NEW:
@@ -350,6 +353,8 @@ class Survey:
             return name, _UNKNOWN  # It has no value yet, so the function has not read it.
         if isinstance(stored, property) and self._follow(stored.fget, [holder]):
             return name, _UNKNOWN
+        if isinstance(stored, FunctionType) and not isinstance(holder, (type, ModuleType)):
+            self._watch_method(name.plus(f".{attribute}"), holder, attribute)
         if attribute == "model_dump":  # This is pydantic's asdict().
             self._read_all_attributes(name, holder)
         get = self._getter(getattr, holder, attribute, MISSING)
@@ -361,6 +366,15 @@ class Survey:
             return self._passed_on(name, holder)  # It may lead to the contents, as `loc` does.
         is_its_method = is_method(value) and value.__self__ is holder
         return name if is_its_method else name.plus(f".{attribute}"), value
+
+    def _watch_method(self, name: Name, holder: object, attribute: str) -> None:
+        """A bound method is new each time, so watch the two places in which it may be replaced."""
+        if self._is_users(type(holder).__module__):
+            for place, get in (
+                (type(holder), getattr),
+                (getattr(holder, "__dict__", {}), dict.get),
+            ):
+                self._watch(name, place, attribute, partial(get, place, attribute, MISSING))
 
     def _item(self, name: Name, holder: Any, key: object) -> tuple[Name, object]:
         if isinstance(holder, dict):
@@ -397,7 +411,7 @@ class Survey:
             self._read_template(value)
         elif is_constant(value):
             if self._is_users(type(value).__module__):  # A named tuple or an enum may have methods.
-                self._look_into_object(name, value)
+                self._todo.append((name, type(value)))
         elif is_method(value):
             if not self._follow(value) and getattr(value, "__name__", "") not in _ADDING:
                 self._todo.append((name, value.__self__))
@@ -451,16 +465,9 @@ class Survey:
             self._objects.append(_Passed(name, value, attributes, set()))
 
 
-def _refuse_type(name: Name, known: Mapping[str, object]) -> None:
-    """Refuse type() of a stand-in, or of a variable that may have been taken out of an argument."""
-    arguments = [each.value for each in known.values() if type(each) is _Argument]
-    if type(value := known.get(name.text)) is _Argument:
-        arguments = [value.value]
-    elif name.text in known:
-        return
-    else:
-        arguments = [each for each in arguments if not isinstance(each, StandIn)]
-    if any(map(_has_stand_in, arguments)):
+def _refuse_type(name: Name, sources: Sequence[object]) -> None:
+    """Refuse type() of a variable that may be a stand-in, going by the parameters behind it."""
+    if any(type(each) is _Argument and _has_stand_in(each.value) for each in sources):
         raise cannot_record(
             f"at {name.place} it takes type({name.text}), which may be a stand-in's: "
             "use isinstance()"

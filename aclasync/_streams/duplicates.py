@@ -6,6 +6,7 @@ import copy
 import ctypes
 import io
 import mmap
+from collections import UserList
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,24 +14,39 @@ import numpy as np
 
 from .._core.errors import InvalidArgumentError
 from .._core.types import NDArray
+from .._recordings.introspection import is_installed
 from .._resources.host_arrays import is_host_array, type_name
-from .members import is_compiled
 
 WAY_OUT = "If the input leaves alone what it has yielded, pass copy=False"
+_OF_ARRAYS = ("__array__", "__array_interface__", "__getitem__")
 _COPYING = ("clone", "copy", "__copy__")
-# Their arrays are written in Python, and yet their copies share nothing that can change.
-_COPYING_PACKAGES = frozenset(["PIL", "dask", "pandas", "xarray"])
 
 
 def copies_itself(value: object) -> bool:
-    """Whether it is a host array whose method for that can be trusted to copy the data too."""
+    """Whether it is a library's array with a method for that.
+
+    The copy of a list's wrapper, a model or a program's own class may well share the data.
+    """
     if isinstance(value, (np.ndarray, np.void)):
         return True
-    kind = type(value)
-    if not (any(hasattr(kind, name) for name in _COPYING) and is_host_array(value)):
+    if isinstance(value, UserList) or not is_host_array(value):
         return False
-    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
-    return is_compiled(kind) or not _COPYING_PACKAGES.isdisjoint(packages)
+    return any(
+        is_installed(base.__module__)
+        and any(hasattr(base, name) for name in _COPYING)
+        and any(hasattr(base, name) for name in _OF_ARRAYS)
+        for base in type(value).__mro__
+    )
+
+
+def is_pillow_image(value: object) -> bool:
+    return any(base.__module__ == "PIL.Image" for base in type(value).__mro__)
+
+
+def shallow_copy(value: Any) -> object:
+    """The class of a tuple or a frozenset may take any arguments, so it is not called."""
+    base: Any = next((kind for kind in (tuple, frozenset) if isinstance(value, kind)), None)
+    return copy.copy(value) if base is None else base.__new__(type(value), value)
 
 
 def duplicate(value: Any) -> Any:
@@ -38,7 +54,7 @@ def duplicate(value: Any) -> Any:
     for name in _COPYING:
         if hasattr(type(value), name):
             made = getattr(value, name)()
-            if hasattr(value, "tile"):  # The copy of a Pillow image would forget its file.
+            if is_pillow_image(value) and hasattr(value, "filename"):  # Its copy forgets these.
                 made.format, made.filename = value.format, value.filename
             return made
     if isinstance(value, io.BytesIO):

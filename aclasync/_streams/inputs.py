@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import AsyncIterable, Iterable, Iterator, MappingView
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +17,10 @@ _INERT = (list, tuple, range, np.ndarray, np.memmap, itertools.repeat)
 
 def is_iterable(items: object) -> bool:
     """Python also iterates over what has only ``__getitem__``, as zarr's arrays do."""
-    return isinstance(items, Iterable) or hasattr(type(items), "__getitem__")
+    is_indexed = hasattr(type(items), "__getitem__")
+    return isinstance(items, Iterable) or (
+        is_indexed and not isinstance(items, (AsyncIterable, np.generic))
+    )
 
 
 def is_inert(items: object) -> bool:

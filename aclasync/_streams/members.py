@@ -8,7 +8,6 @@ import gc
 import inspect
 import io
 import os
-import re
 from collections import OrderedDict, deque
 from collections.abc import Iterator, KeysView, ValuesView
 from functools import cached_property, partial
@@ -26,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from .._core.lifetime import Lifetime
+from .._recordings.introspection import is_installed
 from .._resources.resource import Resource, life_of
 
 # The objects of these packages are there to be shared, as a queue, a lock or an open file is.
@@ -35,7 +35,8 @@ _SHARING = (
 )
 _SHARING_PACKAGES = frozenset(_SHARING.split())
 _SHARING_TYPES = (type, ModuleType, BaseException, io.IOBase, ctypes.CDLL)
-_CONSTANT_TYPES = (enum.Enum, PurePath, os.DirEntry, re.Match)
+_CONSTANT_TYPES = (enum.Enum, PurePath, os.DirEntry)
+_PLAIN_BASES = {"abc", "builtins", "collections", "collections.abc", "numpy", "typing"}
 _METHODS = (MethodType, BuiltinMethodType)
 _DICT_VIEWS = [
     type(getattr(mapping, name)())
@@ -106,12 +107,15 @@ def members(value: Any) -> list[object]:
 
 
 def added_attributes(value: object) -> dict[str, object]:
-    """An array's private attributes, such as a mask or a unit, are left to its own ``copy``."""
-    if isinstance(value, np.ndarray):
-        is_numpys = type(value).__module__.partition(".")[0] == "numpy"
-        pairs = () if is_numpys else attributes(value).items()
-        return {name: member for name, member in pairs if not name.startswith("_")}
-    return attributes(value) if is_container(value) else {}
+    """Return what the program's own subclass of a container or of a NumPy array has added.
+
+    A library's subclass keeps units and caches there, which are left to its own way of copying.
+    """
+    kind = type(value)
+    if not (is_container(value) or isinstance(value, np.ndarray)) or is_installed(kind.__module__):
+        return {}
+    libraries = {base.__module__ for base in kind.__mro__ if is_installed(base.__module__)}
+    return attributes(value) if libraries <= _PLAIN_BASES else {}
 
 
 def own_members(value: object) -> list[object]:

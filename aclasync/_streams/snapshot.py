@@ -25,7 +25,17 @@ from .._recordings.stand_ins import rebuilt
 from .._resources.array import Array, view_of
 from .._resources.host_arrays import is_host_array, shows_memory
 from .._resources.view import View
-from .duplicates import WAY_OUT, cannot_copy, copies_itself, duplicate, plain_view, refill, twin_of
+from .duplicates import (
+    WAY_OUT,
+    cannot_copy,
+    copies_itself,
+    duplicate,
+    is_pillow_image,
+    plain_view,
+    refill,
+    shallow_copy,
+    twin_of,
+)
 from .members import (
     added_attributes,
     attributes,
@@ -198,7 +208,7 @@ class Snapshot:
         state = added_attributes(value)
         if not (state and (build or is_shared or any(builders))):
             return build
-        make = build or (partial(copy.copy, value) if is_shared else lambda: value)
+        make = build or (partial(shallow_copy, value) if is_shared else lambda: value)
         return partial(self._build_subclass, id(value), make, state, builders, is_shared)
 
     def _plan_object(self, value: object, builders: list[_Builder], is_shared: bool) -> _Builder:
@@ -230,7 +240,7 @@ class Snapshot:
         if shows_memory(box[-1]) or isinstance(box[-1], np.void):
             if not _can_be_reached(box, is_shared, holders):
                 return None
-        elif getattr(box[-1], "tile", None) and not is_shared and hasattr(box[-1], "fp"):
+        elif not is_shared and is_pillow_image(box[-1]) and getattr(box[-1], "tile", None):
             return None  # It is a Pillow image that has yet to be decoded, and shares no memory.
         value = box[-1]
         if is_shared or isinstance(value, np.void):

@@ -2,8 +2,8 @@
 
 Two rules depart from NumPy, where it would wrap in silence. Integers of 8 and 16 bits are computed
 exactly, as in Python. And sums and products that go straight into a wider target are computed in 64
-bits, as with a ufunc's ``dtype=``. The first also serves for 32 bits that meet an expression of
-Python ints, whose range NumPy would check.
+bits, as with a ufunc's ``dtype=``. The first also serves for a ``uint32`` that meets ``-k`` of a
+Python int, which NumPy would refuse.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class Value(NamedTuple):
     is_weak: bool = False
     """Whether it is made of Python numbers and literals alone, and so adapts to what it meets."""
     is_widened: bool = False
-    """Whether it may be outside the range of its dtype, or of any unsigned one if it is weak."""
+    """Whether it may not fit its dtype. A weak value has this if it is likely to be negative."""
     literal: int | float | None = None
     operand: str | None = None
     """Its name, if it is a Python number. It is then passed in whichever type is needed."""
@@ -226,11 +226,10 @@ class Arithmetic:
             value = value._replace(code=code, dtype=partner, held=held)
             return value._replace(is_weak=False, is_widened=is_widened)
         if not value.operand:
-            # Only the device computes this, so nothing can refuse it for its range. A hash needs it
-            # to wrap, and has unsigned integers with nothing wider in the call.
-            may_wrap = partner.itemsize == 8 or (partner == UINT and self._whole.itemsize < 8)
-            dtype = LONG if value.is_widened and partner == ULONG else partner
-            is_widened = value.is_widened or not may_wrap
+            # Only the device computes this, so nothing can refuse it for its range.
+            is_negative = value.is_widened and partner != INT  # An int32 has its own sign.
+            dtype = LONG if is_negative and partner == ULONG else partner
+            is_widened = is_negative or is_narrow
             return typed(value.code, value.held)._replace(dtype=dtype, is_widened=is_widened)
         if exactly:
             return self.input(value.operand, ULONG if partner == ULONG else LONG)
@@ -369,6 +368,8 @@ class Arithmetic:
         is_widened = _stays_widened(dtype, left, right) or (
             dtype.itemsize < 4 and op not in _BITWISE
         )
+        if op == "&" and dtype.kind == "u":  # The result is no greater than either side.
+            is_widened = is_widened and left.is_widened and right.is_widened
         return self._wrapping(
             dtype, limit, is_widened, lambda work: self._join(op, left, right, work, work)
         )

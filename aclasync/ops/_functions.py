@@ -180,7 +180,7 @@ def call(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
         return arithmetic.choose(args[2], args[1], args[0])
     if name in ("floor_divide", "fmod", "remainder"):
         return arithmetic.paired(name, *args)
-    if name in ("fmax", "fmin") and args[0].is_integer and args[1].is_integer:
+    if name in ("fmax", "fmin") and _have_64_bit_integers(args):  # A double would round those.
         return arithmetic.paired(name[1:], *args)
     if name in _ROUNDING.split() and args[0].is_integer:
         return args[0]
@@ -200,6 +200,14 @@ def call(arithmetic: Arithmetic, name: str, args: Sequence[Value]) -> Value:
     else:
         value = _call_on_floats(arithmetic, name, args)
     return value._replace(is_weak=is_weak and value.dtype != BOOL)
+
+
+def _have_64_bit_integers(args: Sequence[Value]) -> bool:
+    """Whether they are all integers, with a common dtype of 64 bits."""
+    if not all(arg.is_integer for arg in args):
+        return False
+    dtypes = [arg.dtype for arg in args if not arg.is_weak] or [LONG]
+    return np.result_type(*dtypes) in (LONG, ULONG)
 
 
 def _convert(arithmetic: Arithmetic, name: str, value: Value, target: DType) -> Value:

@@ -190,21 +190,18 @@ async def test_python_numbers_and_literals_take_the_type_of_what_they_meet(scope
 
 
 @needs_float64
-async def test_an_expression_of_python_ints_does_not_wrap_to_32_bits(scope):
+async def test_an_expression_of_python_ints_is_numpys_whatever_else_the_call_has(scope):
     s, u = np.array([0, 2, -(2**31)], "i4"), np.array([10, 0, 2**32 - 1], "u4")
-    c, n = np.array([True, True, False]), np.int64(100_000)
+    c, n = np.array([True, True, False]), 100_000
     rows = {
         "u * (c ? -1 : 1) * 0.5": u * np.where(c, -1, 1) * 0.5,
         "u * -k * 0.5": u * np.int64(-1) * 0.5,
-        "(s + n * n) * 0.5": (s + n * n) * 0.5,
-        "(u + n * n + 1) / 2": (u + n * n + 1) / 2,
-        "abs(max(s, n * n) * -2) << 1": abs(np.maximum(s, n * n) * -2) << 1,
-        "u | n << 32": u | n << 32,
+        "(u * (n + 1) >> 8) * 0.5": (u * (n + 1) >> 8) * 0.5,
+        "(s * (n + 1) >> 8) * 0.5": (s * (n + 1) >> 8) * 0.5,
+        "(s + (long)n * n) * 0.5": (s + np.int64(n) * n) * 0.5,
         "as_uint(s ^ k << 3)": (s ^ 8).view("u4"),
     }
-    await check(scope, rows, s=s, u=u, c=c, k=1, n=int(n))
-    rows = {"floor_divide(s + n * n, 1000)": ((s + n * n) // 1000).astype("i4")}
-    await check(scope, rows, s=s, n=int(n))
+    await check(scope, rows, s=s, u=u, c=c, k=1, n=n)
 
 
 async def test_an_expression_of_python_ints_wraps_in_a_hash_unless_it_has_a_sign(scope):

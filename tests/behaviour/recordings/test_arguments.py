@@ -71,6 +71,11 @@ async def test_type_of_a_stand_in_is_refused_unless_it_is_only_shown(cpu_ctx):
         _, k = pair
         return type(k) is int
 
+    async def looks_at_another(scope, pair):
+        number = np.float32(1)
+        return type(number) is int
+
+    assert await (await cpu_ctx.record(looks_at_another, (1, 2)))((3, 4)) is False
     for function, example in ((decides, 2), (unpacks, (1, 2))):
         with refused(cpu_ctx, InvalidArgumentError, r"type\(k\).*use isinstance"):
             await cpu_ctx.record(function, example)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Setting the (shape|dtype) on:Dep
 
 # Each case runs in a module of its own that has these, as a script or a notebook would.
 PRELUDE = """
-import collections, contextvars, dataclasses, functools, sys, types, typing
+import collections, contextvars, dataclasses, functools, sys, types, typing, unittest.mock
 import numpy as np
 
 @dataclasses.dataclass(slots=True)
@@ -89,11 +89,11 @@ class Derived(Made):
 
 class Section:
     def __init__(self, data):
-        self._data = data
+        self.data = data
     def __getattr__(self, key):
-        if key not in self._data:
+        if key not in self.data:
             raise AttributeError(key)
-        return Section(value) if isinstance(value := self._data[key], dict) else value
+        return Section(value) if isinstance(value := self.data[key], dict) else value
 
 class Bin(typing.NamedTuple):
     size: int
@@ -113,6 +113,14 @@ class Workspace:
         return gain
     async def __aexit__(self, *error):
         pass
+
+class Camera:
+    gain, frames = 1.0, 0
+    async def __aexit__(self, *error):
+        print(self.frames)
+
+def gain_if_any(given):
+    return given.gain if hasattr(given, "spare") else 0.0
 
 async def entered():
     async with Workspace() as value:
@@ -181,7 +189,7 @@ usual, space, level, cache = Settings(), types.SimpleNamespace(gain=1.0), Level(
 section, bins, listed = Section(options), [Bin(1)], Settings([Settings()])
 by_stage, gains, template = {stage: 1.0}, counts.values(), "{given.gain}"
 tagged = np.zeros(2).view(type("Tagged", (np.ndarray,), {}))
-tagged.gain, offset = 1.0, "offset"
+tagged.gain, mock, camera = 1.0, unittest.mock.Mock(gain=1.0), Camera()
 scaled = functools.partial(np.multiply, dark)
 hidden = iter(lambda dark=dark: dark[1:].data, None)
 """
@@ -275,18 +283,17 @@ CHANGES = [
     ("cached(1) + sum(cache.values())", "cache[2] = 3.0", "`cache`"),
     ("cached_or_not(1, 2)", "cache[2] = 3.0", "`cache`"),
     ("cached(1)", "cache[1] = 3.0", r"`cache\[1\]`"),
-    ("section.inner.gain", "section._data = {'inner': {'gain': 3.0}}", "`section.inner.gain`"),
+    ("section.inner.gain", "section.data = {'inner': {'gain': 3.0}}", "`section.inner.gain`"),
     ("gain_of(section)", "options['gain'] = 3.0", r"\['gain'\]`"),
     ("[getattr(each, 'on', 1) for each in stages]", "stages[1].on = 0", r"\.on`.* is now there"),
     ("Derived().value", "gain = 3.0", "`gain`"),
     ("await entered()", "gain = 3.0", "`gain`"),
     ("doubled_in_place(Doubler())", "gain = 3.0", "`gain`"),
     ("[each.scaled() for each in bins]", "gain = 3.0", "`gain`"),
-    ("stage.shift()", "stage.shift = later.shift", "`stage.shift`.* another object"),
+    ("stage.shift()", "stage.shift = later.shift", "`stage.shift`.* is now there"),
     ("stage.shift()", "Stage.shift = Base.shift", "`stage.shift`.* another object"),
     ("helper()", "helper.__code__ = (lambda: 3.0).__code__", "`helper.__code__`"),
     ("dispatched(1)", "gain = 3.0", "`gain`"),
-    ("getattr(stage, offset)", "Base.offset = 3.0", "`stage.offset`"),
     ("[each.gain for each in by_stage]", "stage.gain = 3.0", r"a key of by_stage\.gain`"),
     ("sum(gains)", "counts['a'] = 3.0", "`gains`"),
     ("float(template.format(given=settings))", "settings.gain = 3.0", "`settings.gain`"),
@@ -315,7 +322,9 @@ HARMLESS = [
     ("gain_of(settings) + (dark.shape == cube.shape)", "settings.other = 3.0"),
     ("gain_of(settings) < gain", "settings.other = 3.0"),
     ("cached(1)", "cached(2)"),
-    ("section.inner.gain", "section._data = {'inner': {'gain': 1.0, 'other': 3.0}}"),
+    ("gain_if_any(mock)", "mock.other = 3.0"),
+    ("gain_of(camera)", "camera.frames += 1"),
+    ("section.inner.gain", "section.data = {'inner': {'gain': 1.0, 'other': 3.0}}"),
     ("[getattr(each, 'on', 1) for each in stages]", "stages[1].other = stages[0].extra = 0"),
     ("float(template.format(given=settings))", "settings.other = 3.0"),
     ("days.astype('i8')", "days[:] = 0"),

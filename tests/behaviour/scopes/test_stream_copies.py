@@ -13,7 +13,6 @@ import mmap
 import os
 import queue
 import random
-import re
 import struct
 import threading
 import types
@@ -96,6 +95,15 @@ class Shallow(Plain):
 
     def copy(self):
         return Shallow(self.data)
+
+
+class Point(tuple):
+    def __new__(cls, *coordinates):
+        return super().__new__(cls, coordinates)
+
+
+def a_point():
+    return setting(Point(1, 2))
 
 
 class Attributes(dict):
@@ -286,6 +294,11 @@ KINDS = {
     "subclass of list": (lambda: filling(four(), labelled(list)), first_of_label),
     "subclass of tuple": (lambda: filling(four(), labelled(tuple, [1])), first_of_label),
     "subclass of array": (lambda: filling(four(), labelled(np.ndarray, 4)), first_of_label),
+    "kept tuple": (a_point, lambda item: item.data if item == (1, 2) else None),
+    "fields": (
+        lambda: filling(four(), lambda a: a.view([("tile", "u1")], np.recarray)),
+        lambda item: item.tile[0],
+    ),
     "kept subclass": (lambda: setting(labelled(np.ndarray, 4)(0), "data_"), first_of_label),
     "StringIO": (a_text, lambda item: int(item.getvalue())),
     "compiled object": (lambda: setting(ElementTree.Element("a"), "text"), lambda item: item.text),
@@ -365,7 +378,6 @@ async def test_what_cannot_change_is_not_copied(scope, tmp_path):
         given = [
             archive,
             *os.scandir(tmp_path),
-            re.match("a", "a"),
             np.load(tmp_path / "a.npy", mmap_mode="r"),
             np.frombuffer(bytes(4), np.uint8),
             file.create_dataset("a", data=four()),
@@ -631,6 +643,14 @@ async def test_a_queue_that_items_carry_is_the_callers_own(scope):
     results = queue.Queue()
     await outcomes(scope, put, enumerate([results] * COUNT), depth=2)
     assert results.qsize() == COUNT
+
+
+async def test_a_librarys_array_may_fill_its_caches(scope):
+    async def largest(scope, item):
+        return item.max()
+
+    sparse = pytest.importorskip("scipy.sparse")
+    assert await outcomes(scope, largest, iter([sparse.csr_array([[1, 2]])])) == [2]
 
 
 async def test_reading_a_cached_property_is_no_write(scope):

@@ -73,6 +73,15 @@ async def test_whatever_python_can_loop_over_is_an_input(scope, kind, in_thread)
     np.testing.assert_array_equal(await streamed(scope, move, items, in_thread=in_thread), STACK)
 
 
+def test_an_async_input_that_can_be_indexed_too_is_read_as_an_async_one():
+    class Cursor(Indexed):
+        async def __aiter__(self):
+            yield STACK[3]
+
+    with Executor("cpu") as executor, executor.stream(move, Cursor()) as results:
+        np.testing.assert_array_equal(list(results), STACK[3:4])
+
+
 async def test_the_pages_of_a_compressed_tiff_are_items(scope, tmp_path):
     async def decode(scope, page):
         return await move(scope, page.asarray())
