@@ -101,7 +101,7 @@ class DriverProgram(Handle):
 class Memory(Handle):
     """A buffer or an image. ``host`` is its bytes, where host and device share them."""
 
-    __slots__ = ("format", "host", "is_copyable", "pixel", "row")
+    __slots__ = ("format", "height", "host", "is_copyable", "pixel", "row")
 
     def __init__(self, host: NDArray | None = None, row: int | None = None, pixel: int = 1):
         self.host = host
@@ -109,12 +109,17 @@ class Memory(Handle):
         self.format: object = None  # equal for images that can be copied to each other directly
         self.row = row  # the bytes in one row of an image; None for a buffer
         self.pixel = pixel  # the bytes in one of its pixels
+        self.height = 1  # the rows in one of its slices
 
     def stand_in(self, host: NDArray | None = None) -> Memory:
         """Return memory of the same kind that is no driver's."""
         other = Memory(host, self.row, self.pixel)
-        other.is_copyable, other.format = self.is_copyable, self.format
+        other.is_copyable, other.format, other.height = self.is_copyable, self.format, self.height
         return other
+
+    def axis_of(self, stride: int) -> int:
+        """Return 1 if a stride goes along an image's rows, and 2 if along its slices."""
+        return 1 if stride < (self.row or 0) * self.height else 2
 
 
 class Window(NamedTuple):
@@ -245,6 +250,7 @@ class Driver(Backend, Protocol):
     makes_queues_slowly: bool
     hides_resets: bool  # It reports a reset of the GPU only to a call that waits.
     markers_tell_failures: bool  # An event fails if an earlier command of its queue had none.
+    refuses_lone_buffer_images: bool  # A launch on an image of a buffer needs other memory too.
     polls_only_markers: bool  # Reading the status of any other running command may block.
 
     @property

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import enum
 import functools
 import math
 import os
@@ -386,6 +387,7 @@ def _split_options(options: object) -> tuple[list[str], list[str], dict[str, str
 def _define(name: object, value: object) -> str:
     if not isinstance(name, str) or not _MACRO_NAME.fullmatch(name):
         raise InvalidArgumentError(f"{name!r} is not a macro name")
+    value = value.value if isinstance(value, enum.Enum) else value
     if value is None or isinstance(value, (bool, np.bool_)):
         text = "1" if value is None or value else "0"
     elif isinstance(value, (float, np.floating)):

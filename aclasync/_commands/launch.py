@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Final, Protocol, cast
 
 from .._backend.calls import Call, KernelCall
-from .._backend.protocol import Argument, Memory, NewEvents, Window
+from .._backend.protocol import Argument, ImageSlot, Memory, NewEvents, Window
 from .._core.budget import Account
 from .._core.command import READ, Command, Kept, Step, Use
 from .._core.costs import Cost, cost_of
-from .._core.errors import InvalidArgumentError
+from .._core.errors import InvalidArgumentError, UnsupportedConfigError
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.signature import POINTER, VALUE, Grid, Parameter
 from .._engine.lanes import MARKED, PLAIN, Kind, Lane
@@ -232,5 +232,16 @@ def _finish_unusual(launch: Launch, queue: Site) -> DeviceAction:
     launch.pace = MARKED if launch.grid.items >= LARGE_GRID else PLAIN
     if kernel.takes_local:
         kernel.check_local_memory(sum([n for n in values if type(n) is int]), queue.kind.device)
+    if launch.others and kernel.runtime.need_driver("launch").refuses_lone_buffer_images:
+        _refuse_lone_buffer_image(launch)
     action = _LaunchOnCopies(launch, queue.owner.account) if launch.copied else launch
     return action if launch.grid.items else _NoItems(launch)
+
+
+def _refuse_lone_buffer_image(launch: Launch) -> None:
+    match [value for value in launch.values if isinstance(value, (Memory, Window, ImageSlot))]:
+        case [ImageSlot(spec)] if spec.kind == "image1d_buffer_t":
+            raise UnsupportedConfigError(
+                f"this driver would crash on {launch.label}, whose only memory is an image of a "
+                "tensor: give the kernel a pointer too, such as to that tensor"
+            )

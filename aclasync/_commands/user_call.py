@@ -65,8 +65,9 @@ def views_of(value: object, what: str) -> list[View]:
 
 def _detached(result: object, arrays: Sequence[object]) -> object:
     """Copy a result that shows an operand, whose bytes later commands may change."""
-    if type(result) is tuple:
-        return tuple(_detached(member, arrays) for member in result)
+    if isinstance(result, tuple) and (type(result) is tuple or hasattr(result, "_make")):
+        members = [_detached(member, arrays) for member in result]
+        return cast("object", getattr(result, "_make", tuple)(members))
     if isinstance(result, np.ndarray):
         shown = [array for array in arrays if isinstance(array, np.ndarray)]
         if any(np.may_share_memory(result, array) for array in shown):

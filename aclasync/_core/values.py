@@ -59,7 +59,9 @@ def as_dtype(dtype: npt.DTypeLike | None) -> DType:
 
 
 def refuse_masked(value: object) -> None:
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    """astropy's masked arrays are none of NumPy's, but they have the same two members."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray) and hasattr(kind, "mask") and hasattr(kind, "filled"):
         raise InvalidArgumentError(
             "a tensor has no mask, so a masked array would lose it: pass array.filled(value)"
         )

@@ -15,7 +15,7 @@ from .._core.command import Kept
 from .._core.layout import Layout
 from .._core.types import NDArray
 from .._core.values import check_fit
-from .moves import bytes_of
+from .moves import bytes_of, has_same_bytes
 from .pinned import RECYCLED_FROM
 from .staging import INLINE, SmallBlock
 from .transfer import Transfers
@@ -36,7 +36,7 @@ class Bounces:
         self._deliveries: list[tuple[NDArray, NDArray, bool]] = []
 
     def upload(self, layout: Layout, array: NDArray, *, on_thread: bool) -> None:
-        if self._take_as_it_is(layout, array):
+        if self._take_as_it_is(layout, array, keeps_gaps=False):
             return
         if on_thread:
             self.upload_later(layout, lambda: array, False)
@@ -48,9 +48,17 @@ class Bounces:
         bounce = self.add(layout, may_be_brief=False)
         self.chores.append(lambda: self._copy(bounce, get(), checked))
 
-    def read(self, layout: Layout, array: NDArray, checked: bool, *, may_write: bool) -> None:
+    def read(
+        self,
+        layout: Layout,
+        array: NDArray,
+        checked: bool,
+        *,
+        may_write: bool,
+        is_ours: bool = False,
+    ) -> None:
         """Without ``may_write`` the array is touched only by `deliver`."""
-        if may_write and not checked and self._take_as_it_is(layout, array):
+        if may_write and not checked and self._take_as_it_is(layout, array, keeps_gaps=not is_ours):
             return
         self._deliveries.append((array, self.add(layout, may_be_brief=True), checked))
         self._to_deliver += layout.nbytes
@@ -73,12 +81,12 @@ class Bounces:
         self.hosts.append(HostBytes(bytes_of(array)))
         return array
 
-    def _take_as_it_is(self, layout: Layout, array: NDArray) -> bool:
+    def _take_as_it_is(self, layout: Layout, array: NDArray, *, keeps_gaps: bool) -> bool:
         """Say whether the driver can use an array's own bytes, and note them if so."""
         transfers = self._transfers
         if not (transfers.is_shared or layout.nbytes >= RECYCLED_FROM):
             return False
-        if array.dtype != layout.dtype or not array.flags.c_contiguous:
+        if not has_same_bytes(array, layout, keeps_gaps=keeps_gaps):
             return False
         if not (transfers.is_shared or transfers.host.is_pinned(array)):
             if transfers.ranges.all and (pinning := transfers.ranges.under(array)):

@@ -20,6 +20,7 @@ from .parallel import ParallelCopy
 from .pinned import HostPool
 from .staging import PIECE, Slot, Staging
 from .storage import Storage
+from .unwritten import used_bytes
 
 _SMALLEST_PIECE = 5 * MIB // 2  # A further thread gains nothing for less.
 _PARTS = 4
@@ -29,6 +30,7 @@ class Move:
     """``array`` and the elements at ``layout`` have one shape; ``up`` is to the device."""
 
     checked = False  # The values must first be checked against the narrower dtype.
+    is_ours = False  # No user has the array yet.
     is_pinned = False  # The array is in a range that the call keeps pinned.
 
     def __init__(self, storage: Storage, layout: Layout, array: NDArray, up: bool) -> None:
@@ -78,7 +80,7 @@ class ThreadedMoves:
             if not layout.dense and memory.row is None and is_scattered(layout):
                 axes = order_for_few_boxes(layout)
                 layout, array = layout.transposed(axes), array.transpose(axes)
-            if array.dtype == layout.dtype and array.flags.c_contiguous:
+            if has_same_bytes(array, layout, keeps_gaps=not (up or move.is_ours)):
                 if not move.is_pinned:
                     self.pin_if_reused(array)
                 direct = move.is_pinned or self._host.is_pinned(array)
@@ -143,6 +145,17 @@ class ThreadedMoves:
             self._driver.transfer(memory, box, part, up, slot.queues[device])
         if not up and not direct:
             np.copyto(array, staged, "unsafe")
+
+
+def has_same_bytes(array: NDArray, layout: Layout, *, keeps_gaps: bool) -> bool:
+    """Whether a driver can move an array as it is.
+
+    The gaps in the records of a user's array may be other fields, as in ``table[["x", "y"]]``. A
+    read that ``keeps_gaps`` must therefore assign to it field by field.
+    """
+    if array.dtype != layout.dtype or not array.flags.c_contiguous:
+        return False
+    return not (keeps_gaps and array.dtype.names) or bool(used_bytes(array.dtype).all())
 
 
 def bytes_of(array: NDArray) -> NDArray:

@@ -162,7 +162,11 @@ def can_copy_directly(dst: Side, src: Side) -> bool:
     ours, theirs = next(to.boxes(to_memory.row)), next(at.boxes(from_memory.row))
     if to_memory.format != from_memory.format:
         return False
-    if [s for _, s in ours.repeats] != [s for _, s in theirs.repeats]:
+    steps = [
+        [(stride, memory.axis_of(stride)) for _, stride in box.repeats]
+        for memory, box in ((to_memory, ours), (from_memory, theirs))
+    ]
+    if steps[0] != steps[1]:
         return False  # One image's rows may be the other's slices.
     is_whole = ours.nbytes == to.nbytes and ours.extent == theirs.extent
     return is_whole and to_memory is not from_memory

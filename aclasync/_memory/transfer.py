@@ -29,7 +29,7 @@ from .._core.types import NDArray
 from .._engine.dispatch import Dispatcher
 from .._engine.lanes import LIGHT, MARKED, PLAIN, Kind, Lane, LanePool, LaneUser
 from .._engine.steps import DeviceAction, ThreadLimit, ThreadStep
-from .moves import Move, ThreadedMoves, bytes_of, copy_shared
+from .moves import Move, ThreadedMoves, bytes_of, copy_shared, has_same_bytes
 from .new_images import NewImages
 from .pinned import HostPool
 from .pinned_ranges import PinnedRanges
@@ -105,7 +105,9 @@ class Transfer(DeviceAction):
     @property
     def is_plain(self) -> bool:
         """Whether the array's bytes are just those that the device has."""
-        return self.array.dtype == self.part.layout.dtype and self.array.flags.c_contiguous
+        return has_same_bytes(
+            self.array, self.part.layout, keeps_gaps=not (self.up or self.is_ours)
+        )
 
     @property
     def flow(self) -> Flow | None:
@@ -160,6 +162,7 @@ class _Threaded(ThreadStep):
         self._moves = moves
         self._move = Move(part.storage, part.layout, transfer.array, transfer.up)
         self._move.checked, self._move.is_pinned = transfer.checked, transfer.pinning is not None
+        self._move.is_ours = transfer.is_ours
 
     def run(self) -> None:
         self._moves.run(self._move)

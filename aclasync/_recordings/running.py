@@ -73,7 +73,7 @@ class Run:
             for values in items:
                 if get is None:
                     values[stage.position] = array = state.runtime.host.empty(layout)
-                    bounces.read(layout, array, False, may_write=True)
+                    bounces.read(layout, array, False, may_write=True, is_ours=True)
                 elif not stage.up:
                     # Several reads into the caller's arrays may overlap, so they go in order.
                     values[stage.position] = out = get(values)

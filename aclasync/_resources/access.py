@@ -167,7 +167,8 @@ class HostMap(Access[HostArray]):
         runtime, view = self._runtime, self._view
         if (array := view.storage.show(view.layout)) is None:
             array = runtime.host.empty(view.layout)
-            await see_through(runtime, view.transfer("download for a map", (), array, False), None)
+            (download := view.transfer("download for a map", (), array, False)).is_ours = True
+            await see_through(runtime, download, None)
         else:
             self._shown = view.storage.memory
         if not self._writes:

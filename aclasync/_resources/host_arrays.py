@@ -44,11 +44,21 @@ def as_array(value: object) -> NDArray:
 
 def _convert(value: object) -> NDArray:
     try:
-        return np.asarray(_unmasked(value, MAX_NDIM))
+        array = np.asarray(members := _unmasked(value, MAX_NDIM))
+        return _without_rounding(array, members) if type(members) is list else array
     except AclError:
         raise
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this {type_name(value)} is not an array: {error}") from None
+
+
+def _without_rounding(array: NDArray, members: object) -> NDArray:
+    """NumPy makes floats of a list of ints, such as seeds, if only some of those need 64 bits."""
+    if array.dtype != np.float64 or not array.size or array.max() < 2**63 or array.min() < 0:
+        return array
+    exact = np.asarray(members, object)
+    are_ints = all(isinstance(number, numbers.Integral) for number in exact.flat)
+    return exact.astype(np.uint64) if are_ints else array
 
 
 def _unmasked(value: Any, axes_left: int) -> object:

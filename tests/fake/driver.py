@@ -61,6 +61,7 @@ class FakeDriver:
     include_dirs = ()
     has_lent = False
     polls_only_markers = False
+    refuses_lone_buffer_images = False
 
     def __init__(self, fake):
         self.fake = fake

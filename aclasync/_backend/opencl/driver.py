@@ -278,7 +278,8 @@ class ClDriver(ClEnqueues):
             flags = self._flags if base is None else 0
             pointer = create(SLOW, "CreateImage", self._context.pointer, flags, *described, None)
         except AclError as error:
-            if part is None or getattr(error, "code", None) != cl.status_code.INVALID_MEM_OBJECT:
+            is_whole = base is None or buffer == base.root
+            if is_whole or getattr(error, "code", None) != cl.status_code.INVALID_MEM_OBJECT:
                 raise
             raise self._no_image_of_a_view() from None
         image = ClMemory(pointer, None if base is None else base.host)

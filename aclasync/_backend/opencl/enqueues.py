@@ -30,6 +30,7 @@ class ClEnqueues:
     def __init__(self, quirks: Quirks) -> None:
         self.markers_tell_failures = quirks.markers_tell_failures
         self.polls_only_markers = quirks.locks_running_events
+        self.refuses_lone_buffer_images = quirks.crashes_on_lone_buffer_images
         self._quirks = quirks
         self._counts_pixels = False
         # PoCL 3 allocates memory at its first use, and crashes if two threads get there at once.
@@ -92,7 +93,9 @@ class ClEnqueues:
             assert not rest, "a copy to the middle of a pixel goes through a temporary buffer"
             to = Box(pixels, to.width, to.repeats)
         elif self._quirks.misplaces_sub_buffers_for_images and src.base and dst.row is not None:
-            src, at = ClMemory(src.root), Box(src.base + at.offset, at.width, at.repeats)
+            src, at = _within_root(src, at)
+        elif self._quirks.crashes_on_shaped_sub_buffers:
+            (dst, to), (src, at) = _within_root(dst, to), _within_root(src, at)
         return moves.copy_call(dst, to, src, at)
 
     def fill(self, memory: Any, box: Box, pattern: bytes, queue: Any, events: NewEvents) -> None:
@@ -190,6 +193,13 @@ class ClEnqueues:
 
     def release_events(self, events: Events) -> None:
         release(events)
+
+
+def _within_root(memory: ClMemory, box: Box) -> tuple[ClMemory, Box]:
+    """Return the same bytes as a part of the parent, if the memory is a user's sub-buffer."""
+    if memory.root == memory.pointer:
+        return memory, box
+    return ClMemory(memory.root), Box(memory.base + box.offset, box.width, box.repeats)
 
 
 def _enqueue(

@@ -19,8 +19,8 @@ def is_event(thing: object) -> TypeGuard[cl.Event]:
 
 
 def is_array(thing: object) -> bool:
-    module = sys.modules.get("pyopencl.array")  # It is slow to import, and few programs do.
-    return module is not None and isinstance(thing, module.Array)
+    # The module is slow to import, so few programs have it, and a thread may be halfway through.
+    return isinstance(thing, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
 
 
 class ForeignEvent:

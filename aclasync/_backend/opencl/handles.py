@@ -63,7 +63,6 @@ class ClMemory(Memory):
         "base",
         "exported",
         "has_image",
-        "height",
         "keepers",
         "pointer",
         "root",
@@ -78,7 +77,6 @@ class ClMemory(Memory):
         self.base = self._size = 0
         self.used = False  # by a transfer on a worker
         self.has_image = False  # It is a window that an image was made of.
-        self.height = 1
         self.value = c_void_p(pointer)
         self.argument = byref(self.value)
         self.exported = exported

@@ -29,7 +29,7 @@ def _pixels(image: Any, box: Box) -> tuple[Any, Any]:
     z, y = divmod(rows, image.height)
     region = [box.width // image.pixel, 1, 1]
     for count, stride in box.repeats:
-        region[1 if stride < image.row * image.height else 2] = count
+        region[image.axis_of(stride)] = count
     return sizes([x // image.pixel, y, z]), sizes(region)
 
 

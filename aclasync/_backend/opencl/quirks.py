@@ -42,6 +42,10 @@ class Quirks:
     """The driver crashes on a sampler, and misreads an image, whose type has another name."""
     misreads_single_half_images: bool = False
     """The driver lists the image format with one ``float16`` channel, but reads it wrongly."""
+    crashes_on_lone_buffer_images: bool = False
+    """A launch crashes if its only memory is one image of a buffer."""
+    crashes_on_shaped_sub_buffers: bool = False
+    """A copy of a rectangle or of pixels crashes if it is to or from a sub-buffer."""
     refuses_unknown_cpus: bool = False
     """The compiler calls a CPU that is newer than itself "generic", and builds nothing for it."""
     makes_queues_slowly: bool = False
@@ -89,6 +93,8 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             allows_program_variables=not is_version_3,
             mishandles_opaque_typedefs=not is_version_3,
             misreads_single_half_images=is_version_3,
+            crashes_on_lone_buffer_images=is_version_3,
+            crashes_on_shaped_sub_buffers=is_version_3,
             refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),
         )
     if "NVIDIA" in name:

@@ -1,5 +1,6 @@
 """``run_host``: Python functions that take their place among the device's commands."""
 
+import collections
 import threading
 
 import anyio
@@ -14,6 +15,14 @@ from ...helpers.errors import Boom
 from ...helpers.host_tasks import HOST_TASK_THREADS, Gate, affine, nothing
 from ...helpers.programs import SOURCE
 from ...helpers.waiting import until
+
+
+async def test_a_view_in_a_named_tuple_that_it_returns_is_copied(any_ctx):
+    Summary = collections.namedtuple("Summary", ["head"])
+    tensor = await ints(any_ctx, 1, 2, 3)
+    summary = await any_ctx.run_host(lambda array: Summary(array[:2]), reads=[tensor])
+    await any_ctx.fill(tensor, 9)
+    assert summary.head.tolist() == [1, 2]
 
 
 async def test_it_gets_reads_then_writes_with_their_contents_on_a_worker(any_ctx):

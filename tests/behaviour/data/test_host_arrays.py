@@ -3,6 +3,8 @@
 import array
 import collections
 import ctypes
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -128,6 +130,27 @@ async def test_a_mask_is_never_dropped(cpu_ctx, make):
         with refused(cpu_ctx, InvalidArgumentError, "masked array would lose"):
             await call(given)
     await assert_holds(tensor, 2 * BYTES)
+
+
+async def test_nor_is_the_mask_of_another_librarys_array(cpu_ctx):
+    class Masked(np.ndarray):
+        mask = filled = None
+
+    with pytest.raises(InvalidArgumentError, match="no mask"):
+        await cpu_ctx.upload(Masked(4))
+
+
+@pytest.mark.parametrize("numbers", [[0x9E3779B97F4A7C15, 1], [[0], [2**64 - 1]]])
+async def test_a_list_of_large_and_small_ints_is_not_rounded(cpu_ctx, numbers):
+    tensor = await cpu_ctx.upload(numbers, np.uint64)
+    assert (await tensor.read()).tolist() == numbers
+    await tensor.write(numbers[::-1])
+    assert (await tensor.read()).tolist() == numbers[::-1]
+
+
+async def test_a_pyopencl_module_that_is_half_imported_does_no_harm(cpu_ctx, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyopencl.array", types.ModuleType("pyopencl.array"))
+    assert (await (await cpu_ctx.upload([1, 2])).read()).tolist() == [1, 2]
 
 
 async def test_a_masked_element_is_no_number(cpu_ctx):

@@ -139,6 +139,19 @@ async def test_copies_between_any_two_kinds(scope, to_kind, from_kind):
         await assert_holds(target, expected, axes)
 
 
+@pytest.mark.parametrize(("shape", "width"), [((4, 4, 4), 16), ((4, 1, 4), 4)])
+async def test_copies_between_slices_and_rows_of_the_same_pitch(scope, shape, width):
+    volume, model = await filled(scope, "image3d_t", shape)
+    flat, flat_model = await filled(scope, "image2d_t", (4, width), seed=1)
+    scope.copyto(flat.region[:, :4], volume.region[:, 0])
+    flat_model[:, :4] = model[:, 0]
+    await assert_holds(flat, flat_model)
+    await flat.write(flat_model := flat_model[::-1].copy())
+    scope.copyto(volume.region[:, 0], flat.region[:, :4])
+    model[:, 0] = flat_model[:, :4]
+    await assert_holds(volume, model)
+
+
 async def test_copies_that_turn_overlap_or_start_inside_a_pixel(scope):
     volume, model = await filled(scope, "image3d_t", (4, 4, 4))
     flat, flat_model = await filled(scope, "image2d_t", (4, 4), seed=1)
@@ -276,6 +289,18 @@ async def test_a_1d_image_of_a_tensor_shares_its_bytes_and_its_order(scope, prog
     expected[row, 30:40] = (1, 2, 3, 4)
     await assert_holds(tensor, expected)
     assert_same(await seen_by_kernel(scope, program, image), expected[row])
+
+
+async def test_a_kernel_whose_only_memory_is_an_image_of_a_tensor_runs_or_is_refused(scope):
+    source = "__kernel void k(write_only image1d_buffer_t to) { write_imagef(to, 1, (float4)3); }"
+    kernel, tensor = (await scope.build(source)).k, await scope.zeros(64, np.float32)
+    image = await scope.image(64, np.float32, tensor=tensor)
+    if "PoCL 3." in DEVICE.platform.version:
+        with pytest.raises(UnsupportedConfigError, match="give the kernel a pointer too"):
+            scope.launch(kernel, image, global_size=1)
+    else:
+        scope.launch(kernel, image, global_size=1)
+        await assert_holds(tensor[:2], np.array([0, 3], np.float32))
 
 
 async def test_an_image_keeps_its_tensor_alive(scope, program):

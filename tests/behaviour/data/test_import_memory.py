@@ -237,6 +237,17 @@ async def test_an_imported_buffer_is_shared_and_stays_the_users(device_options, 
     assert_same(actual, expected)
 
 
+@pytest.mark.parametrize("start", [0, ALIGNMENT])
+async def test_regions_of_an_imported_sub_buffer_are_copied(ctx, start):
+    parent = buffer_of(ctx, np.zeros(ALIGNMENT, np.float32))
+    tensor = await imported(ctx, parent[start : start + 64], (4, 4))
+    await tensor.write(values := ramp((4, 4), np.float32))
+    half = await ctx.empty((4, 2), np.float32)
+    ctx.copyto(half, tensor.region[:, :2])
+    ctx.copyto(tensor.region[:, 2:], half)
+    await assert_holds(tensor, np.tile(values[:, :2], 2))
+
+
 async def test_an_imported_buffer_survives_the_users_release(ctx):
     buffer = buffer_of(ctx, ramp(64, np.float32))
     tensor = await imported(ctx, buffer, 64)

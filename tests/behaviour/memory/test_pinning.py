@@ -27,6 +27,25 @@ def ring_of_another_library():
     return ring
 
 
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("count", [3, MIB // 2])
+async def test_a_read_into_some_fields_of_a_pinned_table_keeps_the_others(
+    device_ctx, count, is_recorded
+):
+    async def read_into(scope, out):
+        await tensor.read(out=out)
+
+    table = await device_ctx.empty_pinned(count, [("x", "f4"), ("id", "i4"), ("y", "f4")])
+    table[:] = (1, 7, 2)
+    places = table[["x", "y"]]
+    tensor = await device_ctx.zeros(count, places.dtype)
+    if is_recorded:
+        await (await device_ctx.record(read_into, places))(places)
+    else:
+        await read_into(device_ctx, places)
+    assert np.unique(table).tolist() == [(0, 7, 0)]
+
+
 async def test_a_pinned_ring_moves_with_no_staging_until_it_is_closed(device_ctx):
     ring, out = ring_of_another_library(), np.zeros(MIB, np.uint8)
     wanted, before = ring.copy(), device_ctx.statistics().bytes_pinned

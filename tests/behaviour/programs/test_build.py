@@ -1,5 +1,6 @@
 """Building: sources, headers, defines and options, and errors that point at the user's line."""
 
+import enum
 import re
 import tempfile
 
@@ -106,6 +107,11 @@ async def test_unusual_ways_to_name_a_header(scope, tmp_path, lines):
 
 async def test_texts_that_the_user_joined_may_each_have_a_byte_order_mark(scope):
     assert await answer_of(scope, f"\ufeff#define ANSWER 1\n\ufeff{KERNEL}") == 1
+
+
+async def test_a_member_of_an_enum_is_defined_as_its_value(scope):
+    member = enum.Enum("Mode", {"FAST": 6}, type=int).FAST
+    assert await answer_of(scope, KERNEL, defines={"ANSWER": member}) == 6
 
 
 async def test_defines_keep_their_text_and_their_type(scope):
