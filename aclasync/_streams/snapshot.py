@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import io
 import itertools
+import math
 import mmap
 import pickle
 from collections.abc import Callable, Collection, Iterable
@@ -280,9 +281,9 @@ class Snapshot:
             contents = made.tobytes()
             self._sealed.append((made, lambda: made.tobytes() == contents))
             self.bytes_to_check += len(contents)
-        elif hasattr(type(made), "equals"):  # The arrays of pandas and xarray have this.
-            self._sealed.append((made, partial(made.equals, made.copy())))
-            self.bytes_to_check += 8 * made.size
+        elif hasattr(type(made), "equals"):  # The arrays of pandas, xarray and Polars have this.
+            self._sealed.append((made, partial(made.equals, duplicate(made))))
+            self.bytes_to_check += 8 * math.prod(made.shape)
 
     def finish(self) -> object:
         """Return what the item gets, or raise why it cannot be made safe."""
