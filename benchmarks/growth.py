@@ -13,6 +13,7 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
+import pyopencl as cl
 import trio
 import trio.testing
 
@@ -120,6 +121,22 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
                 nursery.start_soon(job, scope, 2)
         check(rig.ctx.statistics().bytes_reserved == 0, "nested reservations")
 
+    async def open_maps(scope: Scope, n: int) -> None:
+        table = await scope.zeros((n // 5, 1), np.int32)
+        for row in [await table[row].map() for row in range(n // 5)]:
+            row += 1
+            await table.unmap(row)
+        check((await table.read()).all(), "open maps")
+
+    async def user_events(scope: Scope, n: int) -> None:
+        table = await scope.zeros((n // 5, 1), np.int32)
+        events = [cl.UserEvent(rig.ctx.cl_context) for _ in range(n // 5)]
+        fills = [scope.fill(table[row], 1, wait_for=[event]) for row, event in enumerate(events)]
+        for event, fill in zip(events, fills, strict=True):
+            event.set_status(cl.command_execution_status.COMPLETE)
+            await fill
+        check((await table.read()).all(), "user events")
+
     def each(
         work: Callable[[Scope, int], Awaitable[None]], n: int, *, collect: bool = True
     ) -> Contestant:
@@ -143,6 +160,8 @@ async def scaling(rig: Rig) -> AsyncIterator[Row]:
         "tasks in finish()": finishes,
         "a fifth as many scopes, cancelled behind a map": cancelled_scopes,
         "a fifth as many nested reservations": reservations,
+        "a fifth as many open maps of one tensor": open_maps,
+        "a fifth as many user events, set in turn": user_events,
     }.items():
         sizes = {"5,000": each(work, 5_000), "50,000": each(work, 50_000)}
         sizes["50,000, collector off"] = each(work, 50_000, collect=False)

@@ -140,6 +140,15 @@ class Lifetime(Kept):
         """Have it called as another is, for which it stands in."""
         self._kind, self._name, self.serial = other._kind, other._name, other.serial
 
+    def add_map(self, array: object, access: OpenAccess) -> None:
+        if not isinstance(self.maps, dict):  # Most lifetimes never have any.
+            self.maps = {}
+        self.maps[id(array)] = access
+
+    def remove_map(self, array: object) -> None:
+        assert isinstance(self.maps, dict)
+        del self.maps[id(array)]
+
     def points(self) -> list[Point]:
         """Return all the calls on it that the driver has."""
         return points_keeping(self, self.context.active, self.born)

@@ -70,17 +70,21 @@ class ForeignEvents:
             self._flush()
         if (began := perf_counter()) < self.rests_until and len(self.watches) > _FEW:
             return
-        for command, step in tuple(self.watches.items()):
-            error = None
-            try:
-                if not step.has_ended():
-                    continue
-            except AclError as caught:
-                error = without_frames(caught)
-            del self.watches[command]
-            self._finish(command, error)
+        for command in tuple(self.watches):
+            self.collect_one(command)
         if len(self.watches) > _FEW:
             self.rests_until = began + 10 * (perf_counter() - began)
+
+    def collect_one(self, command: Command) -> None:
+        """End a command if its event has ended. This needs no rest, however many others wait."""
+        error = None
+        try:
+            if not self.watches[command].has_ended():
+                return
+        except AclError as caught:
+            error = without_frames(caught)
+        del self.watches[command]
+        self._finish(command, error)
 
     def have_news(self) -> bool:
         """Safe in any thread."""

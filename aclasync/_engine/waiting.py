@@ -92,6 +92,8 @@ class Waiter:
                 while point.state < goal and perf_counter() < until:
                     dispatcher.poll_lane(lane)
         else:
+            if point.obstacle in dispatcher.foreign.watches:
+                dispatcher.foreign.collect_one(point.obstacle)
             dispatcher.poll()
             if self.loop.is_idle and point.obstacle is None and self._may_poll(point):
                 until = perf_counter() + _TIGHT_SPIN

@@ -98,7 +98,7 @@ class Access(Generic[A]):
         self._array = array
         runtime.context.maps[ticket] = self
         for part in self._view.lives:
-            part.maps = {**part.maps, id(array): self}
+            part.add_map(array, self)
         if scoped:
             for outer in runtime.waiter.open_maps():
                 self._meet(runtime.context.maps[outer])
@@ -112,7 +112,7 @@ class Access(Generic[A]):
         assert array is not None
         del self._runtime.context.maps[self.ticket]
         for life in self._view.lives:
-            life.maps = {key: other for key, other in life.maps.items() if other is not self}
+            life.remove_map(array)
         self._runtime.waiter.maps.close(self.ticket)
         self._disarm(array)
         return array
