@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -11,6 +12,7 @@ import numpy as np
 from .._core.layout import Layout
 from .._core.types import MIB, NDArray
 from .._memory.input_copies import InputCopy
+from .._memory.reach import owner_of
 from .._memory.staging import INLINE
 from .._runtime.runtime import Runtime
 from .snapshot import Snapshot
@@ -52,7 +54,8 @@ class Copier:
         must_pin = not runtime.backend.shared and any(
             host.is_reused(made) and not host.is_pinned(made) for made, _ in pairs
         )
-        if is_much or must_pin or snapshot.others:
+        reads_a_file = any(isinstance(owner_of(original), mmap.mmap) for _, original in pairs)
+        if is_much or must_pin or reads_a_file or snapshot.others:
             await self._on_a_thread("copy an item", copy_on_threads)
         else:
             for made, original in pairs:

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._core.errors import InvalidArgumentError
-from .._core.types import KIB, NDArray
+from .._core.types import KIB, MIB, NDArray
 from .._memory.input_copies import InputCopy
 from .._memory.reach import has_shared_base, other_references, owner_of
 from .._recordings.stand_ins import rebuilt
@@ -58,6 +58,8 @@ _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), slice, ra
 # An object's compiled methods may refuse a read-only array even to read it. So the copies of its
 # small arrays are not locked, but compared afterwards.
 _LEFT_UNLOCKED = 64 * KIB
+# Read-only file mappings may be larger than the host's memory, so more than this is not copied.
+_MOST_MAPPED = 64 * MIB
 ADVICE = (
     "The item has a copy of what its input can still reach, so only read(out=) may write to it. "
     + WAY_OUT
@@ -73,6 +75,10 @@ def snapshot_of(box: list[Any], source: object) -> Snapshot | None:
     snapshot = Snapshot(_spare_tuples(source))
     try:
         snapshot.build = snapshot.look_at(box, False, 0, False)
+        if snapshot.mapped_bytes > _MOST_MAPPED:
+            snapshot.forget_plan()
+            snapshot = Snapshot(_spare_tuples(source), copies_mappings=False)
+            snapshot.build = snapshot.look_at(box, False, 0, False)
     except Exception as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else repr(error)
         refusal = error if type(error) is InvalidArgumentError else cannot_copy(box[0], reason)
@@ -107,17 +113,20 @@ def _can_be_reached(box: list[object], is_shared: bool, holders: int) -> bool:
     """Whether something but its ``holders`` may change the memory of the last in ``box``."""
     if not (is_shared or other_references(box) > holders or has_shared_base(box[-1])):
         return False
-    root = owner_of(box[-1])
-    if isinstance(root, mmap.mmap):
-        with memoryview(root) as view:
-            return not view.readonly
-    return not isinstance(root, bytes)
+    return not isinstance(owner_of(box[-1]), bytes)
+
+
+def _is_mapped_read_only(value: object) -> bool:
+    if not isinstance(root := owner_of(value), mmap.mmap):
+        return False
+    with memoryview(root) as view:
+        return view.readonly
 
 
 class Snapshot:
     """It is planned by `look_at`. Somebody then fills the `arrays` and calls `copy_others`."""
 
-    def __init__(self, spare_tuples: Collection[int] = ()) -> None:
+    def __init__(self, spare_tuples: Collection[int] = (), *, copies_mappings: bool = True) -> None:
         self.build: _Builder = None
         self.arrays: list[NDArray] = []  # These are the originals, and their `copies` come first.
         self.others: list[Any] = []  # These are arrays of other kinds, which copy themselves.
@@ -125,6 +134,7 @@ class Snapshot:
         self.tensors: list[tuple[View, bool]] = []  # Each says whether the input can reach it.
         self.is_shared = False  # Other items may have one of its copies too.
         self.bytes_to_check = 0  # Its copies that cannot be locked have this many.
+        self.mapped_bytes = 0  # The read-only file mappings that it copies have this many.
         # These copies show no memory. Each comes with a test of whether it is as it was.
         self._sealed: list[tuple[object, Callable[[], bool]]] = []
         self._to_seal: set[int] = set()
@@ -134,6 +144,7 @@ class Snapshot:
         self._twins: list[object] = []  # These stand for containers and objects of the input's,
         self._first_members: list[list[object]] = []  # and each began with these.
         self._spare_tuples = spare_tuples
+        self._copies_mappings = copies_mappings
 
     # Planning
 
@@ -241,6 +252,10 @@ class Snapshot:
         if shows_memory(box[-1]) or isinstance(box[-1], np.void):
             if not _can_be_reached(box, is_shared, holders):
                 return None
+            if _is_mapped_read_only(box[-1]):
+                if not self._copies_mappings:
+                    return None
+                self.mapped_bytes += np.asarray(box[-1]).nbytes
         elif not is_shared and is_pillow_image(box[-1]) and getattr(box[-1], "tile", None):
             return None  # It is a Pillow image that has yet to be decoded, and shares no memory.
         value = box[-1]

@@ -371,14 +371,45 @@ async def test_the_input_may_resize_or_close_what_it_has_yielded(scope):
     assert [first(item) for item in await outcomes(scope, after_the_others, items())] == [*range(4)]
 
 
+READ_ONLY_MAPPINGS = {
+    "mmap": lambda file: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ),
+    "view": lambda file: np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), "u1"),
+    "memmap": lambda file: np.memmap(file, np.uint8, "r"),
+    "slice": lambda file: np.memmap(file, np.uint8, "r")[1:],
+}
+
+
+@pytest.mark.parametrize("kind", READ_ONLY_MAPPINGS)
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_a_read_only_mapping_may_be_refilled(scope, tmp_path, kind, in_thread):
+    def items():
+        with open(tmp_path / "ring", "w+b", buffering=0) as file:
+            file.write(bytes(4))
+            ring = READ_ONLY_MAPPINGS[kind](file)
+            for number in range(COUNT):
+                file.seek(0)
+                file.write(bytes([number] * 4))
+                yield ring
+
+    found = await outcomes(scope, after_the_others, items(), in_thread=in_thread)
+    assert [first(item) for item in found] == list(range(COUNT))
+
+
+async def test_much_read_only_mapped_memory_is_not_copied(scope, tmp_path):
+    np.memmap(tmp_path / "shard", np.uint8, "w+", shape=40 * MIB).flush()
+    shards, buffer = [np.memmap(tmp_path / "shard", np.uint8, "r") for _ in range(2)], four()
+    [item] = await outcomes(scope, after_the_others, iter([(*shards, buffer)]))
+    assert item[0] is shards[0]
+    assert item[1] is shards[1]
+    assert not np.shares_memory(item[2], buffer)
+
+
 async def test_what_cannot_change_is_not_copied(scope, tmp_path):
     h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
-    np.save(tmp_path / "a.npy", four())
     with h5py.File(tmp_path / "a.h5", "w") as file, zipfile.ZipFile(io.BytesIO(), "w") as archive:
         given = [
             archive,
             *os.scandir(tmp_path),
-            np.load(tmp_path / "a.npy", mmap_mode="r"),
             np.frombuffer(bytes(4), np.uint8),
             file.create_dataset("a", data=four()),
             zarr.zeros(4),
