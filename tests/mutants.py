@@ -288,7 +288,11 @@ _BUGS = {
         ("a lasting write is withdrawn", "bool(lasting_writes(command, owner))", "False"),
         ("a normal end withdraws", "if not early:", "if False:"),
         ("a scope hides a leak", "leaks.append(life.leak())", "pass"),
-        ("a scope hides a failure", "errors.append(error)", "pass"),
+        (
+            "a scope hides a failure",
+            "errors += [error for error, _ in owner.unseen.values()]",
+            "pass",
+        ),
         ("a draining scope takes new work", "life.state = DRAINING", "pass"),
     ],
     "_scopes/scope.py": [
@@ -318,8 +322,8 @@ _BUGS = {
     "_streams/pipeline.py": [
         (
             "undelivered results stay open",
-            "self.items.pop().discard_result()",
-            "self.items.pop()",
+            "(item := self.items.pop()).discard_result()",
+            "item = self.items.pop()",
         ),
     ],
 }

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import traceback
 from collections.abc import Callable
 
 from .command import READS, REPLACES, WRITES, Allocation, Kept, Point
@@ -14,8 +11,6 @@ from .ledger import Failure
 from .states import CLOSED, FAILED
 
 _FAILED_EVENT = "it waits for an event that failed"
-# Before Python 3.13, clearing such a frame ends the task or the generator that is suspended in it.
-_CAN_SUSPEND = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Refusal(Exception):
@@ -79,31 +74,6 @@ def record_outcome(point: Point, loss: Failure | None, spoiled: set[Kept]) -> bo
             is_spoiled = allocation.invalid and allocation.state != CLOSED
             (spoiled.add if is_spoiled else spoiled.discard)(allocation)
     return failure is not None
-
-
-def lighten(error: BaseException, *, keep_traceback: bool) -> None:
-    """Have an error, and those behind it, let go of the arrays that they refer to.
-
-    A traceback loses its variables. It still keeps its functions, with their closures, so
-    unless it is to be kept it becomes a note.
-    """
-    seen: set[int] = set()
-    stack: list[BaseException | None] = [error]
-    while stack:
-        if (member := stack.pop()) is None or id(member) in seen:
-            continue
-        seen.add(id(member))
-        for frame, _ in traceback.walk_tb(member.__traceback__):
-            if not frame.f_code.co_flags & _CAN_SUSPEND:
-                with contextlib.suppress(RuntimeError):  # It is still running.
-                    frame.clear()
-        if not keep_traceback and member.__traceback__ is not None:
-            lines = traceback.format_tb(member.__traceback__)
-            member.with_traceback(None).add_note("".join(["It was raised at:\n", *lines]).rstrip())
-        if isinstance(member, AttributeError):
-            member.obj = None
-        stack += (member.__cause__, member.__context__)
-        stack += member.exceptions if isinstance(member, BaseExceptionGroup) else ()
 
 
 def loss_error(loss: Failure) -> DeviceLostError:

@@ -11,7 +11,7 @@ from .budget import Account
 class Failure:
     """An error, shared by the call that met it and by those that failed because of it."""
 
-    __slots__ = ("error", "label", "origin", "traceback")
+    __slots__ = ("__weakref__", "error", "label", "origin", "traceback")
 
     def __init__(self, error: BaseException, label: str, origin: Ledger | None) -> None:
         self.error = error

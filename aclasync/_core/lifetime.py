@@ -11,10 +11,11 @@ from typing import Protocol
 from .budget import Account
 from .command import Command, Kept, Point, Timeline, Waker
 from .errors import ClosedError, LeakError
-from .ledger import Ledger
+from .ledger import Failure, Ledger
 from .lines import Line
 from .states import CLOSED, DOOMED, OPEN, RESOURCE_CHANGES, RESOURCE_STATES
 from .timelines import points_keeping
+from .tracebacks import SeenFailures
 
 
 class OpenAccess(Protocol):
@@ -48,6 +49,7 @@ class ContextState:
         self.spoiled: set[Kept] = set()  # These have invalid bytes.
         self.away: set[Kept] = set()  # These lack memory of their own on the device, for now.
         self.dropped: deque[Watch] = deque()  # Users cannot reach these. Any thread may add one.
+        self.seen = SeenFailures()
         # Lifetimes that are closing together, with the account whose reservation ends with them.
         self.closing: dict[object, tuple[Collection[Lifetime], Account | None]] = {}
 
@@ -88,6 +90,10 @@ class ScopeState(Ledger):
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    def forget(self, failure: Failure) -> None:
+        super().forget(failure)
+        self.context.seen.add(failure)
 
     def check(self) -> None:
         if self.closing:

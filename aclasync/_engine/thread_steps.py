@@ -68,9 +68,11 @@ class ThreadSteps:
             step.run()
         except BaseException as caught:
             error = caught
-        del step  # The error's traceback keeps this frame.
         seconds = earlier + perf_counter() - began
-        self._books.inbox.post(partial(self._worked, command, limit, priority, error, seconds))
+        report = partial(self._worked, command, limit, priority, error, seconds)
+        del command, step, error  # The error's traceback keeps this frame.
+        self._books.inbox.post(report)
+        del report
 
     def _worked(
         self,

@@ -78,7 +78,7 @@ class Waiter:
         """Wait for the turn of a command that runs for as long as its caller likes."""
         await self.wait(command, RUNNING, would_raise=True)
         if command.state != RUNNING:
-            raise_outcome(command)
+            _raise_own(command)
 
     def poll_briefly(self, point: Point, goal: int = DONE) -> bool:
         """Poll once, or for a moment if no other task has work. Say whether that was enough."""
@@ -265,7 +265,7 @@ class Waiter:
         finally:
             point.waiters -= 1
         if point.state != DONE:
-            raise_outcome(point)
+            _raise_own(point)
 
     async def wait_shielded(
         self, commands: Collection[Point], interruption: BaseException | None
@@ -290,7 +290,7 @@ class Waiter:
         try:
             await self.wait(command)
             if command.state != DONE:
-                raise_outcome(command)
+                _raise_own(command)
         except BaseException:
             job.undo = undo
             if command.state == HELD:
@@ -326,13 +326,27 @@ class Waiter:
         await self.wait_or_withdraw(command, must_report=True)
 
 
+def _raise_own(command: Point) -> None:
+    """Raise the outcome of a call that has no event, and so no other waiter.
+
+    The error's frames have the call, so the call lets go of the error. Only a failure that has an
+    owner stays, since other calls may follow it.
+    """
+    try:
+        raise_outcome(command)
+    finally:
+        command.error = None
+        if command.owner is None:
+            command.failure = None
+
+
 def raise_outcome(command: Point) -> None:
     """Raise the error of a call that failed or was withdrawn."""
     if command.failure is not None:
         command.failure.see(command.owner)
         if command.error is not None:  # Each waiter would add its frames to the last one's.
             is_first = command.error is command.failure.error
-            command.error.__traceback__ = command.failure.traceback if is_first else None
+            command.error.with_traceback(command.failure.traceback if is_first else None)
     raise command.error or InvalidObjectStateError(
         f"{command.label} was withdrawn before it started, because its scope ended early"
     )

@@ -17,6 +17,7 @@ class Reclaimer:
 
     def __init__(self, context: ContextState, pool: Pool, on_drop: Callable[[], None]) -> None:
         self._dropped = context.dropped
+        self._seen = context.seen
         self._pool = pool
         self._on_drop = on_drop
         self._unreachable: BySize[Storage] = BySize()
@@ -53,6 +54,11 @@ class Reclaimer:
         """Say whether there were any."""
         had_some = self._collect()
         return any([had_some, *map(self._close, tuple(self._unreachable))])
+
+    def close_as_last_resort(self) -> bool:
+        """The same, with those that only the tracebacks of failures reach."""
+        self._seen.drop_frames()
+        return self.close_all_unreachable()
 
     def _collect(self, wanted: int = 0) -> bool:
         """Close what was dropped, and say whether any had memory.

@@ -97,7 +97,7 @@ class Reservations:
             is_stuck = nbytes > self._attainable(account, lender)
         else:
             is_stuck = nbytes > account.room() and not lender.borrowers
-        if is_stuck and self._room.reclaimer.close_all_unreachable():
+        if is_stuck and self._room.reclaimer.close_as_last_resort():
             return self._attempt(lender, arrival, priority, signal, request)
 
         group, item = request.group, account.item()

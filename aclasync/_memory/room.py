@@ -114,6 +114,8 @@ class Room:
         else:  # The pool is making room.
             will_come = request.has_claim = True
         if not will_come:
+            if request.error is None and self.reclaimer.close_as_last_resort():
+                return self.find(request)
             request.error = request.error or request.refusal or self.no_room(request)
         return not will_come
 

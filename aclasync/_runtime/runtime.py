@@ -25,6 +25,7 @@ from .._core.errors import (
 )
 from .._core.lifetime import Lifetime, ScopeState
 from .._core.order import Order
+from .._core.tracebacks import lighten
 from .._core.types import NDArray, format_bytes
 from .._engine.dispatch import Dispatcher
 from .._engine.lanes import SHARE, Kind, Lane, LanePool
@@ -280,7 +281,7 @@ class Runtime(Supervisor):
             if not command.waiters and self.order.loss is None:
                 _log.warning("%s failed, and nobody is awaiting it", command.label, exc_info=error)
                 unseen = owner.nearest_open().unseen
-                failures.lighten(error, keep_traceback=not unseen)
+                lighten(error, keep_traceback=not unseen)
                 failure.traceback = failure.error.__traceback__
                 if len(unseen) >= MAX_UNSEEN:
                     return

@@ -70,9 +70,10 @@ async def tear_down(
             lambda: runtime.waiter.wait_all([release], deadline), outcome
         )
     runtime.context.closing.pop(owner, None)
-    for failure, (error, _) in tuple(owner.unseen.items()) if owner.unseen else ():
-        failure.see(owner)
-        errors.append(error)
+    if owner.unseen:
+        errors += [error for error, _ in owner.unseen.values()]
+        for failure in reversed(tuple(owner.unseen)):  # The last to be seen keeps its traceback.
+            failure.see(owner)
     return outcome, errors
 
 

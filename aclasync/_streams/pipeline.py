@@ -107,7 +107,8 @@ class Pipeline:
         self.runtime.context.streams -= 1
         unreached = [(item.index, item.error) for item in self.items if item.error is not None]
         while self.items:
-            self.items.pop().discard_result()
+            (item := self.items.pop()).discard_result()
+            item.error = None  # Its traceback holds the item.
         self.blocker = self._fetched = None
         report_unreached(unreached, outcome)
         if self._reader.closing_error is not None:

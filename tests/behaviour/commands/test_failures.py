@@ -1,5 +1,6 @@
 """No failure is silent: invalid tensors, unseen errors, on_error, and a lost device."""
 
+import dataclasses
 import logging
 import threading
 import weakref
@@ -323,6 +324,23 @@ async def test_a_scope_keeps_only_so_many_unseen_failures(caplog):
                 ctx.run_host(explode)
     assert len(caplog.records) == MAX_UNSEEN + 50
     assert f"met {MAX_UNSEEN - 21} more errors" in notes(caught.value)
+    assert "explode" in [entry.name for entry in caught.traceback]
+
+
+async def test_an_error_that_takes_no_attributes_fails_only_its_commands():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        frame: int
+
+    def fail():
+        raise FrozenError(7)
+
+    async with Context("cpu") as ctx:
+        events = [ctx.run_host(fail) for _ in range(3)]
+        await until(lambda: all(event.done for event in events))
+        for event in events:
+            with pytest.raises(FrozenError):
+                await event
 
 
 async def test_later_unseen_failures_keep_neither_closures_nor_attributes(monkeypatch):

@@ -1,7 +1,9 @@
-"""Streams, cancellations and a lack of memory leave no cycle that would keep users' tensors."""
+"""Streams, failures and cancellations leave nothing behind that would keep users' tensors."""
 
 import asyncio
 import gc
+import logging
+import traceback
 import weakref
 
 import anyio
@@ -84,6 +86,110 @@ async def test_a_job_that_ran_out_of_memory_leaves_its_room_to_the_next(ask):
         with pytest.raises(OutOfMemoryError):
             await job()
         assert (await ctx.empty(LIMIT, np.uint8)).nbytes == LIMIT
+
+
+def fail(*arrays):
+    raise KeyError("no such frame")
+
+
+class Unreadable:
+    shape, dtype = (3 * UNIT,), np.dtype(np.uint8)
+
+    def __array__(self, dtype=None, copy=None):
+        fail()
+
+    def __getitem__(self, key):
+        fail()
+
+
+async def an_awaited_task(ctx, tensor):
+    await ctx.run_host(fail, writes=[tensor])
+
+
+async def a_task_with_a_closure(ctx, tensor):
+    ctx.run_host(lambda array: fail(tensor), writes=[tensor])
+    await ctx.finish()
+
+
+async def a_task_in_a_scope(ctx, tensor):
+    async with ctx.open_scope() as scope:
+        scope.run_host(fail, writes=[tensor])
+
+
+async def a_read_behind_a_task(ctx, tensor):
+    ctx.run_host(fail, writes=[tensor])
+    await tensor.read()
+
+
+async def a_map_behind_a_task(ctx, tensor):
+    ctx.run_host(fail, writes=[tensor])
+    await tensor.map()
+
+
+async def an_upload(ctx, tensor):
+    await ctx.upload(Unreadable())
+
+
+async def a_write(ctx, tensor):
+    await tensor.write(Unreadable())
+
+
+async def items_that_all_fail(ctx, tensor):
+    async def item(scope, number):
+        fail(tensor)
+
+    async with ctx.stream(item, range(3)) as results:
+        try:
+            await anext(results)
+        finally:
+            await settled()
+
+
+FAILURES = [
+    an_awaited_task,
+    a_task_with_a_closure,
+    a_task_in_a_scope,
+    a_read_behind_a_task,
+    a_map_behind_a_task,
+    an_upload,
+    a_write,
+    items_that_all_fail,
+]
+
+
+@pytest.fixture
+def no_log(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("aclasync"), "disabled", True)  # A record keeps errors.
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.parametrize("reserve", [0, LIMIT])
+async def test_a_job_that_has_failed_leaves_its_room_to_the_next(no_log, failure, reserve):
+    async def job():
+        await failure(ctx, await ctx.zeros(3 * UNIT, np.uint8))
+
+    async with Context(memory_limit=LIMIT) as ctx:
+        with pytest.raises((KeyError, InvalidObjectStateError)):
+            await job()
+        await settled()
+        async with ctx.open_scope(reserve=reserve) as scope:
+            assert (await scope.empty(LIMIT, np.uint8)).nbytes == LIMIT
+
+
+async def test_only_the_latest_failed_jobs_keep_their_variables():
+    async def job():
+        references.append(weakref.ref(_local := Local()))
+        await an_awaited_task(ctx, await ctx.zeros(4, np.uint8))
+
+    references, errors = [], []
+    async with Context() as ctx:
+        for _ in range(50):
+            try:
+                await job()
+            except KeyError as error:
+                errors.append(error)
+        assert [each() is not None for each in references] == [False] * 18 + [True] * 32
+    assert all("in fail" in "".join(traceback.format_exception(error)) for error in errors)
 
 
 async def read(scope, tensor):
