@@ -7,7 +7,7 @@ need no context.
 from .opencl.api import FORK_ADVICE, keep_for_ever
 from .opencl.discovery import devices, read_properties
 from .opencl.driver import open_context, share_context
-from .opencl.foreign import ForeignEvent, is_array, is_event
+from .opencl.foreign import ForeignEvent, is_array, is_event, is_memory
 
 __all__ = [
     "FORK_ADVICE",
@@ -15,6 +15,7 @@ __all__ = [
     "devices",
     "is_array",
     "is_event",
+    "is_memory",
     "keep_for_ever",
     "open_context",
     "read_properties",

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from .. import _backend
+from .._resources.array import Array
 from .._resources.host_arrays import is_of_h5py
 
 T = TypeVar("T")
@@ -16,11 +18,15 @@ _INERT = (list, tuple, range, np.ndarray, np.memmap, itertools.repeat)
 
 
 def is_iterable(items: object) -> bool:
-    """Python also iterates over what has only ``__getitem__``, as zarr's arrays do."""
-    is_indexed = hasattr(type(items), "__getitem__")
-    return isinstance(items, Iterable) or (
-        is_indexed and not isinstance(items, (AsyncIterable, np.generic))
-    )
+    """Python also iterates over what has only ``__getitem__``, as zarr's arrays do.
+
+    Device memory has that too, but only for its views.
+    """
+    if isinstance(items, Iterable):
+        return True
+    if isinstance(items, (AsyncIterable, np.generic, Array)) or _backend.is_memory(items):
+        return False
+    return hasattr(type(items), "__getitem__")
 
 
 def is_inert(items: object) -> bool:

@@ -18,6 +18,10 @@ def is_event(thing: object) -> TypeGuard[cl.Event]:
     return isinstance(thing, cl.Event)
 
 
+def is_memory(thing: object) -> bool:
+    return isinstance(thing, cl.MemoryObjectHolder)
+
+
 def is_array(thing: object) -> bool:
     # The module is slow to import, so few programs have it, and a thread may be halfway through.
     return isinstance(thing, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
