@@ -1,26 +1,23 @@
-"""Events: what users await, and waits for plain pyopencl events."""
+"""Events: what users await, and what their calls follow."""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
 from threading import get_ident
 from typing import Generic, TypeAlias, TypeVar, cast
-from weakref import WeakValueDictionary, ref
+from weakref import ref
 
 from .. import _backend
 from .._backend.opencl.public import ClEvent
-from .._core.command import NOTHING, Action, Command, Point
+from .._core.command import Action, Command, Point
 from .._core.errors import InvalidArgumentError, InvalidObjectStateError
-from .._core.lifetime import ContextState
-from .._core.order import Order
-from .._core.states import COMMAND_STATES, DONE, HELD, SUBMITTED
-from .._engine.dispatch import Dispatcher
+from .._core.states import COMMAND_STATES, DONE, SUBMITTED
 from .._engine.foreign import watch
 from .._engine.lanes import Lane
 from .._engine.loop import Loop, atomic
+from .._engine.plain_waits import wait_for_plain
 from .._engine.steps import DeviceAction
-from .._engine.supervisor import Supervisor
-from .._engine.waiting import Waiter, raise_outcome
+from .._engine.waiting import raise_outcome
 from .._resources.queue_state import QueueState
 from .._runtime.runtime import Runtime
 
@@ -210,35 +207,6 @@ def follow(runtime: Runtime, command: Command, events: Sequence[AnyEvent]) -> No
     command.after = after or ()
 
 
-# One watcher for each event loop serves all waits for plain events, and goes with the last.
-_plain_waiters: WeakValueDictionary[int, Waiter] = WeakValueDictionary()
-
-
-async def _wait_for_plain(loop: Loop, events: list[ClEvent]) -> dict[int, Command]:
-    """Return a command that has ended for each event, by the event's id."""
-    if (waiter := _plain_waiters.get(id(loop.token))) is None:
-        waiter = Waiter(Dispatcher(loop, Order(ContextState()), Supervisor()))
-        _plain_waiters[id(loop.token)] = waiter
-    dispatcher = waiter.dispatcher
-    interest = Command(NOTHING)  # The watches stop once this has ended.
-    commands = {id(event): watch(event, interest) for event in events}
-    waiter.plain_waits += 1
-    try:
-        for command in commands.values():
-            dispatcher.place(command)
-        await waiter.wait_all(commands.values())
-    finally:
-        interest.become(DONE)
-        for command in commands.values():
-            if command.state == HELD:
-                dispatcher.withdraw(command)
-        waiter.plain_waits -= 1
-        if not waiter.plain_waits:
-            dispatcher.foreign.rests_until = 0.0
-        dispatcher.poll()  # This ends the other watches, even if the loop stops next.
-    return commands
-
-
 @atomic
 async def wait(*events: AnyEvent) -> None:
     """Wait for `Event` and ``pyopencl.Event`` objects, of any context or none.
@@ -248,7 +216,7 @@ async def wait(*events: AnyEvent) -> None:
     Cancellation: stops only the wait.
     """
     plain = [event for event in events if not isinstance(_check_kind(event), Event)]
-    commands = await _wait_for_plain(Loop(), cast("list[ClEvent]", plain)) if plain else {}
+    commands = await wait_for_plain(cast("list[ClEvent]", plain)) if plain else {}
     ours = [event for event in events if isinstance(event, Event)]
     pending = [event for event in ours if event._point.state < DONE]
     for event in ours:

@@ -6,7 +6,7 @@ from .._core.command import Command, Point
 
 
 class Supervisor:
-    """`Runtime` is the real one. This base serves waits for events of no context."""
+    """`Runtime` is the real one. Waits for events of no context need none of this."""
 
     def admit(self, command: Command) -> None:
         """Check a user's command that could not go to the driver at once, or refuse it."""

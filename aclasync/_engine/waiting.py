@@ -43,7 +43,6 @@ class Waiter:
         self.dispatcher = dispatcher
         self.loop = dispatcher.loop
         self.close_timeout = close_timeout
-        self.plain_waits = 0  # calls of `aclasync.wait` that use it for pyopencl events
         self.is_on_cpu = True  # The device's kernels need the cores that the loop runs on.
         self._transfer_threads = transfer_threads or ThreadLimit("no threads", 0)
         self.maps = OpenMaps()

@@ -140,6 +140,19 @@ async def test_no_thread_remains_after_a_context(any_options, mode):
     await until(lambda: not ours())
 
 
+async def test_waits_for_plain_events_that_follow_each_other_share_one_thread():
+    before, context = set(threading.enumerate()), cl.Context([DEVICE])
+    for _ in range(5):
+        event = cl.UserEvent(context)
+        async with other_tasks() as tasks:
+            tasks.start_soon(aclasync.wait, event)
+            await settled()
+            ours = [t for t in set(threading.enumerate()) - before if "aclasync" in t.name]
+            event.set_status(cl.command_execution_status.COMPLETE)
+        gc.collect(1)
+        assert len(ours) == 1
+
+
 async def test_no_thread_remains_after_a_wait_for_plain_events():
     before, event = set(threading.enumerate()), cl.UserEvent(cl.Context([DEVICE]))
     async with other_tasks() as tasks:
