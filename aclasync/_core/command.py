@@ -193,6 +193,7 @@ class Point:
     step: Step | None = None
     signal: Waker | None = None
     followers: list[Command] | None = None
+    withdrawn_followers = 0  # This many of those are only listed still.
     after: Collection[Point] = ()  # These come from `wait_for`.
     must_run = False  # It is never withdrawn, and it runs even if one in `after` has failed.
 

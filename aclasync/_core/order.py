@@ -193,7 +193,10 @@ class Order:
             for follower in (command.followers or ()) if before else ():
                 if follower.state < SUBMITTED:
                     self.link(follower, conflicting(follower, before))
+        ahead = command.deps or ()
         self._end(command, WITHDRAWN)
+        for point in ahead:
+            _note_withdrawn_follower(point)
 
     def _spoil(self, withdrawn: Command, uses: Sequence[Use]) -> Command:
         """Return a command that fails in the other's turn, so that earlier readers are unharmed."""
@@ -233,3 +236,12 @@ def note_writes(uses: Sequence[Use], owner: Ledger | None) -> None:
     for allocation, lo, hi, mode in uses:
         if mode & WRITES and allocation.writer is not owner and lo < hi and owner is not None:
             allocation.note_write(owner.nearest_open() if owner.closed else owner)
+
+
+def _note_withdrawn_follower(point: Point) -> None:
+    """Drop such followers once they are half of all, since a call may time out again and again."""
+    followers = point.followers or ()
+    point.withdrawn_followers += 1
+    if 2 * point.withdrawn_followers > len(followers):
+        point.followers = [follower for follower in followers if follower.state != WITHDRAWN]
+        point.withdrawn_followers = 0

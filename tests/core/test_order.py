@@ -133,6 +133,21 @@ def test_a_command_leaves_the_graph_when_the_driver_gets_it():
     assert (first.state, second.state, list(books.ended)) == (DONE, SUBMITTED, [first])
 
 
+@pytest.mark.parametrize("mode", [READ, UPDATE])
+@pytest.mark.parametrize("pollers", [1, 3])
+def test_calls_that_time_out_again_and_again_do_not_pile_up_behind_a_long_one(mode, pollers):
+    books, storage = Books(), Storage(SIZE)
+    long = books.call((storage, 0, SIZE, UPDATE))
+    patient = books.call((storage, 0, 1, READ))
+    polls = [books.call((storage, 1, SIZE, mode)) for _ in range(pollers)]
+    for _ in range(200):
+        books.take_out(polls.pop(0), "withdraw")
+        polls.append(books.call((storage, 1, SIZE, mode)))
+    assert len(long.followers) <= 2 * (pollers + 2)
+    books.retire(long)
+    assert {patient, polls[0]} <= set(books.ready)
+
+
 def test_what_waited_for_an_obstacle_only_through_a_withdrawn_command_is_known_to_be_free():
     books, mapped, other = Books(), Storage(SIZE), Storage(SIZE)
     obstacle = books.call((mapped, 0, SIZE, UPDATE))
