@@ -181,7 +181,7 @@ class HostPool:
 
     def unpin(self, handle: Handle, nbytes: int) -> None:
         self._unpinned += nbytes
-        self._releaser.discard(handle)
+        self._releaser.discard(handle, foreign_bytes=nbytes)
 
     def collect(self) -> None:
         while self._returned and not self._closed:

@@ -90,4 +90,5 @@ class PinnedRanges:
         if pinned.handle is not None:
             # Its owner may free the memory next, so this cannot wait for a good moment.
             self._host.unpin(pinned.handle, pinned.end - pinned.start)
-            pinned.owner.last_release = self._releaser.release_now()
+            self._releaser.release_now()
+            pinned.owner.last_release = self._releaser.latest

@@ -47,6 +47,7 @@ class Releaser:
     ) -> None:
         self.waiting = 0  # bytes that wait for a good moment
         self.releasing = 0  # bytes that a thread is giving back
+        self.latest: Command | None = None  # It gives back the last batch.
         self.caches: dict[Cache, None] = {}  # The next trim looks at these.
         self.is_closed = False
         self._dispatcher = dispatcher
@@ -54,18 +55,24 @@ class Releaser:
         self._threads = threads
         self._on_released = on_released
         self._handles: list[Handle] = []
+        self._foreign_bytes = 0  # Those objects also keep this much that no pool counts.
         self._since = 0.0
         self._will_trim = False
 
-    def discard(self, handle: Handle, nbytes: int = 0) -> None:
-        """Have any driver object released at a good moment."""
+    def discard(self, handle: Handle, nbytes: int = 0, *, foreign_bytes: int = 0) -> None:
+        """Have any driver object released at a good moment.
+
+        ``nbytes`` count towards the memory limit until then. ``foreign_bytes`` do not: they are
+        imported or pinned memory that the object keeps alive.
+        """
         if self.is_closed:
             return
         if not self._handles:
             self._since = perf_counter()
         self._handles.append(handle)
         self.waiting += nbytes
-        if len(self._handles) > _MAX_HANDLES or self.waiting > _MAX_BYTES:
+        self._foreign_bytes += foreign_bytes
+        if len(self._handles) > _MAX_HANDLES or self.waiting + self._foreign_bytes > _MAX_BYTES:
             self.release_now()
         else:
             self._set_timer()
@@ -73,13 +80,12 @@ class Releaser:
     def pending(self) -> list[Command]:
         return [c for c in self._dispatcher.order.internal if isinstance(c.step, _Release)]
 
-    def release_now(self) -> Command | None:
+    def release_now(self) -> None:
         if self._handles and self._dispatcher.order.loss is None:
             step = _Release(self, self._threads, self._handles, self.waiting)
             self.releasing += self.waiting
-            self._handles, self.waiting = [], 0
-            return self._dispatcher.run_on_thread("release memory", step)
-        return None
+            self._handles, self.waiting, self._foreign_bytes = [], 0, 0
+            self.latest = self._dispatcher.run_on_thread("release memory", step)
 
     def release_on_worker(self, handles: Sequence[Handle]) -> None:
         with self._dispatcher.inbox.exclusive():

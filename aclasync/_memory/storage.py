@@ -192,7 +192,7 @@ class Storage(Lifetime, Allocation):
 
     @property
     def is_noticed(self) -> bool:
-        return self.is_shown or super().is_noticed
+        return self.is_exported or super().is_noticed
 
     def export(self) -> None:
         """A user is about to get its driver object, whose uses nothing can order."""
@@ -227,7 +227,7 @@ class Storage(Lifetime, Allocation):
             del imports[root][bisect_left(imports[root], claim)]
             if not imports[root]:
                 del imports[root]
-            self._home.releaser.discard(memory)
+            self._home.releaser.discard(memory, foreign_bytes=self.nbytes)
 
     def move_to(self, new_owner: ScopeState) -> None:
         if self.block is not None:

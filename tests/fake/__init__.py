@@ -59,9 +59,9 @@ def fake_driver(**options):
         attach(runtime, backend)
 
     # What the pool holds at the end is the back end's to release. Anything else was lost.
-    def note_discard(releaser, handle, nbytes=0):
+    def note_discard(releaser, handle, *args, **kwargs):
         fake.accounted.add(handle)
-        discard(releaser, handle, nbytes)
+        discard(releaser, handle, *args, **kwargs)
 
     def note_pooled(pool):
         for blocks in (pool._by_age, *pool._busy.values()):

@@ -65,6 +65,11 @@ def set_busy_pool_age(monkeypatch, seconds):
     monkeypatch.setattr("aclasync._memory.releases.BUSY_AGE", seconds)
 
 
+def set_most_bytes_that_wait_for_release(monkeypatch, nbytes):
+    """Set how much memory may wait for a good moment to go back to the driver."""
+    monkeypatch.setattr("aclasync._memory.releases._MAX_BYTES", nbytes)
+
+
 def set_idle_tensor_age(monkeypatch, seconds):
     """Set how long a tensor lies unused before an item that waits for its turn may displace it."""
     monkeypatch.setattr("aclasync._memory.idle.PATIENCE", seconds)

@@ -16,11 +16,14 @@ from aclasync import (
     UnsupportedConfigError,
 )
 
+from ...helpers import knobs
 from ...helpers.checks import assert_holds, assert_same, refused
 from ...helpers.contexts import one_context
 from ...helpers.data import MIB, ramp
 from ...helpers.device import DEVICE, IS_CPU_DEVICE, TARGETS
+from ...helpers.host_tasks import held
 from ...helpers.patches import force_staging
+from ...helpers.waiting import until
 
 anyio_backend, root, scope = one_context(*TARGETS)
 
@@ -154,6 +157,39 @@ async def test_an_imported_array_lives_as_long_as_its_tensor_and_is_never_pooled
     assert_same(kept, ramp(100, np.float32))
 
 
+async def test_a_loop_that_drops_its_imports_does_not_pile_them_up(sharing):
+    before = sharing.refcount
+    for _ in range(30):
+        await sharing.fill(await imported(sharing, np.zeros(100, np.float32)), 1)
+    assert sharing.refcount <= before + 2
+
+
+async def test_a_dropped_import_is_still_written_and_keeps_its_claim_until_then(sharing):
+    array = np.zeros(100, np.float32)
+    tensor = await imported(sharing, array)
+    with held(sharing, tensor):
+        sharing.fill(tensor, 3)
+        del tensor
+        with pytest.raises(InvalidArgumentError, match="overlaps"):
+            await imported(sharing, array)
+    await sharing.finish()
+    assert_same(array, np.full(100, 3, np.float32))
+    await assert_holds(await imported(sharing, array), array)
+
+
+async def test_the_arrays_of_closed_imports_count_towards_what_may_wait_for_release(
+    sharing, monkeypatch
+):
+    knobs.set_idle_pool_age(monkeypatch, 1e6)
+    knobs.set_most_bytes_that_wait_for_release(monkeypatch, 1000)
+    arrays = []
+    for _ in range(10):
+        async with sharing.open_scope() as scope:
+            arrays.append(weakref.ref(array := np.zeros(100, np.float32)))
+            await imported(scope, array)
+    await until(lambda: sum(array() is not None for array in arrays) <= 3)
+
+
 async def test_a_read_only_array_is_imported_for_reading(sharing, tmp_path):
     ramp(64, np.float32).tofile(tmp_path / "table")
     table = np.memmap(tmp_path / "table", np.float32, "r")  # a write would crash the process
@@ -260,7 +296,7 @@ async def test_buffers_that_overlap_or_do_not_suit_are_refused(ctx):
     size = ALIGNMENT // 4
     values = ramp(3 * size, np.float32)
     whole = buffer_of(ctx, values)
-    await imported(ctx, whole.get_sub_region(ALIGNMENT, ALIGNMENT), size, name="middle")
+    _kept = await imported(ctx, whole.get_sub_region(ALIGNMENT, ALIGNMENT), size, name="middle")
     tensor = await ctx.empty(2 * size, np.float32, allocate=False)
     for buffer, error, match in [
         (whole, InvalidArgumentError, "overlaps.*middle"),
@@ -288,7 +324,7 @@ async def test_another_tensors_buffer_cannot_be_imported(device_ctx):
 @shares_memory
 async def test_a_buffer_over_an_imported_array_overlaps_it(ctx):
     array = skewed(ramp(64, np.float32), 0)
-    await imported(ctx, array)
+    _kept = await imported(ctx, array)
     buffer = cl.Buffer(ctx.cl_context, FLAGS.USE_HOST_PTR, hostbuf=array)
     with pytest.raises(InvalidArgumentError, match="overlaps"):
         await imported(ctx, buffer, 64)

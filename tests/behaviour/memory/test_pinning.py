@@ -59,7 +59,11 @@ async def test_a_pinned_ring_moves_with_no_staging_until_it_is_closed(device_ctx
     assert_same(await round_trip(device_ctx, ring[0]), wanted[0] + 1)
 
 
-async def test_the_driver_has_let_go_once_the_pinning_or_its_scope_has_ended(gpu):
+@pytest.mark.parametrize("most_waiting", [MIB, 256 * MIB])
+async def test_the_driver_has_let_go_once_the_pinning_or_its_scope_has_ended(
+    gpu, monkeypatch, most_waiting
+):
+    knobs.set_most_bytes_that_wait_for_release(monkeypatch, most_waiting)
     ring, before = ring_of_another_library(), len(gpu.fake.live("pin"))
     await (await gpu.ctx.pin(ring)).aclose()
     assert len(gpu.fake.live("pin")) == before
