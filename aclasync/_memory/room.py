@@ -46,7 +46,9 @@ class Room:
         pool, sizes = self.pool, request.sizes
         if request.was_refused and pool.is_releasing:
             return False
-        if request.key is None:
+        if len(sizes) > 1:  # That the pool has each size does not mean that it has all at once.
+            self.reclaimer.close_all_unreachable()
+        elif request.key is None:
             self.reclaimer.close_unreachable(sizes[0])
         if self.spiller.absences and (
             self.is_owed(request) or self.ways.must_let_closings_end(request, sum(sizes))

@@ -182,6 +182,22 @@ async def test_an_unreachable_tensor_stays_if_its_memory_would_spare_none(cpu_ct
     assert cpu_ctx.refcount == 2
 
 
+@pytest.mark.parametrize("check", [False, True])
+async def test_dropped_tensors_do_not_pile_up_among_commands_that_borrow_their_size(check):
+    source = """kernel void add(global const uint *a, global const uint *b, global uint *c) {
+        c[get_global_id(0)] = a[get_global_id(0)] + b[get_global_id(0)];
+    }"""
+    async with Context(check=check) as ctx:
+        add = (await ctx.build(source)).add
+        wide = await ctx.upload(np.tile(START, 2))
+        shifted = wide[1 : START.size + 1], wide[3 : START.size + 3]
+        for _ in range(100):
+            total = await ctx.upload(START)
+            await ctx.launch(add, *shifted, total, global_size=START.size)
+        assert await equals(total, np.roll(START, -1) + np.roll(START, -3))
+        assert ctx.statistics().bytes_in_use <= 8 * START.nbytes
+
+
 async def test_an_unreachable_tensors_commands_still_run(any_ctx):
     seen = []
     with held(any_ctx) as gate:
