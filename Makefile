@@ -88,8 +88,9 @@ $(PYTHONS:%=$(DRIVERS)/python%/bin/python): $(DRIVERS)/python%/bin/python:
 
 # One driver each. OCL_ICD_VENDORS, set to one file, hides all the others.
 
-test-pocl3: $(VENV)/.test
-	OCL_ICD_VENDORS="$$(echo $(abspath $(VENV))/lib/python*/site-packages/pyopencl/.libs/pocl.icd)" $(PYTEST)
+test-pocl3: $(DRIVERS)/pocl3/.test
+	OCL_ICD_VENDORS="$$(echo $(DRIVERS)/pocl3/lib/python*/site-packages/pyopencl/.libs/pocl.icd)" \
+		$(DRIVERS)/pocl3/bin/python -m pytest $(OPTIONS)
 
 test-pocl7: $(VENV)/.test $(DRIVERS)/pocl7.icd
 	OCL_ICD_VENDORS=$(DRIVERS)/pocl7.icd $(PYTEST)
@@ -115,8 +116,14 @@ test-oclgrind: $(VENV)/.test $(DRIVERS)/oclgrind.icd
 	OCLGRIND_LOG=$(REPORT).pipe OCL_ICD_VENDORS=$(DRIVERS)/oclgrind.icd $(PYTEST) 3>&-; \
 	status=$$?; exec 3>&-; wait; cat $(REPORT); test $$status = 0 && test ! -s $(REPORT)
 
+# A wheel of PoCL installs itself into pyopencl's folder, so each version needs its own environment.
+$(DRIVERS)/pocl3/.test: pyproject.toml
+	$(PYTHON) -m venv $(DRIVERS)/pocl3
+	$(DRIVERS)/pocl3/bin/pip install -q --no-compile -e '.[test]' 'pocl-binary-distribution==3.0'
+	touch $@
+
 $(DRIVERS)/pocl7.icd:
-	micromamba create -q -y -p $(DRIVERS)/pocl7 -c conda-forge 'pocl=7'
+	micromamba create -q -y -p $(DRIVERS)/pocl7 -c conda-forge 'pocl=7.1'
 	cp $(DRIVERS)/pocl7/etc/OpenCL/vendors/pocl.icd $@
 
 $(DRIVERS)/intel.icd:

@@ -13,11 +13,10 @@ import pytest
 import aclasync
 from aclasync.cli import main
 
-from ..helpers.device import IS_POCL
+from ..helpers.device import HAS_OWN_LINKER, needs_linker
 from ..helpers.paths import ROOT
 from ..helpers.processes import run_python
 
-needs_linker = pytest.mark.skipif(not IS_POCL, reason="only PoCL links kernels with ld")
 only_pocl = pytest.mark.skipif(
     {device.platform.name for device in aclasync.devices()} != {"Portable Computing Language"},
     reason="PoCL is not the only driver",
@@ -138,6 +137,12 @@ def test_a_setting_that_stops_pocl_is_named(doctor, monkeypatch, tmp_path, env, 
     error = run_python(code, cwd=ROOT).stderr
     assert re.search(f"{problem}.*{variable}", error), error
     assert "pip install" not in report + error
+
+
+@pytest.mark.skipif(not HAS_OWN_LINKER, reason="only one build of PoCL links by itself")
+def test_a_pocl_with_its_own_linker_runs_kernels_without_ld(doctor, tmp_path):
+    status, report = doctor(PATH=tmp_path)
+    assert status == 0, report
 
 
 @needs_linker

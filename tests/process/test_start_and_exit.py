@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from ..helpers.device import IS_CPU_DEVICE, IS_POCL
+from ..helpers.device import IS_CPU_DEVICE, needs_linker
 from ..helpers.processes import run_python
 from ..helpers.programs import SOURCE
 
@@ -102,7 +102,7 @@ def test_with_no_driver_there_are_no_devices_and_the_cpu_target_works(tmp_path, 
     assert "pip install 'aclasync[pocl]'" in error
 
 
-@pytest.mark.skipif(not IS_POCL, reason="only PoCL needs a linker")
+@needs_linker
 def test_pocl_without_ld_is_an_error_that_names_it_even_for_a_cached_program(tmp_path):
     code = """
         async def main():

@@ -22,7 +22,7 @@ from .quirks import POCL_NAME, Quirks, quirks_of
 
 PLATFORM = POCL_NAME
 
-# This is the one build of PoCL that pip installs.
+# This is the build of PoCL 3 that pip installs.
 _WHEEL_LIBRARY = Path(cl.__file__).with_name(".libs") / "libpocl-21062cec.so"
 # Its device structure has the pointer to the CPU's name at this offset.
 _CPU_NAME_OFFSET = 640
@@ -74,7 +74,7 @@ def explain_no_device() -> str:
 
 
 def check_linker(quirks: Quirks, device: cl.Device) -> None:
-    """Without ``ld``, PoCL 3 aborts the process at the first launch, and PoCL 7 skips kernels."""
+    """Without ``ld``, PoCL 3 aborts the process at the first launch, and 7.1 skips kernels."""
     if sys.platform == "win32":  # It has no `ld`, and PoCL links in another way there.
         return
     if quirks.needs_linker and device.type & cl.device_type.CPU and not shutil.which("ld"):
@@ -125,7 +125,7 @@ def wait_until_let_go(queues: Sequence[ClHandle]) -> None:
 
 
 def name_unknown_cpu(device: cl.Device) -> None:
-    """Make pip's PoCL work on a CPU that is newer than its compiler, such as AMD's Zen 5.
+    """Make pip's PoCL 3 work on a CPU that is newer than its compiler, such as AMD's Zen 5.
 
     LLVM 14 calls such a CPU "generic", and then refuses every build for that name. No option or
     variable overrides the name, so it is replaced where the driver keeps it, by that of an older

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import pyopencl
 
 POCL_NAME = "Portable Computing Language"
-# This is how the platform version begins in the one build of PoCL that pip installs.
-_POCL_WHEEL_VERSION = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, "
+# This is how the platform version begins in the builds of PoCL that pip installs. The newer one
+# has a linker built in, which no query reveals.
+_POCL_3_WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, "
+_POCL_7_WHEEL = "OpenCL 3.0 PoCL 7.2  Linux, Release, RELOC, LLVM 22.1.8, SLEEF, DISTRO, "
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
         return Quirks(
             keeps_queues_after_finish=True,
             renames_kernels=True,
-            needs_linker=True,
+            needs_linker=not version.startswith(_POCL_7_WHEEL),
             needs_cache_folder=True,
             binaries_compile_every_kernel=True,
             allows_program_variables=not is_version_3,
@@ -95,7 +97,7 @@ def quirks_of(device: pyopencl.Device) -> Quirks:
             misreads_single_half_images=is_version_3,
             crashes_on_lone_buffer_images=is_version_3,
             crashes_on_shaped_sub_buffers=is_version_3,
-            refuses_unknown_cpus=version.startswith(_POCL_WHEEL_VERSION),
+            refuses_unknown_cpus=version.startswith(_POCL_3_WHEEL),
         )
     if "NVIDIA" in name:
         return Quirks(
