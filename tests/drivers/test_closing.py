@@ -6,15 +6,18 @@ import pyopencl as cl
 import pytest
 
 from aclasync import Context
-from aclasync._backend.opencl import unset_events
-from aclasync._backend.opencl.api import QUICK
+from aclasync._backend.opencl import driver, pocl, unset_events
+from aclasync._backend.opencl.api import QUICK, query_number
 from aclasync._backend.opencl.driver import ClDriver
 from aclasync._backend.opencl.handles import ClHandle
 
 from ..helpers import knobs
+from ..helpers.device import IS_POCL
 from ..helpers.host_tasks import Gate
 from ..helpers.programs import SOURCE
 from ..helpers.waiting import until
+
+COUNT = cl.command_queue_info.REFERENCE_COUNT
 
 
 async def test_a_context_closes_while_a_cancelled_build_compiles(monkeypatch):
@@ -45,6 +48,22 @@ async def test_a_context_closes_though_the_driver_never_lets_go_of_it(monkeypatc
         await until(gate.entered.is_set)
     assert ctx.statistics().bytes_pooled == 0
     assert "UserEvent" in caplog.text
+
+
+@pytest.mark.skipif(not IS_POCL, reason="only PoCL is waited for")
+async def test_a_context_does_not_wait_for_queues_that_its_own_buffers_hold(monkeypatch):
+    counts = []
+
+    def wait_and_count(queues):
+        pocl.wait_until_let_go(queues)
+        counts.extend(query_number("GetCommandQueueInfo", q.pointer, COUNT) for q in queues)
+
+    monkeypatch.setattr(pocl, "_LET_GO_SECONDS", 10)
+    monkeypatch.setattr(driver, "wait_until_let_go", wait_and_count)
+    async with Context() as ctx:
+        program, tensor = await ctx.build(SOURCE), await ctx.zeros(1, np.int32)
+        await ctx.launch(program.affine, tensor, 1, 1, global_size=1)
+    assert set(counts) == {1}
 
 
 async def give_up_waiting(ctx, event):

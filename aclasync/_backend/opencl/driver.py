@@ -197,6 +197,12 @@ class ClDriver(ClEnqueues):
         if self.interop.has_lent:  # pyopencl.array keeps kernels for each context that it has seen
             cl.tools.clear_first_arg_caches()
         if self._quirks.keeps_queues_after_finish:
+            # A buffer keeps its last command, which keeps its queue. Exported ones stay until
+            # after the wait, since the driver's threads must not be counted as their holders.
+            for handle in reversed(tuple(self._live)):
+                if isinstance(handle, ClMemory) and handle.keepers is None:
+                    del self._live[handle]
+                    attempt(self._let_go, handle)
             attempt(wait_until_let_go, self._queues)
         while len(self._live) > 1:
             handle = self._live.popitem()[0]
