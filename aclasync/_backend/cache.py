@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
+import uuid
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -89,14 +89,17 @@ def recall(entry: Path) -> Any:
 
 
 def _write(entry: Path, members: dict[str, bytes]) -> None:
+    # The process may end during a cancelled build. The draft then ages out as an entry does.
+    draft = entry.with_stem(f"draft_{uuid.uuid4().hex}")
     try:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            draft = Path(scratch, "draft")
+        try:
             with zipfile.ZipFile(draft, "w") as archive:
                 for name, contents in members.items():
                     archive.writestr(name, contents)
             draft.replace(entry)
+        finally:
+            draft.unlink(missing_ok=True)
         alike = sorted(entry.parent.glob(f"*{entry.suffix}"), key=os.path.getmtime)
         for stale in alike[:-_MAX_ENTRIES]:
             stale.unlink()

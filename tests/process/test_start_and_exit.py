@@ -177,6 +177,23 @@ def test_ctrl_c_in_a_build(loop, compiler, tmp_path):
     assert output(code, loop, env, COMPILER=compiler) == ["KeyboardInterrupt"]
 
 
+def test_exit_is_quiet_while_a_cancelled_build_writes_to_the_cache(tmp_path):
+    code = """
+        import zipfile
+
+        async def main():
+            began = threading.Event()
+            zipfile.ZipFile.writestr = lambda *args: began.set() or threading.Event().wait()
+            async with Context() as ctx:
+                ctrl_c(began.is_set)
+                await ctx.build(SOURCE)
+                await anyio.sleep_forever()
+
+        run(main)
+    """
+    assert output(code, env={"ACLASYNC_CACHE_DIR": str(tmp_path)}) == ["KeyboardInterrupt"]
+
+
 @pytest.mark.parametrize("place", ["wait", "stream"])
 def test_one_ctrl_c_withdraws_what_is_held_and_closes_everything(loop, place):
     code = """
