@@ -16,7 +16,7 @@ import pyopencl as cl
 from ..._core.errors import UnsupportedConfigError
 from ..._core.signature import KernelInfo
 from ..system import c_library
-from .api import SLOW, call
+from .api import query_number
 from .handles import ClHandle
 from .quirks import POCL_NAME, Quirks, quirks_of
 
@@ -112,14 +112,12 @@ def wait_until_let_go(queues: Sequence[ClHandle]) -> None:
     The wait is bounded, because a user's own events may hold a queue for any length of time.
     """
     deadline = time.monotonic() + _LET_GO_SECONDS
-    count = ctypes.c_uint32()
+    count = cl.command_queue_info.REFERENCE_COUNT
     for queue in queues:
         # The handle has one reference, and the pyopencl object that users were given has another.
         ours = 1 + (queue.exported is not None)
-        question = (queue.pointer, cl.command_queue_info.REFERENCE_COUNT, ctypes.sizeof(count))
         while time.monotonic() < deadline:
-            call(SLOW, "GetCommandQueueInfo", *question, ctypes.byref(count), None)
-            if count.value <= ours:
+            if query_number("GetCommandQueueInfo", queue.pointer, count) <= ours:
                 break
             time.sleep(_LET_GO_PAUSE)
 
